@@ -1,0 +1,53 @@
+# docs/install.md describes the targets and the variables.
+
+VENV := .venv
+PYTHON := $(VENV)/bin/python
+# A Python given on the command line is used as it is: nothing is installed into it.
+ENVIRONMENT := $(if $(filter file,$(origin PYTHON)),$(VENV)/.installed)
+
+export PYTHONPATH := $(CURDIR)/torch_ext$(if $(PYTHONPATH),:$(PYTHONPATH))
+export MIRGEMM_STRICT ?= 1
+
+PYTHON_SOURCES := $(wildcard setup.py benchmarks examples tests torch_ext typing_tests)
+CXX_SOURCES := $(shell find $(wildcard csrc tests) -regex '.*\.\(h\|cpp\|cuh\|cu\)')
+CLANG_FORMAT = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')/clang-format
+
+.PHONY: build demo bench test test-gpu lint format clean
+
+build: $(ENVIRONMENT)
+	$(PYTHON) -m build_support build
+
+demo: build
+	$(PYTHON) examples/demo.py $(ARGS)
+
+bench: build
+	$(PYTHON) -m benchmarks $(ARGS)
+
+test: build lint
+	$(PYTHON) -m pytest $(ARGS)
+
+# Has no prerequisites, as a GPU machine may have no network and no compiler.
+test-gpu:
+	MIRGEMM_REQUIRE_GPU=1 $(PYTHON) -m pytest $(ARGS)
+
+lint: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check $(PYTHON_SOURCES)
+	$(PYTHON) -m ruff format --check $(PYTHON_SOURCES)
+	@echo clang-format --dry-run
+	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_SOURCES)
+	$(PYTHON) -m mypy $(filter-out tests,$(PYTHON_SOURCES))
+	$(PYTHON) -m build_support tidy
+
+format: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check --select I --fix $(PYTHON_SOURCES)
+	$(PYTHON) -m ruff format $(PYTHON_SOURCES)
+	@$(CLANG_FORMAT) -i $(CXX_SOURCES)
+
+clean:
+	rm -rf build dist torch_ext/mirgemm/*.so torch_ext/*.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet 'pip>=26.3' 'setuptools>=77'
+	$(PYTHON) -m pip install --no-build-isolation --only-deps '.[dev]'
+	touch $@

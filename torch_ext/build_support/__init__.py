@@ -1,0 +1,1 @@
+"""Builds mirgemm's native library, for setup.py and the Makefile. Not shipped in the wheel."""

@@ -1,0 +1,112 @@
+"""Which sources go into the library, and the flags that each is compiled with."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from build_support.architectures import HOPPER, Architecture
+from build_support.settings import Cuda, Settings
+
+# The oldest PyTorch that can load the library: 2.11.
+_TORCH_TARGET = "-DTORCH_TARGET_VERSION=0x020B000000000000"
+
+# No -march, as vector code is chosen at run time. No fast-math, as the scale rule is exact.
+_LANGUAGE = ("-std=c++20", "-O3")
+_CODE_GENERATION = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
+_STRICT_WARNINGS = ("-Wall", "-Wextra", "-Werror")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One source file and its flags."""
+
+    source: Path
+    flags: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.source.parent.name}/{self.source.name}"
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.source.parent.name == "sm90"
+
+
+def host_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
+    """What the C++ compiler builds. Each folder sees only the headers that it may use."""
+    cuda = settings.cuda
+    extra_flags: dict[str, tuple[str, ...]] = {
+        "ops": (_TORCH_TARGET, "-isystem", str(settings.torch_dir / "include")),
+        "plan": (),
+        "cpu": (),
+    }
+    if cuda is not None:
+        toolkit = ("-isystem", str(cuda.include_dir), "-isystem", str(cuda.include_dir / "cccl"))
+        extra_flags["cuda"] = (*toolkit, f'-DMIRGEMM_CUDA_ARCHS="{cuda.architecture_list}"')
+        if cuda.with_sm90:
+            extra_flags["sm90"] = toolkit
+    shared = (*_common_flags(csrc, settings), *_host_flags(settings))
+    for folder, extra in extra_flags.items():
+        for source in sorted((csrc / folder).glob("*.cpp")):
+            yield Unit(source, (*shared, *extra, *settings.cxx_flags))
+
+
+def device_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
+    """What nvcc builds."""
+    cuda = settings.cuda
+    if cuda is None:
+        return
+    shared = (
+        *_common_flags(csrc, settings),
+        f"-ccbin={settings.cxx[-1]}",  # the last word, as CXX may start with a launcher like ccache
+        f"-Xcompiler={','.join(_host_flags(settings))}",
+        "--expt-relaxed-constexpr",
+        "-Xptxas=-v",
+        "-Xfatbin=-compress-all",
+        *(["-Werror=all-warnings"] if settings.strict else []),
+    )
+    for folder, architectures in _device_folders(cuda).items():
+        targets = [flag for architecture in architectures for flag in architecture.nvcc_flags()]
+        for source in sorted((csrc / folder).glob("*.cu")):
+            yield Unit(source, (*shared, *targets, *settings.nvcc_flags))
+
+
+def link_flags(settings: Settings) -> tuple[str, ...]:
+    """What follows the objects on the linker's command line."""
+    # There is no run path: `import torch` has loaded libtorch_cpu by the time it is needed.
+    libraries = [f"-L{settings.torch_dir / 'lib'}", "-ltorch_cpu"]
+    if settings.cuda is not None:
+        libraries.append(str(settings.cuda.static_runtime))
+    return (
+        "-shared",
+        "-s",
+        "-Wl,--no-undefined",
+        "-Wl,--exclude-libs,ALL",  # keeps this CUDA runtime apart from PyTorch's
+        *libraries,
+        "-ldl",
+        "-lrt",
+        "-pthread",
+        *settings.link_flags,
+    )
+
+
+def _device_folders(cuda: Cuda) -> dict[str, tuple[Architecture, ...]]:
+    folders = dict.fromkeys(("cuda", "portable", "quantize"), cuda.architectures)
+    if cuda.with_sm90:
+        folders["sm90"] = (HOPPER,)
+    return folders
+
+
+def _common_flags(csrc: Path, settings: Settings) -> tuple[str, ...]:
+    with_cuda = settings.cuda is not None
+    with_sm90 = settings.cuda is not None and settings.cuda.with_sm90
+    return (
+        *_LANGUAGE,
+        f"-I{csrc}",
+        f"-DMIRGEMM_WITH_CUDA={with_cuda:d}",
+        f"-DMIRGEMM_WITH_SM90={with_sm90:d}",
+    )
+
+
+def _host_flags(settings: Settings) -> tuple[str, ...]:
+    return _CODE_GENERATION + (_STRICT_WARNINGS if settings.strict else ())
