@@ -1,0 +1,102 @@
+// Views of the caller's memory. They own nothing, and all their strides count elements.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "core/scalar.h"
+
+namespace mirgemm {
+
+// What 16-byte loads, cp.async and TMA ask of a base address and of a pitch.
+inline constexpr int kVectorBytes = 16;
+
+// Both sizes are below 2^31; offsets need 64 bits.
+struct Matrix {
+  const void* data = nullptr;
+  DType dtype = DType::f32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t row_stride = 0;
+  int64_t col_stride = 0;
+
+  [[nodiscard]] MIRGEMM_HD int64_t pitch_bytes() const { return row_stride * bytes_of(dtype); }
+
+  [[nodiscard]] MIRGEMM_HD const uint8_t* row_data(int64_t row) const {
+    return static_cast<const uint8_t*>(data) + (row * pitch_bytes());
+  }
+
+  [[nodiscard]] MIRGEMM_HD float at(int64_t row, int64_t col) const {
+    return load_float(data, dtype, (row * row_stride) + (col * col_stride));
+  }
+
+  // Rows are dense, do not overlap, and each starts on a vector boundary.
+  [[nodiscard]] MIRGEMM_HD bool has_aligned_rows() const {
+    return col_stride == 1 && row_stride >= cols && is_aligned(data, kVectorBytes) &&
+           pitch_bytes() % kVectorBytes == 0;
+  }
+};
+
+// A block size that spans its whole dimension.
+inline constexpr int32_t kWhole = INT32_MAX;
+
+// Every scale form is a grid of cells, each covering a block of the matrix: a tensor scale has
+// kWhole x kWhole blocks, and a row scale 1 x kWhole. A block as wide as the matrix is always
+// given as kWhole. A grid without data stands for 1.
+struct ScaleGrid {
+  const void* data = nullptr;
+  DType dtype = DType::f32;
+  bool divides = false;
+  int32_t block_rows = kWhole;
+  int32_t block_cols = kWhole;
+  int64_t row_stride = 0;
+  int64_t col_stride = 0;
+
+  [[nodiscard]] MIRGEMM_HD bool varies_along_k() const { return block_cols != kWhole; }
+
+  // What to multiply by.
+  [[nodiscard]] MIRGEMM_HD float cell(int64_t grid_row, int64_t grid_col) const {
+    if (data == nullptr) return 1.0F;
+    const float value = load_float(data, dtype, (grid_row * row_stride) + (grid_col * col_stride));
+    return divides ? 1.0F / value : value;
+  }
+
+  // The same for the cell that covers the matrix element at (row, col).
+  [[nodiscard]] MIRGEMM_HD float at(uint32_t row, uint32_t col) const {
+    return cell(row / block_rows, col / block_cols);
+  }
+
+  // A scale that varies along K must be applied inside the K loop; any other can wait for the
+  // epilogue. Of these two parts one is the grid itself, and the other stands for 1.
+  [[nodiscard]] MIRGEMM_HD ScaleGrid loop_part() const {
+    return varies_along_k() ? *this : ScaleGrid{};
+  }
+  [[nodiscard]] MIRGEMM_HD ScaleGrid epilogue_part() const {
+    return varies_along_k() ? ScaleGrid{} : *this;
+  }
+};
+
+// values x scale
+struct Operand {
+  Matrix values;
+  ScaleGrid scale;
+};
+
+// One value for each output column. A bias without data stands for 0.
+struct Bias {
+  const void* data = nullptr;
+  DType dtype = DType::f32;
+  int64_t stride = 0;
+
+  [[nodiscard]] MIRGEMM_HD float at(int64_t col) const {
+    return data == nullptr ? 0.0F : load_float(data, dtype, col * stride);
+  }
+};
+
+// A contiguous float result that starts on a vector boundary.
+struct Output {
+  void* data = nullptr;
+  DType dtype = DType::bf16;
+};
+
+}  // namespace mirgemm
