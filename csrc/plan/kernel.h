@@ -1,0 +1,51 @@
+// The description of one compiled kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "core/device.h"
+#include "core/dtype.h"
+
+namespace mirgemm {
+
+enum class Family : uint8_t {
+  sm90,             // TMA and wgmma
+  portable_mma,     // shared-memory tiles and mma.sync
+  portable_stream,  // few rows of x: weights go from memory straight to mma.sync
+  portable_fma,     // no tensor cores, no conditions
+  cpu_dot,          // few rows of x: dot products with rows of w
+  cpu_panel,        // w is decoded a cache-sized panel at a time
+};
+
+// Where a kernel can apply scales. A k_loop kernel has the epilogue's scales too.
+enum class Scaling : uint8_t { epilogue, k_loop };
+
+struct Tile {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+};
+
+struct Kernel {
+  Family family = Family::portable_fma;
+
+  // Tensor-core kernels are compiled for one pair of operand types; the others take any.
+  DType x = DType::e4m3;
+  DType w = DType::e4m3;
+  Scaling scaling = Scaling::k_loop;
+
+  Tile tile{};
+  int warps = 0;
+  int stages = 0;
+
+  CpuIsa isa = CpuIsa::generic;
+
+  [[nodiscard]] constexpr bool is_cuda() const {
+    return family != Family::cpu_dot && family != Family::cpu_panel;
+  }
+  [[nodiscard]] constexpr bool uses_tensor_cores() const {
+    return is_cuda() && family != Family::portable_fma;
+  }
+};
+
+}  // namespace mirgemm

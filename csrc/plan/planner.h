@@ -1,0 +1,41 @@
+// (Problem, DeviceInfo) -> Plan. Candidates are listed, filtered and scored; nothing here touches
+// a device or the operands' data.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/device.h"
+#include "core/problem.h"
+#include "core/tile_schedule.h"
+#include "plan/catalogue.h"
+
+namespace mirgemm {
+
+struct Plan {
+  Candidate candidate;
+  TileSchedule schedule;  // over the tiles of whole clusters
+  int64_t blocks = 0;
+  double cycles = 0;  // estimated
+};
+
+namespace plan {
+
+// Why the candidate cannot run the problem, or null if it can. Never depends on M.
+const char* obstacle(const Candidate& candidate, const Problem& problem, const DeviceInfo& device);
+
+// For a candidate without an obstacle.
+Plan lay_out(const Candidate& candidate, const Problem& problem, const DeviceInfo& device);
+
+// The cheapest plan. A non-empty `pattern` is a glob that the kernel's name must match, and the
+// only reason for this to throw.
+Plan choose(const Problem& problem, const DeviceInfo& device, const std::string& pattern);
+
+// The instruction set for quantize and dequantize on a CPU.
+CpuIsa choose_isa(const DeviceInfo& device, const std::string& pattern);
+
+// Dynamic shared memory of one block.
+int shared_bytes(const Kernel& kernel);
+
+}  // namespace plan
+}  // namespace mirgemm
