@@ -1,0 +1,74 @@
+#include "cuda/backend.h"
+
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/probe.h"
+#include "cuda/status.h"
+#include "portable/backend.h"
+#include "sm90/backend.h"
+
+namespace mirgemm::gpu {
+namespace {
+
+constexpr bool kWithSm90 = MIRGEMM_WITH_SM90 != 0;
+
+DeviceInfo describe(int device_index) {
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, name, device_index), "describing the device");
+    return value;
+  };
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor);
+  const int minor = attribute(cudaDevAttrComputeCapabilityMinor);
+  if (!device_has_code()) {
+    const std::string capability = std::to_string(major) + '.' + std::to_string(minor);
+    throw std::runtime_error("mirgemm: cuda:" + std::to_string(device_index) +
+                             " has compute capability " + capability +
+                             ", and this build has kernels for " MIRGEMM_CUDA_ARCHS "; " +
+                             (major < 8 ? "8.0 is the oldest that mirgemm supports"
+                                        : "rebuild with TORCH_CUDA_ARCH_LIST=" + capability));
+  }
+  // Memory moves a bus width on both edges of its clock.
+  const double memory_bytes_per_ms =
+      2.0 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+  return {.is_cuda = true,
+          .processors = attribute(cudaDevAttrMultiProcessorCount),
+          .runs_sm90 = kWithSm90 && major == 9 && minor == 0,
+          .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          .memory_bytes_per_cycle = memory_bytes_per_ms / attribute(cudaDevAttrClockRate)};
+}
+
+}  // namespace
+
+const DeviceInfo& activate(int device_index) {
+  // A new thread has no context until a runtime call binds one, and encoding a tensor map is a
+  // driver call.
+  check(cudaSetDevice(device_index), "selecting the device");
+
+  static std::mutex mutex;
+  static std::map<int, DeviceInfo> devices;
+  const std::scoped_lock lock(mutex);
+  const auto known = devices.find(device_index);
+  if (known != devices.end()) return known->second;
+  return devices.emplace(device_index, describe(device_index)).first->second;
+}
+
+void fp8_mm(const Problem& problem, const Plan& plan, Runtime& runtime) {
+  const Kernel& kernel = plan.candidate.kernel();
+  if (kernel.family == Family::sm90) {
+    if constexpr (kWithSm90) sm90::fp8_mm(problem, plan, runtime);
+  } else if (kernel.family == Family::portable_fma) {
+    portable::launch_fma(problem, plan, runtime);
+  } else if (kernel.family == Family::portable_stream) {
+    portable::launch_stream(problem, plan, runtime);
+  } else if (kernel.scaling == Scaling::epilogue) {
+    portable::launch_mma<Scaling::epilogue>(problem, plan, runtime);
+  } else {
+    portable::launch_mma<Scaling::k_loop>(problem, plan, runtime);
+  }
+}
+
+}  // namespace mirgemm::gpu

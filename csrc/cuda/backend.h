@@ -1,0 +1,20 @@
+// The CUDA back ends, behind a header that needs no CUDA toolkit.
+#pragma once
+
+#include "core/device.h"
+#include "core/problem.h"
+#include "core/quantization.h"
+#include "core/runtime.h"
+#include "plan/planner.h"
+
+namespace mirgemm::gpu {
+
+// Binds the device's primary context to this thread, and describes the device. Throws if the
+// build holds no code that it can run.
+const DeviceInfo& activate(int device_index);
+
+void fp8_mm(const Problem& problem, const Plan& plan, Runtime& runtime);
+void quantize(const QuantizeProblem& problem, Runtime& runtime);
+void dequantize(const DequantizeProblem& problem, Runtime& runtime);
+
+}  // namespace mirgemm::gpu

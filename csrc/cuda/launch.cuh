@@ -1,0 +1,75 @@
+// From a catalogue entry to a launched kernel.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <cstdint>
+#include <utility>
+
+#include "core/runtime.h"
+#include "cuda/status.h"
+#include "plan/catalogue.h"
+
+namespace mirgemm::gpu {
+
+struct LaunchShape {
+  int64_t blocks = 0;
+  int threads = 0;
+  int shared_bytes = 0;  // the same at every launch of a kernel
+  int cluster_blocks = 1;
+  bool starts_early = false;  // the kernel calls ptx::wait_for_earlier_kernels
+};
+
+// Lifts the default limit of 48 KB, once for each kernel and device.
+template <auto kKernel>
+void allow_shared_bytes(int bytes) {
+  static std::atomic<uint64_t> done_devices{0};
+  if (bytes <= 48 * 1024) return;
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the device");
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if ((done_devices & bit) != 0) return;
+  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
+  done_devices |= bit;
+}
+
+template <auto kKernel, typename... Arguments>
+void launch(const LaunchShape& shape, const Runtime& runtime, const Arguments&... arguments) {
+  allow_shared_bytes<kKernel>(shape.shared_bytes);
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  if (shape.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  }
+  if (shape.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{.gridDim = dim3(shape.blocks),
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(runtime.stream()),
+                                  .attrs = attributes,
+                                  .numAttrs = count};
+  check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
+}
+
+// Calls Launcher<kernel_id>::run. It instantiates Launcher for every catalogue entry of one family
+// and scaling, which is the share of one translation unit.
+template <template <int> typename Launcher, Family kFamily, Scaling kScaling, int kId = 0,
+          typename... Arguments>
+void dispatch(int kernel_id, const Arguments&... arguments) {
+  if constexpr (kId == kKernels.size()) {
+    throw std::logic_error("mirgemm: the planned kernel is not in this translation unit");
+  } else {
+    if constexpr (kKernels[kId].family == kFamily && kKernels[kId].scaling == kScaling) {
+      if (kernel_id == kId) return Launcher<kId>::run(arguments...);
+    }
+    dispatch<Launcher, kFamily, kScaling, kId + 1>(kernel_id, arguments...);
+  }
+}
+
+}  // namespace mirgemm::gpu

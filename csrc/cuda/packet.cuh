@@ -1,0 +1,105 @@
+// Runs of neighbouring elements in registers, moved as vectors where alignment allows.
+#pragma once
+
+#include <cstdint>
+
+#include "core/operand.h"
+#include "ptx/convert.cuh"
+
+namespace mirgemm::gpu {
+
+inline constexpr int kPacketSize = 8;
+
+// Raw bits of kSize elements.
+template <DType kType, int kSize = kPacketSize>
+struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) : kVectorBytes)
+    Packet {
+  static constexpr int kElementsPerWord = 4 / bytes_of(kType);
+
+  uint32_t words[kSize / kElementsPerWord];
+
+  // Takes `count` elements that lie `stride` apart, and pads them with zeros.
+  __device__ static Packet gather(const void* first, int64_t stride, int count) {
+    Packet packet{};
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const uint32_t bits = i < count ? load_bits(first, kType, i * stride) : 0;
+      packet.words[i / kElementsPerWord] |= bits << (i % kElementsPerWord * 8 * bytes_of(kType));
+    }
+    return packet;
+  }
+
+  __device__ static Packet load(const Matrix& matrix, int64_t row, int64_t col, int count) {
+    const auto* first = static_cast<const uint8_t*>(matrix.data) +
+                        (row * matrix.row_stride + col * matrix.col_stride) * bytes_of(kType);
+    if (count >= kSize && matrix.col_stride == 1 && is_aligned(first, alignof(Packet))) {
+      return *reinterpret_cast<const Packet*>(first);
+    }
+    return gather(first, matrix.col_stride, count);
+  }
+
+  // Writes the first `count` elements, from element `index` of `data` on.
+  __device__ void store(void* data, int64_t index, int count) const {
+    using Element =
+        std::conditional_t<kElementsPerWord == 1, uint32_t,
+                           std::conditional_t<kElementsPerWord == 2, uint16_t, uint8_t>>;
+    Element* first = static_cast<Element*>(data) + index;
+    if (count >= kSize && is_aligned(first, alignof(Packet))) {
+      *reinterpret_cast<Packet*>(first) = *this;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const uint32_t bits =
+          words[i / kElementsPerWord] >> (i % kElementsPerWord * 8 * sizeof *first);
+      if (i < count) first[i] = static_cast<Element>(bits);
+    }
+  }
+
+  __device__ static Packet encode(const float (&values)[kSize]) {
+    const auto pair = [&](int i) {
+      if constexpr (kType != DType::f32) return ptx::pack<kType>(values[2 * i], values[2 * i + 1]);
+    };
+    Packet packet;
+#pragma unroll
+    for (int i = 0; i < kSize / kElementsPerWord; ++i) {
+      if constexpr (kElementsPerWord == 1) {
+        packet.words[i] = __float_as_uint(values[i]);
+      } else if constexpr (kElementsPerWord == 2) {
+        packet.words[i] = pair(i);
+      } else {
+        packet.words[i] = __byte_perm(pair(2 * i), pair(2 * i + 1), 0x5410);
+      }
+    }
+    return packet;
+  }
+
+  __device__ void decode(float (&values)[kSize]) const {
+#pragma unroll
+    for (int i = 0; i < kSize / 2; ++i) {
+      float2 pair;
+      if constexpr (kElementsPerWord == 1) {
+        pair = {__uint_as_float(words[2 * i]), __uint_as_float(words[2 * i + 1])};
+      } else if constexpr (kElementsPerWord == 2) {
+        pair = ptx::unpack<kType>(words[i]);
+      } else {
+        pair = ptx::unpack<DType::f16>(ptx::widen<kType, DType::f16>(words[i / 2], i % 2));
+      }
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    }
+  }
+};
+
+// Rounds the first `count` values to the output's type, and writes them from element `index` on.
+template <int kSize>
+__device__ inline void store_floats(const Output& y, int64_t index, const float (&values)[kSize],
+                                    int count) {
+  switch (y.dtype) {
+    case DType::bf16: Packet<DType::bf16, kSize>::encode(values).store(y.data, index, count); break;
+    case DType::f16: Packet<DType::f16, kSize>::encode(values).store(y.data, index, count); break;
+    default: Packet<DType::f32, kSize>::encode(values).store(y.data, index, count);
+  }
+}
+
+}  // namespace mirgemm::gpu

@@ -1,0 +1,124 @@
+// Scales and bias as GPU kernels read them: any dtype, strides and block size, at a few
+// instructions for each cell.
+#pragma once
+
+#include <cstdint>
+
+#include "core/divisor.h"
+#include "core/problem.h"
+
+namespace mirgemm::gpu {
+
+// Cells that are on their way from memory. Nothing waits for them until they are decoded.
+template <int kCount>
+struct RawCells {
+  uint32_t bits[kCount];  // NOLINT(*-avoid-c-arrays): std::array is host-only
+};
+
+class ScaleReader {
+ public:
+  // `absent` is every cell's value if the grid has no data.
+  ScaleReader(const ScaleGrid& grid, int64_t matrix_rows, float absent = 1.0F)
+      : data_(static_cast<const uint8_t*>(grid.data)),
+        row_bytes_(grid.row_stride * bytes_of(grid.dtype)),
+        col_bytes_(grid.col_stride * bytes_of(grid.dtype)),
+        block_rows_(grid.block_rows),
+        block_cols_(grid.block_cols),
+        last_row_(static_cast<uint32_t>(matrix_rows - 1)),
+        absent_bits_(bits_of(absent)),
+        dtype_(grid.data == nullptr ? DType::f32 : grid.dtype),
+        divides_(grid.divides) {}
+
+#ifdef __CUDACC__
+  __device__ bool is_given() const { return data_ != nullptr; }
+  __device__ bool varies_by_row() const { return row_bytes_ != 0; }
+
+  // The cells that cover column `col` in matrix rows `row`, `row + row_step`, and so on. Rows
+  // beyond the matrix repeat its last one, so that no read leaves the caller's tensor.
+  template <int kCount = 1>
+  __device__ RawCells<kCount> fetch(uint32_t row, uint32_t col = 0, uint32_t row_step = 0) const {
+    RawCells<kCount> cells;
+    const uint8_t* column = data_ + col / block_cols_ * col_bytes_;
+    const auto read = [&]<typename Bits>(Bits) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const uint32_t grid_row = min(row + i * row_step, last_row_) / block_rows_;
+        cells.bits[i] = *reinterpret_cast<const Bits*>(column + grid_row * row_bytes_);
+      }
+    };
+    if (data_ == nullptr) {
+      for (uint32_t& bits : cells.bits) bits = absent_bits_;
+    } else if (dtype_ == DType::f32) {
+      read(uint32_t{});
+    } else if (dtype_ == DType::e8m0) {
+      read(uint8_t{});
+    } else {
+      read(uint16_t{});
+    }
+    return cells;
+  }
+
+  // What to multiply by.
+  template <int kCount>
+  __device__ void decode(const RawCells<kCount>& cells, float (&values)[kCount]) const {
+    const auto decode_as = [&](DType dtype) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = mirgemm::decode(dtype, cells.bits[i]);
+    };
+    if (dtype_ == DType::f32) {
+      decode_as(DType::f32);
+    } else if (dtype_ == DType::bf16) {
+      decode_as(DType::bf16);
+    } else if (dtype_ == DType::f16) {
+      decode_as(DType::f16);
+    } else {
+      decode_as(DType::e8m0);
+    }
+    if (divides_) {
+#pragma unroll
+      for (float& value : values) value = 1.0F / value;
+    }
+  }
+
+  __device__ float decode(const RawCells<1>& cell) const {
+    float value[1];
+    decode(cell, value);
+    return value[0];
+  }
+
+  __device__ float at(uint32_t row, uint32_t col = 0) const { return decode(fetch(row, col)); }
+#endif
+
+ private:
+  const uint8_t* data_;
+  int64_t row_bytes_;
+  int64_t col_bytes_;
+  Divisor block_rows_;
+  Divisor block_cols_;
+  uint32_t last_row_;
+  uint32_t absent_bits_;
+  DType dtype_;
+  bool divides_;
+};
+
+// Each operand's scale is in one of the two pairs, and stands for 1 in the other.
+struct Scales {
+  explicit Scales(const Problem& problem)
+      : x_loop(problem.x.scale.loop_part(), problem.m()),
+        w_loop(problem.w.scale.loop_part(), problem.n()),
+        x_epilogue(problem.x.scale.epilogue_part(), problem.m()),
+        w_epilogue(problem.w.scale.epilogue_part(), problem.n()),
+        bias({.data = problem.bias.data,
+              .dtype = problem.bias.dtype,
+              .block_rows = 1,
+              .row_stride = problem.bias.stride},
+             problem.n(), /*absent=*/0.0F) {}
+
+  ScaleReader x_loop;
+  ScaleReader w_loop;
+  ScaleReader x_epilogue;
+  ScaleReader w_epilogue;
+  ScaleReader bias;  // read like a row scale of w
+};
+
+}  // namespace mirgemm::gpu

@@ -1,0 +1,33 @@
+// Global loads with more control than C++ gives (sm_80).
+#pragma once
+
+#include <cstdint>
+
+namespace mirgemm::ptx {
+
+// Sixteen bytes that are read once, kept out of L1 so that they do not evict what is reused.
+__device__ inline uint4 load_streaming(const void* source) {
+  uint4 value;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(source));
+  return value;
+}
+
+// Starts to fill 16 bytes of shared memory from `source` if that `exists`, and else with zeros.
+__device__ inline void cp_async(void* destination, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(destination))),
+               "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups are unfinished.
+template <int kPending>
+__device__ inline void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace mirgemm::ptx

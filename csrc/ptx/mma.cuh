@@ -1,0 +1,30 @@
+// Warp-level matrix multiplication (sm_80).
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace mirgemm::ptx {
+
+// a[16 x 16] * b[8 x 16]^T is added to the sums. A thread gives four values of K, as two pairs,
+// from rows lane / 4 and lane / 4 + 8 of a and from row lane / 4 of b. For each of those rows of a
+// it holds the sums with rows 2 * (lane % 4) and 2 * (lane % 4) + 1 of b.
+template <DType kType>
+__device__ inline void mma(float2& top_sums, float2& bottom_sums, uint2 a_top, uint2 a_bottom,
+                           uint2 b) {
+  static_assert(kType == DType::bf16 || kType == DType::f16);
+#define MIRGEMM_MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                         \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
+      : "+f"(top_sums.x), "+f"(top_sums.y), "+f"(bottom_sums.x), "+f"(bottom_sums.y) \
+      : "r"(a_top.x), "r"(a_bottom.x), "r"(a_top.y), "r"(a_bottom.y), "r"(b.x), "r"(b.y))
+  if constexpr (kType == DType::bf16) {
+    MIRGEMM_MMA("bf16");
+  } else {
+    MIRGEMM_MMA("f16");
+  }
+#undef MIRGEMM_MMA
+}
+
+}  // namespace mirgemm::ptx

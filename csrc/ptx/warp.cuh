@@ -1,0 +1,43 @@
+// Warp identity, and the warpgroup register pool.
+#pragma once
+
+#include <cstdint>
+
+namespace mirgemm::ptx {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+__device__ inline uint32_t lane_index() { return threadIdx.x % kWarpSize; }
+
+// Returns `value`. ptxas cannot see through the shuffle, so it keeps the result in a register,
+// where it would otherwise save that register and work the value out anew at each use.
+__device__ inline uint32_t pinned(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
+// The same for a value that all lanes agree on, which can then live in a uniform register.
+__device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ inline uint32_t warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
+// True in one lane of a converged warp, and always in the same one (sm_90). Unlike a test of the
+// lane index, it lets the compiler issue TMA instructions without a loop over the active lanes.
+__device__ inline bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+template <int kRegisters>
+__device__ inline void shrink_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ inline void grow_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace mirgemm::ptx
