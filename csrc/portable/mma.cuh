@@ -1,0 +1,234 @@
+// The tiled mma.sync kernel: one block for each tile.
+//
+// Shared memory holds a ring of stages, each with 64 of K from x and w as they are stored and the
+// block scales for them, and then the tile's epilogue scales. Every thread both loads and
+// multiplies. One __syncthreads for each step publishes the next stage and frees the last.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "portable/backend.h"
+#include "portable/config.cuh"
+#include "portable/layout.h"
+#include "portable/params.h"
+#include "portable/shared_tile.cuh"
+#include "portable/warp_tile.cuh"
+
+namespace mirgemm::portable {
+
+template <typename C>
+class MmaBlock {
+  // Widening a weight to bf16 takes four times the work of fp16, so there no two warps share one.
+  static constexpr int kWarpsAcross =
+      C::kXType == DType::bf16 && !C::kScalesInLoop ? C::kWarps : C::kWarps / 2;
+  static constexpr int kXBlocks = C::kTileM / (C::kWarps / kWarpsAcross) / 8;
+  static constexpr int kRun = C::kTileN / kWarpsAcross / 8;
+  static constexpr int kChunks = C::kTileK / kChunkK;
+  static_assert(!C::kScalesInLoop || C::kThreads == C::kTileM + C::kTileN);
+
+  using Sums = WarpTile<C::kXType, C::kWType, kRun, kXBlocks>;
+
+  struct Scales {
+    float x[C::kTileM];
+    float w[C::kTileN];
+  };
+
+  using XTile = SharedTile<C::kXType, C::kTileM, C::kTileK, 1>;
+  using WTile = SharedTile<C::kWType, C::kTileN, C::kTileK, kRun>;
+
+  struct Tiles {
+    XTile x;
+    WTile w;
+  };
+
+  struct ScaledTiles : Tiles {
+    Scales scales[kChunks];
+  };
+
+  using Stage = std::conditional_t<C::kScalesInLoop, ScaledTiles, Tiles>;
+
+ public:
+  struct Shared {
+    Stage stages[C::kStages];
+    Scales epilogue;
+    float bias[C::kTileN];
+  };
+
+  __device__ MmaBlock(const Params& params, TileIndex tile, Shared& shared)
+      : params_(params), shared_(shared), row_(tile.m * C::kTileM), col_(tile.n * C::kTileN) {}
+
+  __device__ void run() {
+    const uint32_t steps = ceil_div(params_.k, C::kTileK);
+    for (uint32_t step = 0; step < C::kStages - 1; ++step) {
+      finish_stage(step, start_stage(step, step));
+    }
+    load_epilogue_scales();
+
+    Sums sums;
+    uint32_t slot = 0;
+    uint32_t free_slot = C::kStages - 1;
+    for (uint32_t step = 0; step < steps; ++step) {
+      ptx::cp_async_wait<C::kStages - 2>();
+      __syncthreads();
+      const PendingScales pending = start_stage(free_slot, step + C::kStages - 1);
+      multiply(sums, shared_.stages[slot]);
+      finish_stage(free_slot, pending);
+      free_slot = slot;
+      slot = slot + 1 == C::kStages ? 0 : slot + 1;
+    }
+    store(sums);
+  }
+
+ private:
+  // Each thread fetches the block scales of one row of x or of w. They wait in registers during a
+  // step's multiplications, which hide their latency.
+  struct PendingScales {
+    gpu::RawCells<1> chunks[kChunks];
+  };
+
+  __device__ static bool fetches_for_x() { return threadIdx.x < C::kTileM; }
+
+  __device__ const gpu::ScaleReader& own_reader() const {
+    return fetches_for_x() ? params_.scales.x_loop : params_.scales.w_loop;
+  }
+
+  // Only a step's last chunk has scales, unless they change within a step.
+  __device__ bool has_scales(int chunk) const {
+    return C::kScalesInLoop && (chunk == kChunks - 1 || !params_.scales_hold_for_a_step);
+  }
+
+  __device__ PendingScales start_stage(uint32_t slot, uint32_t step) {
+    PendingScales pending{};
+    const uint32_t k = step * C::kTileK;
+    if (k < params_.k) {
+      x_loader_.load(shared_.stages[slot].x, k, /*has_aligned_rows=*/true);
+      w_loader_.load(shared_.stages[slot].w, k, params_.w_is_aligned);
+      const uint32_t row = fetches_for_x() ? row_ + threadIdx.x : col_ + threadIdx.x - C::kTileM;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if (!has_scales(chunk)) continue;
+        pending.chunks[chunk] = own_reader().fetch(row, min(k + chunk * kChunkK, params_.k - 1));
+      }
+    }
+    ptx::cp_async_commit();
+    return pending;
+  }
+
+  __device__ void finish_stage(uint32_t slot, const PendingScales& pending) {
+    if constexpr (C::kScalesInLoop) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        Scales& scales = shared_.stages[slot].scales[chunk];
+        float& cell = fetches_for_x() ? scales.x[threadIdx.x] : scales.w[threadIdx.x - C::kTileM];
+        if (has_scales(chunk)) cell = own_reader().decode(pending.chunks[chunk]);
+      }
+    }
+  }
+
+  __device__ void load_epilogue_scales() {
+    for (uint32_t i = threadIdx.x; i < C::kTileM; i += C::kThreads) {
+      shared_.epilogue.x[i] = params_.scales.x_epilogue.at(row_ + i);
+    }
+    for (uint32_t i = threadIdx.x; i < C::kTileN; i += C::kThreads) {
+      shared_.epilogue.w[i] = params_.scales.w_epilogue.at(col_ + i);
+      shared_.bias[i] = params_.scales.bias.at(col_ + i);
+    }
+  }
+
+  __device__ void multiply(Sums& sums, const Stage& stage) const {
+    Sums partial;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const uint32_t k = chunk * kChunkK + ptx::lane_index() % 4 * gpu::kPacketSize;
+      Packet<C::kXType> x[kXBlocks];
+      Packet<C::kWType> w[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) w[i] = stage.w.packet(first_w_ + i, k);
+#pragma unroll
+      for (int j = 0; j < kXBlocks; ++j) {
+        x[j] = stage.x.packet(first_x_ + j * 8 + ptx::lane_index() / 4, k);
+      }
+      if constexpr (C::kScalesInLoop) {
+        partial.multiply(x, w);
+        if (has_scales(chunk)) absorb(sums, partial, stage.scales[chunk]);
+      } else {
+        sums.multiply(x, w);
+      }
+    }
+  }
+
+  // The first of this thread's two output rows in block j of x.
+  __device__ uint32_t output_row(int j) const {
+    return first_x_ + j * 8 + ptx::lane_index() % 4 * 2;
+  }
+
+  __device__ void absorb(Sums& sums, Sums& partial, const Scales& scales) const {
+    float2 x[kXBlocks];
+    float w[kRun];
+#pragma unroll
+    for (int j = 0; j < kXBlocks; ++j)
+      x[j] = {scales.x[output_row(j)], scales.x[output_row(j) + 1]};
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) w[i] = scales.w[first_w_ + i];
+    sums.absorb(partial, x, w);
+  }
+
+  __device__ void store(const Sums& sums) const {
+    const uint32_t col = col_ + first_w_;
+    if (col >= params_.n) return;
+#pragma unroll
+    for (int j = 0; j < kXBlocks; ++j) {
+#pragma unroll
+      for (int second = 0; second < 2; ++second) {
+        const uint32_t row = output_row(j) + second;
+        if (row_ + row >= params_.m) return;
+        float y[kRun];
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          const float sum = second != 0 ? sums.sums[j][i].y : sums.sums[j][i].x;
+          y[i] = fmaf(sum * shared_.epilogue.w[first_w_ + i], shared_.epilogue.x[row],
+                      shared_.bias[first_w_ + i]);
+        }
+        gpu::store_floats(params_.y, int64_t{row_ + row} * params_.n + col, y, params_.n - col);
+      }
+    }
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  const uint32_t row_;
+  const uint32_t col_;
+  const TileLoader<XTile, C::kThreads> x_loader_{params_.x, row_};
+  const TileLoader<WTile, C::kThreads> w_loader_{params_.w, col_};
+
+  // Within the tile: this warp's first row of x, and this thread's first row of w.
+  const uint32_t first_x_ = threadIdx.x / ptx::kWarpSize / kWarpsAcross * (kXBlocks * 8);
+  const uint32_t first_w_ = threadIdx.x % (kWarpsAcross * ptx::kWarpSize) / 4 * kRun;
+};
+
+template <typename C>
+__global__ void __launch_bounds__(C::kThreads, 1) mma_gemm(const __grid_constant__ Params params) {
+  extern __shared__ __align__(128) uint8_t shared_bytes[];
+  auto& shared = *reinterpret_cast<typename MmaBlock<C>::Shared*>(shared_bytes);
+  MmaBlock<C>(params, params.schedule[blockIdx.x], shared).run();
+}
+
+template <int kId>
+struct MmaLauncher {
+  using C = Config<kId>;
+  static constexpr int kSharedBytes = mma_shared_bytes(C::kKernel);
+  static_assert(sizeof(typename MmaBlock<C>::Shared) == kSharedBytes);
+
+  static void run(const Problem& problem, const Plan& plan, const Runtime& runtime) {
+    gpu::launch<mma_gemm<C>>(
+        {.blocks = plan.blocks, .threads = C::kThreads, .shared_bytes = kSharedBytes}, runtime,
+        Params(problem, plan));
+  }
+};
+
+template <Scaling kScaling>
+void launch_mma(const Problem& problem, const Plan& plan, const Runtime& runtime) {
+  gpu::dispatch<MmaLauncher, Family::portable_mma, kScaling>(plan.candidate.kernel_id, problem,
+                                                             plan, runtime);
+}
+
+}  // namespace mirgemm::portable

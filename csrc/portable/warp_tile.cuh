@@ -1,0 +1,101 @@
+// A warp's share of a product, on mma.sync. Operands are widened in registers, without loss.
+//
+// A sum does not care how K is ordered, as long as both operands agree. So a thread feeds the
+// tensor cores whatever 8 neighbouring values it has loaded, with no shuffle and no repacked
+// weight. The weights are mma's operand A, whose registers must be interleaved: widening does that
+// for free, and a 16-bit x goes in as it was loaded.
+#pragma once
+
+#include "cuda/packet.cuh"
+#include "ptx/mma.cuh"
+
+namespace mirgemm::portable {
+
+using gpu::Packet;
+
+// With g = lane / 4 and t = lane % 4, a thread supplies rows g * kRun + i of w and g + 8 * j of x.
+// It ends up with kRun neighbouring outputs in each of the rows 8 * j + 2 * t and 8 * j + 2 * t
+// + 1.
+template <DType kX, DType kW, int kRun, int kXBlocks>
+struct WarpTile {
+  float2 sums[kXBlocks][kRun]{};
+
+  // The four threads of a group supply different values of K.
+  __device__ void multiply(const Packet<kX> (&x)[kXBlocks], const Packet<kW> (&w)[kRun]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint2 a[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) a[i] = four_values(w[i], half, 0);
+#pragma unroll
+      for (int j = 0; j < kXBlocks; ++j) {
+#pragma unroll
+        for (int part = 0; part < kXParts; ++part) {
+          const uint2 b = four_values(x[j], half, part);
+#pragma unroll
+          for (int i = 0; i < kRun; i += 2) {
+            ptx::mma<kMmaType>(sums[j][i], sums[j][i + 1], for_part(a[i], part),
+                               for_part(a[i + 1], part), b);
+          }
+        }
+      }
+    }
+  }
+
+  // Adds `partial` times its scales, one after the other as their product alone might underflow,
+  // and clears it.
+  __device__ void absorb(WarpTile& partial, const float2 (&x_scales)[kXBlocks],
+                         const float (&w_scales)[kRun]) {
+#pragma unroll
+    for (int j = 0; j < kXBlocks; ++j) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        sums[j][i].x = fmaf(partial.sums[j][i].x * w_scales[i], x_scales[j].x, sums[j][i].x);
+        sums[j][i].y = fmaf(partial.sums[j][i].y * w_scales[i], x_scales[j].y, sums[j][i].y);
+      }
+    }
+    partial = {};
+  }
+
+ private:
+  static constexpr DType kMmaType =
+      kX == DType::bf16 || kX == DType::f32 ? DType::bf16 : DType::f16;
+
+  // float32 goes in as the sum of two bf16 parts, which keep 16 bits of it and all of its range.
+  static constexpr int kXParts = kX == DType::f32 ? 2 : 1;
+
+  __device__ static uint32_t bf16_part(uint32_t first, uint32_t second, int part) {
+    if (part == 0) return __byte_perm(first, second, 0x7632);
+    const auto rest = [](uint32_t bits) {
+      const float value = __uint_as_float(bits);
+      const float leading = __uint_as_float(bits & 0xFFFF0000);
+      return value == leading ? 0.0F : value - leading;  // an infinity leaves 0, not NaN
+    };
+    return ptx::pack<DType::bf16>(rest(first), rest(second));
+  }
+
+  // An infinite weight meets only the first part: the second may be 0, and would make it NaN.
+  __device__ static uint2 for_part(uint2 weights, int part) {
+    if (part == 0 || kW != DType::e5m2) return weights;
+    const auto finite = [](uint32_t pair) {
+      const __nv_bfloat162 largest = __float2bfloat162_rn(fp8_max(kW));
+      return ptx::bit_cast<uint32_t>(
+          __hmin2(__hmax2(ptx::bit_cast<__nv_bfloat162>(pair), __hneg2(largest)), largest));
+    };
+    return {finite(weights.x), finite(weights.y)};
+  }
+
+  template <DType kType>
+  __device__ static uint2 four_values(const Packet<kType>& packet, int half, int part) {
+    const uint32_t* words = packet.words + half * bytes_of(kType);
+    if constexpr (is_fp8(kType)) {
+      return {ptx::widen<kType, kMmaType>(*words, 0), ptx::widen<kType, kMmaType>(*words, 1)};
+    } else if constexpr (kType == DType::f32) {
+      return {bf16_part(words[0], words[1], part), bf16_part(words[2], words[3], part)};
+    } else {
+      return {words[0], words[1]};
+    }
+  }
+};
+
+}  // namespace mirgemm::portable
