@@ -1,0 +1,12 @@
+// The Hopper back end.
+#pragma once
+
+#include "core/problem.h"
+#include "core/runtime.h"
+#include "plan/planner.h"
+
+namespace mirgemm::sm90 {
+
+void fp8_mm(const Problem& problem, const Plan& plan, const Runtime& runtime);
+
+}  // namespace mirgemm::sm90

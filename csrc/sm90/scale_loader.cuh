@@ -1,0 +1,109 @@
+// The scale warps. They read scales and bias in whatever dtype and layout the caller has, well
+// ahead of use, and leave plain floats in shared memory. Cells are fetched in batches before any is
+// decoded, so that their latencies overlap.
+#pragma once
+
+#include "sm90/block.cuh"
+
+namespace mirgemm::sm90 {
+
+inline constexpr int kScaleThreads = kScaleWarps * ptx::kWarpSize;
+
+// Every instruction here takes an issue slot from the consumers, so TMA brings the bulk of a slab,
+// the scales of x, wherever their layout allows.
+__device__ inline void copy_x_scales(const Params& params, uint32_t row, uint32_t first_step,
+                                     float* cells, uint32_t bytes, uint64_t* full) {
+  namespace cp = cuda::ptx;
+  const bool by_rows = params.x_slab_order == SlabOrder::row_major;
+  const int32_t coordinates[]{static_cast<int32_t>(by_rows ? first_step : row),
+                              static_cast<int32_t>(by_rows ? row : first_step)};
+  ptx::mbarrier_expect_bytes(full, bytes);
+  cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global, cells, &params.x_scale_map,
+                           coordinates, full);
+}
+
+// Neighbouring threads take neighbouring K steps, then neighbouring rows or segments.
+template <typename C>
+__device__ inline void load_slab(const Params& params, Origin origin, uint32_t first_step,
+                                 uint32_t thread, SharedMemory<C>& shared,
+                                 const Cursor<kSlabSlots>& ring) {
+  constexpr int kCells = C::kTileM * kSlabSteps;
+  constexpr int kRowsAtOnce = kScaleThreads / kSlabSteps;
+  constexpr int kPasses = ceil_div(C::kTileM, kRowsAtOnce);
+  static_assert(C::kSegments <= kRowsAtOnce);
+
+  const gpu::Scales& scales = params.scales;
+  float* x_slab = shared.slabs.x + ring.slot() * kCells;
+  const uint32_t step = thread % kSlabSteps;
+  const uint32_t row = thread / kSlabSteps;
+  const uint32_t k = min(first_step + step, params.k_steps - 1) * C::kTileK;
+
+  gpu::RawCells<1> w_cell;
+  if (row < C::kSegments) w_cell = scales.w_loop.fetch(origin.col + row * C::kSegmentCols, k);
+  if (!params.x_scale_has_map) {
+    constexpr int kBatch = 6;  // as many loads in flight as the registers allow
+#pragma unroll 1
+    for (uint32_t pass = 0; pass < kPasses; pass += kBatch) {
+      const uint32_t first = origin.row + row + pass * kRowsAtOnce;
+      float x[kBatch];
+      scales.x_loop.decode(scales.x_loop.fetch<kBatch>(first, k, kRowsAtOnce), x);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t cell = thread + (pass + i) * kScaleThreads;
+        if (cell < kCells) x_slab[cell] = x[i];
+      }
+    }
+  } else if (thread == kScaleThreads - 1) {
+    copy_x_scales(params, origin.row, first_step, x_slab, kCells * sizeof(float), ring.full());
+  }
+  if (row < C::kSegments) {
+    shared.slabs.w[ring.slot() * kSlabSteps + step][row] = scales.w_loop.decode(w_cell);
+  }
+}
+
+template <typename C>
+__device__ inline void load_epilogue_data(const gpu::Scales& scales, Origin origin, uint32_t thread,
+                                          EpilogueData<C>& data) {
+  constexpr int kRowPasses = ceil_div(C::kTileM, kScaleThreads);
+  constexpr int kColPasses = ceil_div(C::kTileN, kScaleThreads);
+  const auto x = scales.x_epilogue.fetch<kRowPasses>(origin.row + thread, 0, kScaleThreads);
+  const auto w = scales.w_epilogue.fetch<kColPasses>(origin.col + thread, 0, kScaleThreads);
+  const auto bias = scales.bias.fetch<kColPasses>(origin.col + thread, 0, kScaleThreads);
+
+  const auto write = [&]<int kPasses, int kSize>(float (&out)[kSize],
+                                                 const gpu::ScaleReader& reader,
+                                                 const gpu::RawCells<kPasses>& cells) {
+    float values[kPasses];
+    reader.decode(cells, values);
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      if (thread + i * kScaleThreads < kSize) out[thread + i * kScaleThreads] = values[i];
+    }
+  };
+  write(data.x_scales, scales.x_epilogue, x);
+  write(data.w_scales, scales.w_epilogue, w);
+  write(data.bias, scales.bias, bias);
+  if (thread == 0) data.origin = origin;
+}
+
+template <typename C>
+__device__ inline void load_scales(const Params& params, SharedMemory<C>& shared, uint32_t thread) {
+  Cursor slabs(shared.slab_ring);
+  Cursor epilogue(shared.epilogue_ring);
+  for (TileWalk walk(params); !walk.done(); walk.next()) {
+    const Origin origin = walk.origin<C>();
+    if constexpr (C::kScalesInLoop) {
+#pragma unroll 1
+      for (uint32_t step = 0; step < params.k_steps; step += kSlabSteps) {
+        slabs.wait_until_empty();
+        load_slab(params, origin, step, thread, shared, slabs);
+        slabs.publish();
+      }
+    }
+    epilogue.wait_until_empty();
+    load_epilogue_data(params.scales, origin, thread, shared.epilogue);
+    epilogue.publish();
+  }
+}
+
+}  // namespace mirgemm::sm90

@@ -1,0 +1,85 @@
+// A consumer thread's view of the slab ring.
+#pragma once
+
+#include "sm90/block.cuh"
+
+namespace mirgemm::sm90 {
+
+// The product of both operands' scales in one K step, for each segment and this thread's two rows.
+template <typename C>
+struct Factors {
+  float values[C::kSegments][2];
+};
+
+// Reads one K step ahead, so that no step waits for shared memory.
+template <typename C>
+class SlabReader {
+ public:
+  __device__ SlabReader(const Params& params, SharedMemory<C>& shared, uint32_t warp)
+      : params_(params), shared_(shared), ring_(shared.slab_ring) {
+    if constexpr (C::kScalesInLoop) {
+      const bool by_rows = params.x_slab_order == SlabOrder::row_major;
+      const uint32_t row_stride = by_rows ? kSlabSteps : 1;
+      step_stride_ = ptx::uniform(by_rows ? 1 : C::kTileM);
+      second_row_ = ptx::uniform(kAtomRows * row_stride);
+      first_cell_ = ptx::pinned((warp * kWarpRows + ptx::lane_index() / 4) * row_stride);
+    }
+  }
+
+  __device__ void start_tile() {
+    open_slab();
+    read_step();
+  }
+
+  // For each step of the tile in turn.
+  __device__ Factors<C> next(uint32_t step) {
+    Factors<C> factors;
+#pragma unroll
+    for (int segment = 0; segment < C::kSegments; ++segment) {
+      factors.values[segment][0] = x_[0] * w_[segment];
+      factors.values[segment][1] = x_[1] * w_[segment];
+    }
+    if (step % kSlabSteps == kSlabSteps - 1 || step + 1 == params_.k_steps) {
+      ring_.release();
+      if (step + 1 == params_.k_steps) return factors;
+      open_slab();
+    }
+    read_step();
+    return factors;
+  }
+
+ private:
+  __device__ void open_slab() {
+    ring_.wait_until_full();
+    x_index_ = ring_.slot() * (C::kTileM * kSlabSteps) + first_cell_;
+    w_index_ = ring_.slot() * kSlabSteps;
+  }
+
+  __device__ void read_step() {
+    x_[0] = shared_.slabs.x[x_index_];
+    x_[1] = shared_.slabs.x[x_index_ + second_row_];
+#pragma unroll
+    for (int segment = 0; segment < C::kSegments; ++segment) {
+      w_[segment] = shared_.slabs.w[w_index_][segment];
+    }
+    x_index_ += step_stride_;
+    ++w_index_;
+  }
+
+  const Params& params_;
+  SharedMemory<C>& shared_;
+  Cursor<kSlabSlots> ring_;
+
+  // Where this thread's scales of x lie in a slab.
+  uint32_t first_cell_;
+  uint32_t second_row_;
+  uint32_t step_stride_;
+
+  // The coming step's scales, and the place of those after them.
+  float x_[2];
+  float w_[C::kSegments];
+  uint32_t x_index_;
+  uint32_t w_index_;
+};
+
+}  // namespace mirgemm::sm90

@@ -1,0 +1,62 @@
+#include "sm90/tensor_map.h"
+
+#include <cudaTypedefs.h>
+
+#include <array>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/status.h"
+#include "sm90/layout.h"
+
+namespace mirgemm::sm90 {
+namespace {
+
+// Found at run time, so that the library loads on a machine with no driver.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  constexpr unsigned kAbiVersion = 12000;
+  void* function = nullptr;
+  gpu::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kAbiVersion,
+                                              cudaEnableDefault, nullptr),
+             "looking up cuTensorMapEncodeTiled");
+  if (function == nullptr) throw std::runtime_error("mirgemm: the CUDA driver is too old for TMA");
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+CUtensorMapDataType unsigned_type(int bytes) {
+  if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  return bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+}
+
+CUtensorMap map_tiles(const Matrix& matrix, int rows, int cols, CUtensorMapSwizzle swizzle) {
+  static const auto encode = find_encoder();
+  const std::array sizes{static_cast<cuuint64_t>(matrix.cols),
+                         static_cast<cuuint64_t>(matrix.rows)};
+  const auto pitch = static_cast<cuuint64_t>(matrix.pitch_bytes());
+  const std::array box{static_cast<cuuint32_t>(cols), static_cast<cuuint32_t>(rows)};
+  const std::array<cuuint32_t, 2> steps{1, 1};
+
+  CUtensorMap map{};
+  const CUresult status = encode(
+      &map, unsigned_type(bytes_of(matrix.dtype)), sizes.size(), const_cast<void*>(matrix.data),
+      sizes.data(), &pitch, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("mirgemm: cuTensorMapEncodeTiled failed with driver error " +
+                             std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace
+
+CUtensorMap map_swizzled_tiles(const Matrix& matrix, int rows) {
+  return map_tiles(matrix, rows, kSwizzleBytes / bytes_of(matrix.dtype),
+                   CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+CUtensorMap map_plain_tiles(const Matrix& matrix, int rows, int cols) {
+  return map_tiles(matrix, rows, cols, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+}  // namespace mirgemm::sm90
