@@ -1,0 +1,112 @@
+#include "ops/call.h"
+
+#include <dlfcn.h>
+
+#include <utility>
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "ops/error.h"
+
+namespace mirgemm::ops {
+namespace {
+
+constexpr bool kWithCuda = MIRGEMM_WITH_CUDA != 0;
+
+DeviceInfo describe_cpu() {
+  uint32_t threads = 1;
+  TORCH_ERROR_CODE_CHECK(torch_get_num_threads(&threads));
+  return {.processors = static_cast<int>(threads), .isa = cpu::best_isa()};
+}
+
+// Found at run time, so that one library loads under PyTorch builds with and without CUDA.
+using StreamGetter = AOTITorchError (*)(int32_t device_index, void** stream);
+
+StreamGetter find_stream_getter() {
+  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* symbol =
+      dlsym(library != nullptr ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream");
+  if (symbol == nullptr) fail("needs a CUDA build of PyTorch for GPU tensors");
+  return reinterpret_cast<StreamGetter>(symbol);
+}
+
+}  // namespace
+
+std::string& forced_kernels() {
+  thread_local std::string pattern;
+  return pattern;
+}
+
+Call::Call(const Tensor& first) : first_(first) {
+  if (!first.is_cuda()) {
+    device_ = describe_cpu();
+  } else if constexpr (kWithCuda) {
+    guard_.emplace(first.get_device_index());
+    device_ = gpu::activate(first.get_device_index());
+  } else {
+    fail("this build has no CUDA kernels, and got a tensor on ", device_text(first),
+         ". Install the CUDA toolkit (12.8 or newer), put nvcc on PATH or set CUDA_HOME, and "
+         "rebuild with: pip install --force-reinstall --no-deps --no-cache-dir .");
+  }
+}
+
+Call::Call(Tensor first, const DeviceInfo& device)
+    : first_(std::move(first)), device_(device), is_rehearsal_(true) {}
+
+Tensor Call::keep(Tensor tensor) { return temporaries_.emplace_back(std::move(tensor)); }
+
+Tensor Call::dense_copy(const Tensor& tensor, int row_bytes) {
+  if (is_rehearsal_) return keep(allocate(tensor, shape_of(tensor), dtype_of(tensor), row_bytes));
+  return keep(copy_of(tensor, dtype_of(tensor), row_bytes));
+}
+
+Matrix Call::matrix(const Tensor& tensor) {
+  if (const std::optional<Matrix> view = view_as_matrix(tensor)) return *view;
+  return view_as_matrix(dense_copy(tensor, kVectorBytes)).value_or(Matrix{});
+}
+
+void Call::run(const Problem& problem) {
+  if (is_rehearsal_) return;
+  const Plan plan = plan::choose(problem, device_, forced_kernels());
+  if (!device_.is_cuda) {
+    cpu::fp8_mm(problem, plan.candidate.kernel(), *this);
+  } else if constexpr (kWithCuda) {
+    gpu::fp8_mm(problem, plan, *this);
+  }
+}
+
+void Call::run(const QuantizeProblem& problem) {
+  if (is_rehearsal_) return;
+  if (!device_.is_cuda) {
+    cpu::quantize(problem, plan::choose_isa(device_, forced_kernels()), *this);
+  } else if constexpr (kWithCuda) {
+    gpu::quantize(problem, *this);
+  }
+}
+
+void Call::run(const DequantizeProblem& problem) {
+  if (is_rehearsal_) return;
+  if (!device_.is_cuda) {
+    cpu::dequantize(problem, plan::choose_isa(device_, forced_kernels()), *this);
+  } else if constexpr (kWithCuda) {
+    gpu::dequantize(problem, *this);
+  }
+}
+
+void* Call::scratch(int64_t bytes) {
+  const Shape shape{ceil_div<int64_t>(bytes, sizeof(float))};
+  return keep(allocate(first_, shape, DType::f32)).mutable_data_ptr();
+}
+
+void* Call::stream() const {
+  static const StreamGetter get_current_stream = find_stream_getter();
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(get_current_stream(first_.get_device_index(), &stream));
+  return stream;
+}
+
+void Call::run_ranges(int64_t tasks, Range range, void* context) const {
+  TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, tasks, /*grain_size=*/1, range, context));
+}
+
+}  // namespace mirgemm::ops

@@ -1,0 +1,59 @@
+// One running operator: its device, its temporaries, and the way to its back end.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/device.h"
+#include "core/problem.h"
+#include "core/quantization.h"
+#include "core/runtime.h"
+#include "ops/tensor.h"
+#include "plan/planner.h"
+
+namespace mirgemm::ops {
+
+// This thread's glob over kernel names, for tests and benchmarks. Empty leaves the planner free.
+std::string& forced_kernels();
+
+class Call final : public Runtime {
+ public:
+  // Makes the device of `first` current until the call ends.
+  explicit Call(const Tensor& first);
+
+  // A rehearsal: it lays out operands as a call on `device` would, and launches nothing.
+  Call(Tensor first, const DeviceInfo& device);
+
+  [[nodiscard]] const DeviceInfo& device() const { return device_; }
+
+  // Holds a temporary until the call ends.
+  Tensor keep(Tensor tensor);
+
+  // A temporary copy whose rows are dense and padded to a multiple of `row_bytes`.
+  Tensor dense_copy(const Tensor& tensor, int row_bytes = 1);
+
+  // The tensor as [rows, last size], copied if its leading dimensions do not merge.
+  Matrix matrix(const Tensor& tensor);
+
+  void run(const Problem& problem);
+  void run(const QuantizeProblem& problem);
+  void run(const DequantizeProblem& problem);
+
+  void* scratch(int64_t bytes) override;
+  [[nodiscard]] void* stream() const override;
+  [[nodiscard]] int threads() const override { return device_.processors; }
+
+ private:
+  void run_ranges(int64_t tasks, Range range, void* context) const override;
+
+  Tensor first_;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  DeviceInfo device_;
+  bool is_rehearsal_ = false;
+  std::vector<Tensor> temporaries_;
+};
+
+}  // namespace mirgemm::ops

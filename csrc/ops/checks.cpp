@@ -1,0 +1,89 @@
+#include "ops/checks.h"
+
+#include <algorithm>
+
+#include "ops/error.h"
+
+namespace mirgemm::ops {
+namespace {
+
+constexpr DTypeSet kScaleTypes{[](DType dtype) { return is_float(dtype) || dtype == DType::e8m0; },
+                               "bfloat16, float16, float32 or float8_e8m0fnu"};
+
+bool is_row_scale(ShapeView scale, ShapeView values) {
+  if (scale.size() == values.size() && scale.back() == 1) scale = scale.first(scale.size() - 1);
+  return std::ranges::equal(scale, values.first(values.size() - 1));
+}
+
+}  // namespace
+
+void check_dtype(std::string_view name, ScalarType type, const DTypeSet& allowed) {
+  const std::optional<DType> dtype = find_dtype(type);
+  if (!dtype || !allowed.contains(*dtype)) {
+    fail(name, " must be ", allowed.text, ", got ", to_text(type));
+  }
+}
+
+void check_rows_and_columns(std::string_view name, const Tensor& tensor) {
+  const ShapeView shape = shape_of(tensor);
+  if (shape.empty()) fail(name, " must have at least 1 dimension, got shape []");
+  if (row_count(shape) > INT32_MAX || shape.back() > INT32_MAX) {
+    fail(name, " must have fewer than 2^31 rows and columns, got shape ", to_text(shape));
+  }
+}
+
+void check_same_device(std::string_view name, const std::optional<Tensor>& tensor,
+                       std::string_view first_name, const Tensor& first) {
+  if (tensor && !on_same_device(*tensor, first)) {
+    fail(name, " must be on the device of ", first_name, ", ", device_text(first), ", got ",
+         device_text(*tensor));
+  }
+}
+
+void check_block(std::string_view name, const Block& block, std::string_view values_name,
+                 const Tensor& values) {
+  if (!block) return;
+  if (block->size() != 2 || block->front() <= 0 || block->back() <= 0) {
+    fail(name, " must be two positive sizes, got ", to_text(*block));
+  }
+  if (values.dim() == 1 && block->front() != 1) {
+    fail(name, " must be 1 row high for a 1-D ", values_name, ", got ", to_text(*block));
+  }
+}
+
+void check_amax_limit(std::string_view name, std::optional<double> limit) {
+  if (limit && !(*limit > 0)) fail(name, " must be above 0, got ", *limit);
+}
+
+Shape grid_shape(ShapeView shape, const Shape& block) {
+  Shape grid(shape.begin(), shape.end());
+  grid.back() = ceil_div(grid.back(), block.back());
+  if (grid.size() > 1) grid[grid.size() - 2] = ceil_div(grid[grid.size() - 2], block.front());
+  return grid;
+}
+
+void check_scale(const ScaleNames& names, const Tensor& values, const std::optional<Tensor>& scale,
+                 const Block& block) {
+  check_block(names.block, block, names.values, values);
+  if (!scale) {
+    if (block) fail(names.block, " needs ", names.scale, ", got None");
+    return;
+  }
+  check_dtype(names.scale, scale->scalar_type(), kScaleTypes);
+
+  const ShapeView shape = shape_of(values);
+  if (block) {
+    const Shape grid = grid_shape(shape, *block);
+    if (!std::ranges::equal(shape_of(*scale), grid)) {
+      fail(names.scale, " must have shape ", to_text(grid), " for ", names.values, " of shape ",
+           to_text(shape), " and ", names.block, " ", to_text(*block), ", got ",
+           to_text(shape_of(*scale)));
+    }
+  } else if (scale->numel() != 1 && !is_row_scale(shape_of(*scale), shape)) {
+    fail(names.scale, " must have one element, or one for each row of ", names.values, " (shape ",
+         to_text(shape.first(shape.size() - 1)), ", or that with a trailing 1), got ",
+         to_text(shape_of(*scale)), "; a grid of block scales needs ", names.block);
+  }
+}
+
+}  // namespace mirgemm::ops

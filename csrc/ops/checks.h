@@ -1,0 +1,50 @@
+// Argument checks that the operators share. The fake kernels make the same checks in the same
+// order and with the same words.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "ops/tensor.h"
+
+namespace mirgemm::ops {
+
+// An `int[]? block` argument: [rows, columns].
+using Block = std::optional<Shape>;
+
+struct DTypeSet {
+  bool (*contains)(DType);
+  const char* text;
+};
+
+inline constexpr DTypeSet kFp8Types{is_fp8, "float8_e4m3fn or float8_e5m2"};
+inline constexpr DTypeSet kFloatTypes{is_float, "bfloat16, float16 or float32"};
+
+void check_dtype(std::string_view name, ScalarType type, const DTypeSet& allowed);
+
+// At least one dimension, and fewer than 2^31 rows and columns.
+void check_rows_and_columns(std::string_view name, const Tensor& tensor);
+
+void check_same_device(std::string_view name, const std::optional<Tensor>& tensor,
+                       std::string_view first_name, const Tensor& first);
+
+// Two positive sizes that `values` can be cut by.
+void check_block(std::string_view name, const Block& block, std::string_view values_name,
+                 const Tensor& values);
+
+void check_amax_limit(std::string_view name, std::optional<double> limit);
+
+// The shape of the scale grid of a tensor that is cut into blocks.
+Shape grid_shape(ShapeView shape, const Shape& block);
+
+struct ScaleNames {
+  std::string_view values;
+  std::string_view scale;
+  std::string_view block;
+};
+
+// The scale and block arguments make one of the four scale forms of `values`.
+void check_scale(const ScaleNames& names, const Tensor& values, const std::optional<Tensor>& scale,
+                 const Block& block);
+
+}  // namespace mirgemm::ops

@@ -1,0 +1,16 @@
+// The fp8_mm operator.
+#pragma once
+
+#include "core/problem.h"
+#include "ops/call.h"
+#include "ops/fp8_mm_arguments.h"
+
+namespace mirgemm::ops {
+
+// The product for checked arguments with M and N above 0, lacking only its output's address.
+// Where x must be quantized or copied first, this starts that work.
+Problem prepare_product(Call& call, const Fp8MmArguments& args);
+
+void fp8_mm_op(Stack stack);
+
+}  // namespace mirgemm::ops

@@ -1,0 +1,152 @@
+#include "ops/fp8_mm_arguments.h"
+
+#include "ops/error.h"
+
+namespace mirgemm::ops {
+namespace {
+
+constexpr DTypeSet kActivationTypes{[](DType dtype) { return is_fp8(dtype) || is_float(dtype); },
+                                    "float8_e4m3fn, float8_e5m2, bfloat16, float16 or float32"};
+
+constexpr ScaleNames kXNames{.values = "x", .scale = "x_scale", .block = "x_block"};
+constexpr ScaleNames kWNames{.values = "w", .scale = "w_scale", .block = "w_block"};
+
+void check_operands(const Fp8MmArguments& args) {
+  check_same_device("w", args.w, "x", args.x);
+  check_same_device("x_scale", args.x_scale, "x", args.x);
+  check_same_device("w_scale", args.w_scale, "x", args.x);
+  check_same_device("bias", args.bias, "x", args.x);
+
+  check_dtype("x", args.x.scalar_type(), kActivationTypes);
+  check_dtype("w", args.w.scalar_type(), kFp8Types);
+  if (args.out_dtype) check_dtype("out_dtype", *args.out_dtype, kFloatTypes);
+
+  const ShapeView w_shape = shape_of(args.w);
+  if (w_shape.size() != 2) fail("w must be 2-D, [N, K], got shape ", to_text(w_shape));
+  check_rows_and_columns("x", args.x);
+  check_rows_and_columns("w", args.w);
+  if (shape_of(args.x).back() != w_shape.back()) {
+    fail("x must have shape [..., ", w_shape.back(), "] for w of shape ", to_text(w_shape),
+         ", got ", to_text(shape_of(args.x)));
+  }
+
+  if (!args.bias) return;
+  check_dtype("bias", args.bias->scalar_type(), kFloatTypes);
+  if (args.bias->dim() != 1 || args.bias->size(0) != w_shape.front()) {
+    fail("bias must have shape [", w_shape.front(), "], got ", to_text(shape_of(*args.bias)));
+  }
+}
+
+void check_mode(const Fp8MmArguments& args) {
+  const ActQuant mode = args.act_quant();
+  const std::string& name = args.act_quant_name;
+  if (args.accum() == Accum::invariant && mode == ActQuant::tensor) {
+    fail(R"(accum must not be "invariant" with act_quant="tensor", whose scale depends on every )"
+         "row of x");
+  }
+  if (mode != ActQuant::none && is_fp8(dtype_of(args.x))) {
+    fail(R"(act_quant must be "none" for an FP8 x, got ")", name, '"');
+  }
+  if (mode != ActQuant::none && dtype_of(args.w) == DType::e5m2) {
+    fail(R"(act_quant must be "none" for a float8_e5m2 w, got ")", name,
+         R"(", an e4m3 recipe; use weight-only (act_quant="none"), or call quantize on x first)");
+  }
+  if (mode == ActQuant::none || mode == ActQuant::given) {
+    if (args.act_pow2) fail(R"(act_pow2 must be False with act_quant=")", name, R"(", got True)");
+    if (args.act_amax_limit) {
+      fail(R"(act_amax_limit must be None with act_quant=")", name, R"(", got )",
+           *args.act_amax_limit);
+    }
+  }
+  check_amax_limit("act_amax_limit", args.act_amax_limit);
+}
+
+void check_fp8_x_scale(const Fp8MmArguments& args) {
+  check_block("x_block", args.x_block, "x", args.x);
+  if (args.x_block && args.x_block->front() != 1 && args.x.dim() != 2) {
+    fail("x_block must be 1 row high unless x is 2-D, got ", to_text(*args.x_block),
+         " for x of shape ", to_text(shape_of(args.x)));
+  }
+  check_scale(kXNames, args.x, args.x_scale, args.x_block);
+}
+
+void check_float_x_scale(const Fp8MmArguments& args) {
+  const ActQuant mode = args.act_quant();
+  if (args.x_block) {
+    if (mode != ActQuant::group) {
+      fail(R"(x_block must be None for a float x with act_quant=")", args.act_quant_name,
+           R"(", got )", to_text(*args.x_block));
+    }
+    check_block("x_block", args.x_block, "x", args.x);
+    if (args.x_block->front() != 1) {
+      fail(R"(x_block must be 1 row high with act_quant="group", got )", to_text(*args.x_block));
+    }
+  }
+
+  if (mode != ActQuant::given) {
+    if (args.x_scale) {
+      fail(R"(x_scale must be None for a float x with act_quant=")", args.act_quant_name,
+           R"(", got shape )", to_text(shape_of(*args.x_scale)));
+    }
+    return;
+  }
+  if (!args.x_scale) fail(R"(act_quant="static" needs x_scale, got None)");
+  if (args.x_scale->numel() != 1) {
+    fail(R"(x_scale must have one element with act_quant="static", got shape )",
+         to_text(shape_of(*args.x_scale)));
+  }
+  check_scale(kXNames, args.x, args.x_scale, std::nullopt);
+}
+
+}  // namespace
+
+Fp8MmArguments::Fp8MmArguments(Stack& stack)
+    : x(stack.pop<Tensor>()),
+      w(stack.pop<Tensor>()),
+      x_scale(stack.pop<std::optional<Tensor>>()),
+      w_scale(stack.pop<std::optional<Tensor>>()),
+      bias(stack.pop<std::optional<Tensor>>()),
+      x_block(stack.pop<Block>()),
+      w_block(stack.pop<Block>()),
+      w_scale_divides(stack.pop<bool>()),
+      act_quant_name(stack.pop<std::string>()),
+      act_pow2(stack.pop<bool>()),
+      act_amax_limit(stack.pop<std::optional<double>>()),
+      out_dtype(stack.pop<std::optional<ScalarType>>()),
+      accum_name(stack.pop<std::string>()) {}
+
+void Fp8MmArguments::check() const {
+  check_operands(*this);
+  check_mode(*this);
+  check_scale(kWNames, w, w_scale, w_block);
+  if (w_scale_divides && !w_scale) fail("w_scale_divides=True needs w_scale, got None");
+  if (is_fp8(dtype_of(x))) {
+    check_fp8_x_scale(*this);
+  } else {
+    check_float_x_scale(*this);
+  }
+}
+
+ActQuant Fp8MmArguments::act_quant() const {
+  if (act_quant_name == "none") return ActQuant::none;
+  if (act_quant_name == "token") return ActQuant::token;
+  if (act_quant_name == "group") return ActQuant::group;
+  if (act_quant_name == "tensor") return ActQuant::tensor;
+  if (act_quant_name == "static") return ActQuant::given;
+  fail(R"(act_quant must be "none", "token", "group", "tensor" or "static", got ")", act_quant_name,
+       '"');
+}
+
+Accum Fp8MmArguments::accum() const {
+  if (accum_name == "precise") return Accum::precise;
+  if (accum_name == "fast") return Accum::fast;
+  if (accum_name == "invariant") return Accum::invariant;
+  fail(R"(accum must be "precise", "fast" or "invariant", got ")", accum_name, '"');
+}
+
+DType Fp8MmArguments::output_dtype() const {
+  if (out_dtype) return dtype_of(*out_dtype);
+  return is_fp8(dtype_of(x)) ? DType::bf16 : dtype_of(x);
+}
+
+}  // namespace mirgemm::ops

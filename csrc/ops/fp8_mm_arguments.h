@@ -1,0 +1,41 @@
+// fp8_mm's arguments and their checks.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/problem.h"
+#include "ops/checks.h"
+#include "ops/stack.h"
+
+namespace mirgemm::ops {
+
+enum class ActQuant : uint8_t { none, token, group, tensor, given };
+
+struct Fp8MmArguments {
+  explicit Fp8MmArguments(Stack& stack);
+
+  // Throws unless the call is legal.
+  void check() const;
+
+  [[nodiscard]] ActQuant act_quant() const;
+  [[nodiscard]] Accum accum() const;
+  [[nodiscard]] DType output_dtype() const;
+
+  // In schema order, which is the order in which they leave the stack.
+  Tensor x;
+  Tensor w;
+  std::optional<Tensor> x_scale;
+  std::optional<Tensor> w_scale;
+  std::optional<Tensor> bias;
+  Block x_block;
+  Block w_block;
+  bool w_scale_divides;
+  std::string act_quant_name;
+  bool act_pow2;
+  std::optional<double> act_amax_limit;
+  std::optional<ScalarType> out_dtype;
+  std::string accum_name;
+};
+
+}  // namespace mirgemm::ops

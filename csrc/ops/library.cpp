@@ -1,0 +1,56 @@
+// Schemas and kernel registrations. Fake kernels are registered from Python.
+#include <torch/csrc/stable/library.h>
+
+#include "ops/fp8_mm.h"
+#include "ops/introspection.h"
+#include "ops/quantize.h"
+
+#define MIRGEMM_FP8_MM_PARAMETERS                                                          \
+  "Tensor x, Tensor w, Tensor? x_scale=None, Tensor? w_scale=None, Tensor? bias=None, *, " \
+  "int[]? x_block=None, int[]? w_block=None, bool w_scale_divides=False, "                 \
+  "str act_quant=\"none\", bool act_pow2=False, float? act_amax_limit=None, "              \
+  "ScalarType? out_dtype=None, str accum=\"precise\""
+
+namespace mirgemm::ops {
+namespace {
+
+template <void (*kOperator)(Stack)>
+void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  kOperator(Stack(stack));
+}
+
+template <typename Library>
+void register_kernels(Library& library) {
+  library.impl("fp8_mm", boxed<fp8_mm_op>);
+  library.impl("quantize", boxed<quantize_op>);
+  library.impl("dequantize", boxed<dequantize_op>);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(mirgemm, library) {
+  library.def("fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ") -> Tensor");
+  library.def(
+      "quantize(Tensor x, int[]? block=None, Tensor? scale=None, *, bool per_tensor=False, "
+      "ScalarType? dtype=None, bool pow2=False, float? amax_limit=None) -> (Tensor, Tensor)");
+  library.def(
+      "dequantize(Tensor q, Tensor? scale=None, int[]? block=None, *, ScalarType? dtype=None) "
+      "-> Tensor");
+
+  library.def("_catalogue() -> str");
+  library.def("_force_kernel(str pattern) -> str");
+  library.def("_plan_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", str target=\"\") -> str");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(mirgemm, CPU, library) { register_kernels(library); }
+
+// A build without CUDA registers these too, so that it can say how to rebuild.
+STABLE_TORCH_LIBRARY_IMPL(mirgemm, CUDA, library) { register_kernels(library); }
+
+STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
+  library.impl("_catalogue", boxed<catalogue_op>);
+  library.impl("_force_kernel", boxed<force_kernel_op>);
+  library.impl("_plan_fp8_mm", boxed<plan_fp8_mm_op>);
+}
+
+}  // namespace mirgemm::ops

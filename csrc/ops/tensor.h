@@ -1,0 +1,53 @@
+// From PyTorch's tensors to the core's plain views.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/operand.h"
+
+namespace mirgemm::ops {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Shape = std::vector<int64_t>;
+using ShapeView = std::span<const int64_t>;
+
+// Nothing for a type that mirgemm does not know.
+std::optional<DType> find_dtype(ScalarType type);
+// For a type that the checks have accepted.
+DType dtype_of(ScalarType type);
+DType dtype_of(const Tensor& tensor);
+
+ShapeView shape_of(const Tensor& tensor);
+ShapeView strides_of(const Tensor& tensor);
+// The product of all sizes but the last.
+int64_t row_count(ShapeView shape);
+
+// As Python prints them: "torch.bfloat16", "[2, 3]", "cuda:0".
+std::string to_text(ScalarType type);
+std::string to_text(ShapeView shape);
+std::string device_text(const Tensor& tensor);
+bool on_same_device(const Tensor& a, const Tensor& b);
+bool is_meta(const Tensor& tensor);
+
+// A meta tensor gets a made-up address with the alignment that a real one would have.
+const void* address_of(const Tensor& tensor);
+
+// One stride that steps through the first `dims` dimensions as if they were one, if there is any.
+std::optional<int64_t> merged_stride(const Tensor& tensor, size_t dims);
+
+// The tensor as [rows, last size], if its strides allow that.
+std::optional<Matrix> view_as_matrix(const Tensor& tensor);
+
+// Uninitialised, on the device of `like`, with each row padded to a multiple of `row_bytes`.
+Tensor allocate(const Tensor& like, ShapeView shape, DType dtype, int row_bytes = 1);
+Tensor copy_of(const Tensor& tensor, DType dtype, int row_bytes = 1);
+void fill(const Tensor& tensor, float value);
+
+}  // namespace mirgemm::ops

@@ -1,0 +1,83 @@
+"""The kernel catalogue and the planner, for this project's tests, benchmarks and examples."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from torch import Tensor
+
+from mirgemm._library import ops
+
+Family: TypeAlias = Literal[
+    "sm90", "portable_mma", "portable_stream", "portable_fma", "cpu_dot", "cpu_panel"
+]
+Element: TypeAlias = Literal["e4m3", "e5m2", "bf16", "f16", "f32"]
+Target: TypeAlias = Literal["h100", "a100"]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One compiled configuration. ``x`` and ``w`` are None where it takes any element type."""
+
+    name: str
+    family: Family
+    x: Element | None
+    w: Element | None
+    scaling: Literal["epilogue", "k_loop"]
+    tile: tuple[int, int, int]  # m, n, k
+    cluster: int  # blocks
+    stages: int
+    shared_bytes: int
+    isa: str | None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A kernel that the planner weighed: its estimated cost, or else why it cannot run."""
+
+    name: str
+    cycles: int | None
+    obstacle: str | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The planner's choice for one call. ``kernel`` is None if the output is empty."""
+
+    kernel: str | None
+    cycles: int
+    blocks: int
+    candidates: tuple[Candidate, ...]
+
+
+def catalogue() -> list[Kernel]:
+    """Lists every kernel, whether or not this machine can run it."""
+    return [
+        Kernel(**entry | {"tile": tuple(entry["tile"])}) for entry in json.loads(ops._catalogue())
+    ]
+
+
+@contextmanager
+def forced(pattern: str) -> Iterator[None]:
+    """Limits this thread's planner to the kernels whose names match a glob.
+
+    A call that none of them can run raises. A ``cpu_<isa>_*`` pattern also sets the instruction
+    set of ``quantize`` and ``dequantize``.
+    """
+    previous = ops._force_kernel(pattern)
+    try:
+        yield
+    finally:
+        ops._force_kernel(previous)
+
+
+def plan(*args: Tensor | None, target: Target | None = None, **kwargs: object) -> Plan:
+    """Plans ``fp8_mm(*args, **kwargs)`` and launches nothing.
+
+    With a ``target``, the plan is for that GPU and the tensors may be on the meta device.
+    """
+    found = json.loads(ops._plan_fp8_mm(*args, **kwargs, target=target or ""))
+    candidates = tuple(Candidate(**entry) for entry in found["candidates"])
+    return Plan(found["kernel"], found["cycles"], found["blocks"], candidates)

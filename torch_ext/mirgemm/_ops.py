@@ -1,0 +1,130 @@
+"""Typed wrappers of the operators. They check nothing, so both spellings of a call agree."""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from mirgemm._library import ops
+
+Block: TypeAlias = tuple[int, int]
+ActQuant: TypeAlias = Literal["none", "token", "group", "tensor", "static"]
+Accum: TypeAlias = Literal["precise", "fast", "invariant"]
+
+# Naming the overload here saves resolving it on every call.
+_fp8_mm: Callable[..., Tensor] = ops.fp8_mm.default
+_quantize: Callable[..., tuple[Tensor, Tensor]] = ops.quantize.default
+_dequantize: Callable[..., Tensor] = ops.dequantize.default
+
+
+def fp8_mm(
+    x: Tensor,
+    w: Tensor,
+    x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    x_block: Block | None = None,
+    w_block: Block | None = None,
+    w_scale_divides: bool = False,
+    act_quant: ActQuant = "none",
+    act_pow2: bool = False,
+    act_amax_limit: float | None = None,
+    out_dtype: torch.dtype | None = None,
+    accum: Accum = "precise",
+) -> Tensor:
+    """Computes ``F.linear(x * x_scale, w * w_scale, bias)`` for an FP8 weight.
+
+    Args:
+        x: Activations, ``[..., K]``, FP8 or float.
+        w: The FP8 weight, ``[N, K]``, with any strides.
+        x_scale: For an FP8 ``x``, one scale in all, for each row or for each block. For a float
+            ``x``, only the single scale of ``act_quant="static"``.
+        w_scale: One scale in all, for each row of ``w`` or for each block.
+        bias: Float ``[N]``, added before the result is rounded.
+        x_block: The rows and columns under one cell of ``x_scale``, or the ``(1, k)`` groups of
+            ``act_quant="group"``.
+        w_block: The rows and columns under one cell of ``w_scale``.
+        w_scale_divides: Divide ``w`` by ``w_scale`` instead of multiplying.
+        act_quant: How to quantize a float ``x`` to e4m3 first: not at all (``"none"``), by row
+            (``"token"``), by part of a row (``"group"``), as a whole (``"tensor"``), or with
+            ``x_scale`` (``"static"``).
+        act_pow2: The ``pow2`` of that quantization.
+        act_amax_limit: The ``amax_limit`` of that quantization.
+        out_dtype: A float dtype. By default that of ``x``, or bfloat16 if ``x`` is FP8.
+        accum: ``"precise"`` keeps running sums in float32, and ``"fast"`` may leave them in the
+            tensor cores. ``"invariant"`` is precise, and gives a row the same bits in any batch.
+
+    Returns:
+        A new contiguous tensor, ``[..., N]``.
+    """
+    # PyTorch parses each keyword anew. Passing all eight would add 3 microseconds to a call.
+    options: dict[str, object] = {}
+    if x_block is not None:
+        options["x_block"] = x_block
+    if w_block is not None:
+        options["w_block"] = w_block
+    if w_scale_divides:
+        options["w_scale_divides"] = w_scale_divides
+    if act_quant != "none":
+        options["act_quant"] = act_quant
+    if act_pow2:
+        options["act_pow2"] = act_pow2
+    if act_amax_limit is not None:
+        options["act_amax_limit"] = act_amax_limit
+    if out_dtype is not None:
+        options["out_dtype"] = out_dtype
+    if accum != "precise":
+        options["accum"] = accum
+    return _fp8_mm(x, w, x_scale, w_scale, bias, **options)
+
+
+def quantize(
+    x: Tensor,
+    block: Block | None = None,
+    scale: Tensor | None = None,
+    *,
+    per_tensor: bool = False,
+    dtype: torch.dtype | None = None,
+    pow2: bool = False,
+    amax_limit: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Converts a float tensor to FP8 values and float32 scales, by default one for each row.
+
+    Args:
+        x: A float tensor, ``[..., K]``.
+        block: The rows and columns that share a scale.
+        scale: Scales to use instead of computing them. Values beyond their range saturate.
+        per_tensor: Compute one scale for all of ``x``.
+        dtype: ``torch.float8_e4m3fn``, the default, or ``torch.float8_e5m2``.
+        pow2: Round computed scales up to powers of two.
+        amax_limit: The largest magnitude that a computed scale has to cover.
+
+    Returns:
+        Contiguous ``(q, scale)``, whose product approximates ``x``. NaN and infinities become NaN.
+    """
+    return _quantize(
+        x, block, scale, per_tensor=per_tensor, dtype=dtype, pow2=pow2, amax_limit=amax_limit
+    )
+
+
+def dequantize(
+    q: Tensor,
+    scale: Tensor | None = None,
+    block: Block | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Multiplies FP8 values by their scales.
+
+    Args:
+        q: An FP8 tensor, ``[..., K]``.
+        scale: One scale in all, for each row or for each block.
+        block: The rows and columns under one cell of ``scale``.
+        dtype: A float dtype, by default bfloat16.
+
+    Returns:
+        A new contiguous tensor of ``q``'s shape.
+    """
+    return _dequantize(q, scale, block, dtype=dtype)

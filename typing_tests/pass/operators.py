@@ -1,0 +1,48 @@
+"""Checked by mypy and never run: what users' type checkers see of the public names."""
+
+import torch
+from torch import Tensor
+from typing_extensions import assert_type
+
+import mirgemm
+
+assert_type(mirgemm.__version__, str)
+
+x = torch.randn(4, 256)
+
+assert_type(mirgemm.quantize(x), tuple[Tensor, Tensor])
+assert_type(mirgemm.quantize(x, scale=torch.ones(())), tuple[Tensor, Tensor])
+assert_type(
+    mirgemm.quantize(x, per_tensor=True, dtype=torch.float8_e5m2, pow2=True, amax_limit=1200),
+    tuple[Tensor, Tensor],
+)
+w, w_scale = mirgemm.quantize(x, (128, 128))
+
+assert_type(mirgemm.dequantize(w), Tensor)
+assert_type(mirgemm.dequantize(w, w_scale, (128, 128), dtype=torch.float32), Tensor)
+
+assert_type(mirgemm.fp8_mm(x, w), Tensor)
+assert_type(
+    mirgemm.fp8_mm(
+        x,
+        w,
+        None,
+        w_scale,
+        torch.zeros(4),
+        x_block=(1, 128),
+        w_block=(128, 128),
+        w_scale_divides=True,
+        act_quant="group",
+        act_pow2=True,
+        act_amax_limit=1200.0,
+        out_dtype=torch.float16,
+        accum="invariant",
+    ),
+    Tensor,
+)
+
+# Strict mode reports an ignore that is not needed, so each of these calls must stay an error.
+mirgemm.fp8_mm(x, w, act_quant="row")  # type: ignore[arg-type]
+mirgemm.fp8_mm(x, w, accum="exact")  # type: ignore[arg-type]
+mirgemm.quantize(x, (128,))  # type: ignore[arg-type]
+mirgemm.dequantize(w, 0.5)  # type: ignore[arg-type]
