@@ -1,0 +1,1 @@
+"""Times mirgemm beside its peers: ``python -m benchmarks --help``."""

@@ -1,0 +1,110 @@
+"""Times mirgemm beside its peers, and writes results.json, results.md and results.png.
+
+Every timed result is checked. The exit status is 1 if one of mirgemm's was wrong or missing.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from benchmarks.report import describe_setup, report
+from benchmarks.results import Result
+from benchmarks.runner import Method, run_suite
+from benchmarks.suites import SUITES, Suite
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    names = options.suites or ["dense" if torch.cuda.is_available() else "cpu"]
+    suites = [_narrow(SUITES[name], options) for name in dict.fromkeys(names)]
+    for suite in suites:
+        if suite.device == "cuda" and not torch.cuda.is_available():
+            parser.error(f"{suite.name} needs a GPU; or pass --device cpu, with a small --shape")
+        if not suite.rows or not (suite.products or suite.others):
+            parser.error(f"--band and --contender leave nothing of {suite.name}")
+
+    method = Method(options.rounds, options.rotate_mb * 1_000_000)
+    setup = describe_setup(method)
+    options.out.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    results: dict[Suite, list[Result]] = {}
+    try:
+        for suite in suites:
+            cases = len(suite.shapes) * len(suite.rows)
+            for case_results in tqdm(run_suite(suite, method), suite.name, cases, disable=None):
+                results.setdefault(suite, []).extend(case_results)
+    finally:
+        # What was measured before a device fault or an interrupt is still worth having.
+        if results:
+            report(results, setup, options.out)
+    return int(any(result.is_failure for own in results.values() for result in own))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="*", type=_suite_name, metavar="SUITE", help=", ".join(SUITES))
+    add("--out", type=Path, default=Path("results"), help="the folder to write (%(default)s)")
+    add("--band", nargs="+", help="keep these bands: decode, mid, prefill, or such as M=16")
+    add("--contender", nargs="+", metavar="GLOB", help="keep these contenders, and the baselines")
+    add("--shape", nargs="+", type=_shape, metavar="NxK", help="instead of the suite's shapes")
+    add("--m", nargs="+", type=_positive, help="instead of the suite's row counts")
+    add("--kernel", metavar="GLOB", help="the kernels that candidates forces in turn (sm90_*)")
+    add("--device", choices=("cuda", "cpu"), help="instead of the suite's device")
+    add("--rounds", type=_positive, default=Method.rounds, help="samples a median (%(default)s)")
+    add(
+        "--rotate-mb",
+        type=_positive,
+        default=Method.rotation_bytes // 1_000_000,
+        help="the total size of a weight's copies (%(default)s)",
+    )
+    return parser
+
+
+def _narrow(suite: Suite, options: argparse.Namespace) -> Suite:
+    def is_wanted(name: str) -> bool:
+        return any(fnmatchcase(name, glob) for glob in options.contender or ["*"])
+
+    rows = options.m if options.m and suite.products else suite.rows
+    return replace(
+        suite,
+        shapes=tuple(dict.fromkeys(options.shape or suite.shapes)),
+        rows=tuple(
+            m for m in sorted(set(rows)) if not options.band or suite.band(m) in options.band
+        ),
+        products=tuple(product for product in suite.products if is_wanted(product.name)),
+        others=tuple(other for other in suite.others if is_wanted(other.name)),
+        device=options.device or suite.device,
+        candidates=suite.candidates and (options.kernel or suite.candidates),
+    )
+
+
+def _suite_name(text: str) -> str:
+    if text not in SUITES:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(SUITES)}, got {text!r}")
+    return text
+
+
+def _positive(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)[x×]([1-9]\d*)", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"expected a shape such as 4096x14336, got {text!r}")
+    return int(match[1]), int(match[2])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

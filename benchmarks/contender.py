@@ -1,0 +1,30 @@
+"""What the runner needs to know about anything that it times."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from benchmarks.operands import Operands
+
+# Returns a tensor or a tuple of tensors.
+Call: TypeAlias = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Work:
+    """A contender's calls for one case, and how to judge what they return."""
+
+    calls: Sequence[Call]  # one for each copy of the weight
+    error_of: Callable[[Any], float]
+    error_bound: float
+    bytes_moved: int | None = None  # given where speed means bytes per second
+    kernel: str | None = None
+    estimated_cycles: float | None = None
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    prepare: Callable[[Operands], Work]
+    is_peer: bool = False  # a peer may refuse a case or get it wrong without failing the run
+    is_choice: bool = False  # of the forced candidates, the one that the planner picks

@@ -1,0 +1,111 @@
+"""Random operands, in each form that a contender wants them, and their exact products."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import mirgemm
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A matrix that stands for ``values × scale``."""
+
+    values: Tensor
+    scale: Tensor | None = None
+    block: tuple[int, int] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.scale is None else self.scale.nbytes)
+
+    def clone(self) -> "Stored":
+        scale = None if self.scale is None else self.scale.clone()
+        return Stored(self.values.clone(), scale, self.block)
+
+    def exact(self) -> Tensor:
+        """Decodes to float64 with PyTorch alone, so that a check does not rest on mirgemm."""
+        values = self.values.float().double()
+        if self.scale is None:
+            return values
+        scale = self.scale.float().double()
+        if self.block is not None:
+            for dim, size in enumerate(self.block):
+                scale = scale.repeat_interleave(size, dim).narrow(dim, 0, values.shape[dim])
+        return values.mul_(scale)
+
+
+@dataclass(frozen=True)
+class Form:
+    """How to store a matrix. The default is e4m3 with a float32 scale for each row."""
+
+    dtype: torch.dtype = torch.float8_e4m3fn
+    per_tensor: bool = False
+    block: tuple[int, int] | None = None
+    scale_dtype: torch.dtype = torch.float32
+    m_major: bool = False  # scales are stored column by column
+    pad_to: tuple[int, int] = (1, 1)  # multiples of rows and columns
+
+    def store(self, matrix: Tensor) -> Stored:
+        rows, cols = matrix.shape
+        matrix = F.pad(matrix, (0, -cols % self.pad_to[1], 0, -rows % self.pad_to[0]))
+        if self.dtype != torch.float8_e4m3fn:
+            return Stored(matrix.to(self.dtype))
+        pow2 = self.scale_dtype == torch.float8_e8m0fnu
+        values, scale = mirgemm.quantize(matrix, self.block, per_tensor=self.per_tensor, pow2=pow2)
+        if self.m_major:
+            scale = scale.t().contiguous().t()
+        return Stored(values, scale.to(self.scale_dtype), self.block)
+
+
+BF16 = Form(torch.bfloat16)
+FLOAT32 = Form(torch.float32)
+TENSOR = Form(per_tensor=True)
+ROW = Form()
+GROUP = Form(block=(1, 128))
+GROUP_M_MAJOR = Form(block=(1, 128), m_major=True)
+BLOCK = Form(block=(128, 128))
+
+
+class Weights:
+    """One random weight. Calls rotate through copies of it, so that none finds it in a cache."""
+
+    def __init__(self, n: int, k: int, device: torch.device, rotation_bytes: int) -> None:
+        self.source = torch.randn(n, k, device=device, dtype=torch.bfloat16)
+        self._rotation_bytes = rotation_bytes
+        self._copies: dict[Form, list[Stored]] = {}
+
+    def copies(self, form: Form) -> list[Stored]:
+        if form not in self._copies:
+            first = form.store(self.source)
+            count = -(-self._rotation_bytes // first.values.nbytes)
+            self._copies[form] = [first, *(first.clone() for _ in range(count - 1))]
+        return self._copies[form]
+
+
+class Operands:
+    """Random activations to go with a weight."""
+
+    def __init__(self, m: int, weights: Weights) -> None:
+        self.weights = weights
+        self._source = weights.source.new_empty(m, weights.source.shape[1]).normal_()
+        self._stored: dict[Form, Stored] = {}
+        self._products: dict[tuple[Form, Form], Tensor] = {}
+
+    def x(self, form: Form) -> Stored:
+        if form not in self._stored:
+            self._stored[form] = form.store(self._source)
+        return self._stored[form]
+
+    def product_error(self, x_form: Form, w_form: Form, y: Tensor) -> float:
+        """How far ``y`` is from the float64 product of the stored values."""
+        if (x_form, w_form) not in self._products:
+            x, w = self.x(x_form), self.weights.copies(w_form)[0]
+            self._products[x_form, w_form] = x.exact() @ w.exact().t()
+        return relative_error(y, self._products[x_form, w_form])
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    return float((result.double() - expected).norm() / expected.norm())

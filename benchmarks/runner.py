@@ -1,0 +1,82 @@
+"""Runs a suite: prepares each contender, times them together, and checks what they returned."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks.contender import Contender, Work
+from benchmarks.operands import Operands, Weights
+from benchmarks.results import Case, Result
+from benchmarks.suites import Suite
+from benchmarks.timing import Timing, time_together
+
+
+@dataclass(frozen=True)
+class Method:
+    rounds: int = 11
+    rotation_bytes: int = 200_000_000  # four times an H100's L2
+
+
+def run_suite(suite: Suite, method: Method) -> Iterator[list[Result]]:
+    """Yields the results of one case at a time."""
+    device = torch.device(suite.device)
+    for n, k in suite.shapes:
+        weights = Weights(n, k, device, method.rotation_bytes)
+        for m in suite.rows:
+            operands = Operands(m, weights)
+            case = Case(suite.name, suite.band(m), m, n, k)
+            yield run_case(case, _contenders(suite, operands), operands, method)
+
+
+def run_case(
+    case: Case, contenders: Sequence[Contender], operands: Operands, method: Method
+) -> list[Result]:
+    results: dict[Contender, Result] = {}
+    ready: dict[Contender, Work] = {}
+    for contender in contenders:
+        try:
+            work = contender.prepare(operands)
+            work.calls[0]()
+        except Exception as refusal:  # each library has its own way of saying no
+            message = str(refusal).partition("\n")[0]
+            results[contender] = Result(
+                case, contender.name, "refused", contender.is_peer, message=message
+            )
+        else:
+            ready[contender] = work
+
+    device = operands.weights.source.device
+    timings = time_together([work.calls for work in ready.values()], device, method.rounds)
+    for (contender, work), timing in zip(ready.items(), timings, strict=True):
+        results[contender] = _judge(case, contender, work, timing)
+    return [results[contender] for contender in contenders]
+
+
+def _contenders(suite: Suite, operands: Operands) -> list[Contender]:
+    ours: list[Contender] = []
+    for product in suite.products:
+        if suite.candidates is None:
+            ours.append(product.contender())
+        else:
+            ours += product.candidates(suite.candidates, operands)
+    return [*ours, *suite.others, *suite.baselines]
+
+
+def _judge(case: Case, contender: Contender, work: Work, timing: Timing) -> Result:
+    error = work.error_of(timing.rerun())
+    is_right = error <= work.error_bound
+    return Result(
+        case,
+        contender.name,
+        "ok" if is_right else "wrong",
+        contender.is_peer,
+        microseconds=timing.seconds * 1e6,
+        error=error if math.isfinite(error) else None,
+        message=None if is_right else f"error {error:.2e}, above {work.error_bound:.2e}",
+        bytes_moved=work.bytes_moved,
+        kernel=work.kernel,
+        estimated_cycles=work.estimated_cycles,
+        is_choice=contender.is_choice,
+    )

@@ -1,0 +1,126 @@
+"""The suites: which shapes, which contenders, and against what."""
+
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks import conversions, peers
+from benchmarks.contender import Contender
+from benchmarks.operands import BF16, BLOCK, FLOAT32, GROUP, GROUP_M_MAJOR, ROW, TENSOR, Form
+from benchmarks.products import Product
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    shapes: tuple[tuple[int, int], ...]  # N, K
+    rows: tuple[int, ...]  # M; 0 where there is only the N×K matrix
+    baselines: tuple[Contender, ...]
+    products: tuple[Product, ...] = ()
+    others: tuple[Contender, ...] = ()
+    device: str = "cuda"
+    band_per_m: bool = False
+    candidates: str | None = None  # a glob: each product runs on every kernel that matches
+
+    def band(self, m: int) -> str:
+        if m == 0:
+            return "all"
+        if self.band_per_m:
+            return f"M={m}"
+        if m <= 32:
+            return "decode"
+        return "mid" if m <= 512 else "prefill"
+
+
+_LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+_DEEPSEEK_V3 = ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048))
+_DENSE_ROWS = (1, 16, 64, 256, 1024, 4096)
+
+_TOKEN = Product("token", BF16, ROW, act_quant="token", x_as_multiplied=ROW)
+_DENSE_PRODUCTS = (
+    Product("tensor", TENSOR, TENSOR),
+    Product("row", ROW, ROW),
+    Product("block", GROUP, BLOCK),
+    Product("block_m_major", GROUP_M_MAJOR, BLOCK),
+    Product("weight_only_row", BF16, ROW),
+    Product("weight_only_block", BF16, BLOCK),
+    _TOKEN,
+    Product("group", BF16, BLOCK, act_quant="group", x_as_multiplied=GROUP),
+)
+
+_ALL = (
+    Suite(
+        "dense",
+        shapes=_LLAMA_8B + _DEEPSEEK_V3,
+        rows=_DENSE_ROWS,
+        baselines=(peers.RULER, peers.BF16),
+        products=_DENSE_PRODUCTS,
+        others=peers.FP8,
+    ),
+    Suite(
+        "odd",
+        shapes=((50257, 768), (3420, 1280), (1280, 3420), (576, 7168)),
+        rows=(1, 16, 256, 4096),
+        baselines=(peers.BF16, peers.PADDED_RULER),
+        products=(_TOKEN,),
+        others=(peers.RULER,),
+    ),
+    Suite(
+        "fine",
+        shapes=((6144, 4096), (4096, 4096)),
+        rows=(1, 16, 256, 4096),
+        baselines=(peers.BF16, peers.RULER),
+        products=(
+            Product("weight_only_32x32", BF16, Form(block=(32, 32))),
+            Product("weight_only_mx", BF16, Form(block=(1, 32), scale_dtype=torch.float8_e8m0fnu)),
+        ),
+    ),
+    Suite(
+        "quantize",
+        shapes=((8192, 8192),),
+        rows=(0,),
+        baselines=(conversions.COPY,),
+        others=(
+            conversions.quantize("row", ROW),
+            conversions.quantize("1x128", GROUP),
+            conversions.quantize("128x128", BLOCK),
+            conversions.quantize("tensor", TENSOR),
+            conversions.dequantize("dequantize_row", ROW),
+            conversions.dequantize("dequantize_128x128", BLOCK),
+        ),
+    ),
+    Suite(
+        "portable",
+        shapes=((4096, 4096),),
+        rows=(1, 16, 4096),
+        baselines=(peers.BF16,),
+        products=(
+            Product("row", ROW, ROW, kernels="portable_*"),
+            Product("weight_only_row", BF16, ROW, kernels="portable_*"),
+        ),
+        band_per_m=True,
+    ),
+    Suite(
+        "cpu",
+        shapes=((4096, 4096),),
+        rows=(1, 16, 512),
+        baselines=(peers.FLOAT32,),
+        products=(
+            Product("weight_only_float32", FLOAT32, ROW),
+            Product("weight_only_bf16", BF16, ROW),
+            Product("block", GROUP, BLOCK),
+        ),
+        device="cpu",
+        band_per_m=True,
+    ),
+    Suite(
+        "candidates",
+        shapes=_LLAMA_8B + _DEEPSEEK_V3,
+        rows=_DENSE_ROWS,
+        baselines=(peers.RULER,),
+        products=_DENSE_PRODUCTS,
+        candidates="sm90_*",
+    ),
+)
+
+SUITES = {suite.name: suite for suite in _ALL}

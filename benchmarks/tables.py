@@ -1,0 +1,104 @@
+"""One suite's results as Markdown tables."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from benchmarks.results import Baseline, Choice, Result, choices, group_by
+from benchmarks.suites import Suite
+
+
+def summary(suite: Suite, results: Sequence[Result]) -> str:
+    """Geometric means for each band."""
+    baselines = [Baseline(baseline.name, results) for baseline in suite.baselines]
+    if suite.candidates is not None:
+        return _choice_summary(results, baselines[0])
+    bands = list(dict.fromkeys(result.case.band for result in results))
+    rows = []
+    for contender, own in group_by(results, lambda result: result.contender).items():
+        by_band = group_by(own, lambda result: result.case.band)
+        rows.append([contender, *(_means(by_band[band], baselines) for band in bands)])
+    caption = f"{suite.name}: speed against {' / '.join(baseline.name for baseline in baselines)}"
+    if any(result.status != "ok" for result in results):
+        caption += " (*: without the cases that it refused or got wrong)"
+    return _table(caption, ["", *bands], rows)
+
+
+def details(suite: Suite, results: Sequence[Result]) -> str:
+    """Every case."""
+    baseline = Baseline(suite.baselines[0].name, results)
+    if suite.candidates is not None:
+        return _candidate_details(results, baseline)
+    by_case = group_by(results, lambda result: result.case)
+    return _table(
+        f"{suite.name}: µs, and speed against {baseline.name}",
+        ["case", *dict.fromkeys(result.contender for result in results)],
+        ([str(case), *(_cell(r, baseline) for r in own)] for case, own in by_case.items()),
+    )
+
+
+def _choice_summary(results: Sequence[Result], baseline: Baseline) -> str:
+    def row(product: str, band: str, group: Sequence[Choice]) -> list[str]:
+        worst = max(group, key=lambda choice: choice.loss)
+        return [
+            product,
+            band,
+            _ratio(baseline.mean_speed(choice.chosen for choice in group)),
+            _ratio(baseline.mean_speed(choice.best for choice in group)),
+            f"{statistics.geometric_mean(choice.loss for choice in group) - 1:.1%}",
+            f"{worst.loss - 1:.1%} at {worst.chosen.case}",
+        ]
+
+    groups = group_by(choices(results), lambda choice: (choice.product, choice.chosen.case.band))
+    return _table(
+        f"candidates: the planner's choice and the best kernel, as speed against {baseline.name}",
+        ["", "band", "choice", "best", "mean loss", "worst loss"],
+        (row(product, band, group) for (product, band), group in sorted(groups.items())),
+    )
+
+
+def _candidate_details(results: Sequence[Result], baseline: Baseline) -> str:
+    best = {choice.best for choice in choices(results)}
+
+    def row(result: Result) -> list[str]:
+        marks = ["chosen"] * result.is_choice + ["best"] * (result in best)
+        cycles = "" if result.estimated_cycles is None else f"{result.estimated_cycles:.0f}"
+        return [
+            str(result.case),
+            result.contender,
+            _cell(result, baseline),
+            cycles,
+            " ".join(marks),
+        ]
+
+    return _table(
+        f"candidates: µs, and speed against {baseline.name}",
+        ["case", "candidate", "measured", "estimated cycles", ""],
+        map(row, results),
+    )
+
+
+def _means(results: Sequence[Result], baselines: Sequence[Baseline]) -> str:
+    means = " / ".join(_ratio(baseline.mean_speed(results)) for baseline in baselines)
+    return means if all(result.status == "ok" for result in results) else f"{means} *"
+
+
+def _cell(result: Result, baseline: Baseline) -> str:
+    if result.status != "ok":
+        return result.status
+    bandwidth = f", {result.rate / 1e3:.0f} GB/s" if result.bytes_moved else ""
+    return f"{result.microseconds:.1f} ({_ratio(baseline.speed(result))}{bandwidth})"
+
+
+def _ratio(speed: float | None) -> str:
+    return "-" if speed is None else f"{speed:.3f}"
+
+
+def _table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Columns are padded, as the same text goes to the terminal."""
+    body = list(rows)
+    widths = [max(3, *map(len, column)) for column in zip(header, *body, strict=True)]
+    lines = (
+        "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
+        for row in (header, ["-" * width for width in widths], *body)
+    )
+    return "\n".join([caption, "", *lines])
