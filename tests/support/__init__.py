@@ -1,0 +1,1 @@
+"""What the tests share: data, the reference, comparisons and kernel selection."""

@@ -1,0 +1,101 @@
+"""Which kernels exist, which this machine can run, and which cases each can take."""
+
+import functools
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mirgemm import _kernels
+from support.checks import check_each
+from support.data import BF16, E4M3, E5M2, F16, F32, FLOATS, FP8S
+
+CATALOGUE = _kernels.catalogue()
+CPU_ISAS = ("generic", "avx2", "avx512")  # a processor that has one has all before it
+
+_DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32}
+
+
+def device_of(kernel):
+    return "cpu" if kernel.family.startswith("cpu") else "cuda"
+
+
+def _isa_marks(isa):
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    missing = CPU_ISAS.index(isa) > (CPU_ISAS.index(best) if best in CPU_ISAS else 0)
+    return [pytest.mark.skipif(missing, reason=f"needs a processor with {isa}")]
+
+
+def _kernel_marks(kernel):
+    if device_of(kernel) == "cpu":
+        return _isa_marks(kernel.isa)
+    marks = [pytest.mark.cuda]
+    if torch.cuda.is_available():
+        gpu = torch.cuda.get_device_properties()
+        if kernel.family == "sm90" and gpu.major != 9:
+            marks.append(pytest.mark.skip(reason="needs a Hopper GPU"))
+        if kernel.shared_bytes > gpu.shared_memory_per_block_optin:
+            marks.append(pytest.mark.skip(reason="needs a GPU with more shared memory"))
+    return marks
+
+
+def each_kernel(wanted=lambda _: True):
+    """Parametrizes a test's `kernel` over the catalogue."""
+    kernels = filter(wanted, CATALOGUE)
+    return pytest.mark.parametrize(
+        "kernel",
+        [pytest.param(kernel, id=kernel.name, marks=_kernel_marks(kernel)) for kernel in kernels],
+    )
+
+
+# The implementations of quantize and dequantize, as a device and a pattern to force.
+BACK_ENDS = [
+    *(pytest.param(("cpu", f"cpu_{isa}_*"), id=isa, marks=_isa_marks(isa)) for isa in CPU_ISAS),
+    pytest.param(("cuda", ""), id="cuda", marks=pytest.mark.cuda),
+]
+
+
+def _operand_types(kernel):
+    """The dtypes of x and w that a kernel takes, in pairs."""
+    xs = [_DTYPES[kernel.x]] if kernel.x else [*FP8S, *FLOATS]
+    ws = [_DTYPES[kernel.w]] if kernel.w else FP8S
+    return list(itertools.product(xs, ws))
+
+
+def _retyped(case, x, w):
+    # Float16 has no room for an x of extreme magnitude.
+    return replace(case, x=x, w=w, x_gain=1.0 if x == F16 else case.x_gain)
+
+
+def in_all_types(kernel, *cases):
+    return [_retyped(case, *pair) for pair in _operand_types(kernel) for case in cases]
+
+
+def typed_for(kernel, cases):
+    """Gives cases a kernel's operand types. A kernel that takes several gets them in turn."""
+    pairs = _operand_types(kernel)
+    # Skipping a pair now and then keeps the types out of step with patterns in `cases`.
+    turns = (pairs[(index + index // 7) % len(pairs)] for index in itertools.count())
+    return [_retyped(case, *pair) for case, pair in zip(cases, turns, strict=False)]
+
+
+@functools.cache
+def _able_kernels(case, device):
+    plan = _kernels.plan(**case.arguments(device), target="h100" if device == "meta" else None)
+    return {candidate.name for candidate in plan.candidates if candidate.obstacle is None}
+
+
+def runnable(kernel, cases, *, at_least, device=None):
+    """The cases that the planner lets a kernel run. Too few would leave it untested, and fail."""
+    device = device or device_of(kernel)
+    able = [case for case in cases if kernel.name in _able_kernels(case, device)]
+    assert len(able) >= at_least, f"{kernel.name} can run {len(able)} of {len(cases)} cases"
+    return able
+
+
+def check_with(kernel, cases, check, at_least=1):
+    """Calls `check(case, device)` with the kernel forced, for each case that it can run."""
+    cases = runnable(kernel, cases, at_least=at_least)
+    with _kernels.forced(kernel.name):
+        check_each(cases, lambda case: check(case, device_of(kernel)))

@@ -1,0 +1,55 @@
+"""Calls described without data, to be made on real, meta and fake tensors alike."""
+
+from typing import NamedTuple
+
+import torch
+from torch._subclasses import FakeTensorMode
+
+from support.data import F32, arrange
+
+
+class Sketch(NamedTuple):
+    """Stands for a tensor argument."""
+
+    shape: tuple
+    dtype: torch.dtype = F32
+    layout: str = "contiguous"
+
+    def on(self, device):
+        zero = torch.zeros(self.dtype.itemsize, dtype=torch.uint8, device=device).view(self.dtype)
+        tensor = zero[0].expand(self.shape)
+        # An oversized tensor stays one repeated element.
+        return tensor if tensor.numel() > 2**24 else arrange(tensor, self.layout)
+
+
+def _outcome(operator, arguments, device):
+    try:
+        results = operator(**arguments)
+    except RuntimeError as error:
+        return str(error)
+    results = results if isinstance(results, tuple) else (results,)
+    assert all(result.device.type == device for result in results)
+    return [(tuple(result.shape), result.dtype, result.stride()) for result in results]
+
+
+def _with_tensors(arguments, make):
+    return {
+        name: make(value) if isinstance(value, Sketch) else value
+        for name, value in arguments.items()
+    }
+
+
+def agreed_outcome(name, arguments, device):
+    """Makes a call all three ways, and returns its error message or its results' metadata."""
+    operator = getattr(torch.ops.mirgemm, name)
+    real = _with_tensors(arguments, lambda sketch: sketch.on(device))
+    outcome = _outcome(operator, real, device)
+
+    meta = _with_tensors(arguments, lambda sketch: sketch.on("meta"))
+    assert _outcome(operator, meta, "meta") == outcome
+
+    mode = FakeTensorMode()
+    fake = {k: mode.from_tensor(v) if torch.is_tensor(v) else v for k, v in real.items()}
+    with mode:
+        assert _outcome(operator, fake, device) == outcome
+    return outcome

@@ -1,0 +1,110 @@
+"""Each act_quant mode is quantize followed by a product of FP8 operands."""
+
+import itertools
+
+import pytest
+import torch
+
+from support import reference
+from support.cases import Case, multiply
+from support.checks import assert_accurate, assert_same_bits, check_each
+from support.data import BF16, E4M3, F32, FLOATS, LAYOUTS, normal
+from support.kernels import check_with, each_kernel
+
+# For each recipe: the form of w's scale, fp8_mm's options, and quantize's.
+RECIPES = {
+    "token": ("row", {"act_quant": "token"}, {}),
+    "token with block weights": ((128, 128), {"act_quant": "token"}, {}),
+    "token, pow2": ("row", {"act_quant": "token", "act_pow2": True}, {"pow2": True}),
+    "token, limited": ("row", {"act_quant": "token", "act_amax_limit": 1.5}, {"amax_limit": 1.5}),
+    "group of 128 by default": ("row", {"act_quant": "group"}, {"block": (1, 128)}),
+    "group as wide as w's": ((32, 64), {"act_quant": "group"}, {"block": (1, 64)}),
+    "group with block weights": ((128, 128), {"act_quant": "group"}, {"block": (1, 128)}),
+    "group given": ((128, 128), {"act_quant": "group", "x_block": (1, 7)}, {"block": (1, 7)}),
+    "group, pow2 and limited": (
+        (128, 128),
+        {"act_quant": "group", "act_pow2": True, "act_amax_limit": 1.5},
+        {"block": (1, 128), "pow2": True, "amax_limit": 1.5},
+    ),
+    "tensor": ("tensor", {"act_quant": "tensor"}, {"per_tensor": True}),
+    "tensor, pow2": (
+        "tensor",
+        {"act_quant": "tensor", "act_pow2": True},
+        {"per_tensor": True, "pow2": True},
+    ),
+    "static": ("tensor", {"act_quant": "static"}, {}),
+}
+
+
+def both_spellings(recipe, device, **case):
+    """The arguments of one product: with a float x, and with x quantized by the reference."""
+    w_scale, options, quantize_options = RECIPES[recipe]
+    plain = Case(**{"x": BF16, "w_scale": w_scale, **case}).arguments(device)
+    static = torch.tensor([0.005], device=device) if recipe == "static" else None  # saturates
+    x, block = plain["x"], quantize_options.get("block")
+    q, scale = reference.quantize(x, scale=static, **quantize_options)
+    return (
+        plain | options | {"x_scale": static},
+        plain | {"x": q, "x_scale": scale, "x_block": block},
+    )
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_equals_quantizing_first(device, recipe):
+    def check(case):
+        fused, separate = both_spellings(recipe, device, **case)
+        assert_accurate(multiply(**fused), reference.fp8_mm(**separate))
+        same_order = {"accum": "invariant" if "tensor" not in recipe else "precise"}
+        assert_same_bits(multiply(**fused | same_order), multiply(**separate | same_order))
+
+    sizes = itertools.cycle([(1, 1100, 384), (19, 75, 203), (150, 140, 1040), (3, 9, 1)])
+    cases = [
+        {"m": m, "n": n, "k": k, "x": x, "x_layout": layout, "bias": x}
+        for (x, layout), (m, n, k) in zip(itertools.product(FLOATS, LAYOUTS), sizes, strict=False)
+    ]
+    batched = {"m": 5, "n": 75, "k": 300, "batch": (2, 3), "x_layout": "transposed"}
+    check_each([*cases, batched], check)
+
+
+@each_kernel(lambda kernel: kernel.x in ("e4m3", None) and kernel.w in ("e4m3", None))
+def test_feeds_every_kernel(kernel):
+    # The scales come in the operator's own layout here, which no call with an FP8 x need share.
+    recipes = {
+        Case(131, 140, 1100): "token",
+        Case(131, 140, 1100, x_scale=(1, 128), w_scale=(128, 128)): "group with block weights",
+        Case(131, 140, 1100, x_scale="tensor", w_scale="tensor"): "tensor",
+    }
+
+    def check(case, device):
+        fused, separate = both_spellings(recipes[case], device, m=case.m, n=case.n, k=case.k)
+        assert_same_bits(multiply(**fused), multiply(**separate))
+
+    check_with(kernel, recipes, check)
+
+
+@pytest.mark.parametrize("recipe", ["token", "group with block weights", "tensor", "static"])
+class TestEachMode:
+    def test_nan_and_infinity_stay_in_their_row(self, device, recipe):
+        arguments, _ = both_spellings(recipe, device, m=9, n=40, k=300)
+        x = arguments["x"]
+        places = torch.tensor([[1, 4, 8], [0, 299, 150]], device=device).unbind()
+        x[places] = 0
+        expected = multiply(**arguments)
+        x[places] = torch.tensor([torch.nan, torch.inf, -torch.inf], device=device).to(x.dtype)
+        expected[places[0]] = torch.nan
+        assert_same_bits(multiply(**arguments), expected)
+
+    @pytest.mark.parametrize("size", [(0, 8, 16), (4, 0, 16), (4, 8, 0)], ids=str)
+    def test_empty_operands_give_the_bias(self, device, recipe, size):
+        m, n, k = size
+        arguments, _ = both_spellings(recipe, device, m=m, n=n, k=k, bias=F32)
+        assert_same_bits(multiply(**arguments), arguments["bias"].expand(m, n))
+
+
+@pytest.mark.parametrize("act_quant", ["token", "group", "tensor"])
+def test_zero_and_tiny_rows_give_finite_results(device, act_quant):
+    x = torch.zeros(2, 256, device=device)
+    x[1] = 1e-38
+    y = multiply(x, normal((8, 256), E4M3, device), act_quant=act_quant)
+    assert y.isfinite().all()
+    assert not y[0].any()

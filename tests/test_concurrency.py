@@ -1,0 +1,145 @@
+"""Threads, streams and CUDA graphs.
+
+Outputs are not poisoned here: the fill would put a kernel of its own before each launch.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import mirgemm
+from support.cases import BLOCKS, Case
+from support.checks import assert_same_bits
+from support.data import BF16, F32, bits
+from support.process import cpu_threads
+
+# Between them these reach each family of kernels, and each kind of scratch memory.
+CALLS = {
+    "rows": (Case(300, 520, 1040, bias=F32), "none"),
+    "blocks": (Case(300, 520, 1040, **BLOCKS), "none"),
+    "few rows": (Case(2, 64, 8192, **BLOCKS), "none"),
+    "weight-only": (Case(4, 520, 1040, x=BF16, **BLOCKS), "none"),
+    "float32 x": (Case(40, 130, 300, x=F32, x_layout="transposed"), "none"),
+    "unaligned": (Case(512, 96, 1368, w_layout="contiguous"), "none"),
+    "token, unaligned": (Case(16, 96, 3420, x=BF16, w_layout="contiguous"), "token"),
+    "group": (Case(300, 520, 1040, x=BF16, **BLOCKS), "group"),
+    "tensor": (Case(300, 520, 1040, x=BF16), "tensor"),
+}
+
+_BUSY_CYCLES = 5_000_000  # long enough for the host to queue a call behind it
+
+
+@pytest.fixture(params=CALLS)
+def draw(request):
+    """Makes new arguments for one kind of call."""
+    case, act_quant = CALLS[request.param]
+    return lambda device="cuda": case.arguments(device) | {"act_quant": act_quant}
+
+
+def overwrite(arguments, source):
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            # An arithmetic kernel, where copy_ might be a memcpy that no launch can overlap.
+            torch.bitwise_or(bits(source[name]), 0, out=bits(value))
+
+
+def everything(arguments):
+    """All three operators, each reading what the last has just written."""
+    q, scale = mirgemm.quantize(mirgemm.fp8_mm(**arguments), per_tensor=True)
+    return mirgemm.dequantize(q, scale)
+
+
+def test_works_as_the_first_call_of_a_thread(device, draw):
+    arguments = draw(device)
+    expected = mirgemm.fp8_mm(**arguments)
+    # Leaves freed blocks in the allocator, so that the thread need not even call cudaMalloc.
+    mirgemm.fp8_mm(**arguments)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(mirgemm.fp8_mm, **arguments).result(), expected)
+
+
+def test_threads_do_not_disturb_each_other(device, draw):
+    calls = [draw(device) for _ in range(4)]
+    expected = [everything(arguments) for arguments in calls]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(everything, calls * 4))
+    for result, wanted in zip(results, expected * 4, strict=True):
+        assert_same_bits(result, wanted)
+
+
+def test_the_number_of_cpu_threads_changes_no_invariant_bit():
+    arguments = Case(70, 520, 1040, accum="invariant", **BLOCKS).arguments("cpu")
+    with cpu_threads(1):
+        expected = everything(arguments)
+    with cpu_threads(5):
+        assert_same_bits(everything(arguments), expected)
+
+
+@pytest.mark.cuda
+class TestCuda:
+    def test_runs_on_the_current_stream(self, draw):
+        arguments, later = draw(), draw()
+        expected = everything(later)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            # A kernel on any other stream would run during the wait, and see the old values.
+            torch.cuda._sleep(_BUSY_CYCLES)
+            overwrite(arguments, later)
+            result = everything(arguments)
+        torch.cuda.synchronize()
+        assert_same_bits(result, expected)
+
+    def test_two_streams_run_at_once(self, draw):
+        calls = [(torch.cuda.Stream(), draw()) for _ in range(2)]
+        expected = [everything(arguments) for _, arguments in calls]
+        torch.cuda.synchronize()
+        results = []
+        for turn, (stream, arguments) in enumerate(calls * 8):
+            with torch.cuda.stream(stream):
+                if turn < len(calls):
+                    torch.cuda._sleep(_BUSY_CYCLES)
+                results.append(everything(arguments))
+        torch.cuda.synchronize()
+        for result, wanted in zip(results, expected * 8, strict=True):
+            assert_same_bits(result, wanted)
+
+    def test_a_graph_replays_on_new_values_after_a_larger_call(self, draw):
+        # Capture also fails on any synchronisation with the host or allocation outside PyTorch.
+        arguments, later = draw(), draw()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = everything(arguments)
+        everything(Case(2048, 2048, 4096, x=BF16).arguments("cuda") | {"act_quant": "tensor"})
+        for source in (later, draw()):
+            overwrite(arguments, source)
+            graph.replay()
+            assert_same_bits(result, everything(source))
+
+    @pytest.mark.parametrize("name", ["x", "w", "w_scale"])
+    def test_sees_what_the_kernel_before_it_wrote(self, draw, name):
+        arguments = draw()
+        versions = [arguments | {name: draw()[name]} for _ in range(2)]
+        expected = [mirgemm.fp8_mm(**version) for version in versions]
+        results = []
+        torch.cuda._sleep(_BUSY_CYCLES)  # so that the launches below follow each other closely
+        for version in versions * 8:
+            overwrite({name: arguments[name]}, version)
+            results.append(mirgemm.fp8_mm(**arguments))
+        for result, wanted in zip(results, expected * 8, strict=True):
+            assert_same_bits(result, wanted)
+
+    @pytest.mark.parametrize("m", [4, 200])
+    def test_a_thousand_weight_only_calls_agree(self, m):
+        arguments = Case(m, 1024, 2048, x=BF16, out=BF16, **BLOCKS).arguments("cuda")
+        results = torch.stack([mirgemm.fp8_mm(**arguments) for _ in range(1000)])
+        assert_same_bits(results, results[0].expand_as(results))
+
+    def test_runs_on_the_device_of_its_inputs(self, draw):
+        if torch.cuda.device_count() < 2:
+            pytest.skip("needs two GPUs")
+        arguments = draw("cuda:1")
+        with torch.cuda.device(1):
+            expected = everything(arguments)
+        assert_same_bits(everything(arguments), expected)
+        assert torch.cuda.current_device() == 0

@@ -1,0 +1,204 @@
+"""Bad calls are refused with one and the same message on real, meta and fake tensors."""
+
+import re
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import mirgemm
+from support.data import BF16, E4M3, E5M2, E8M0, F16, F32
+from support.sketch import Sketch, agreed_outcome
+
+F64, NAN = torch.float64, float("nan")
+ONE = Sketch(())
+
+
+def weight_only(**changes):
+    return "fp8_mm", {"x": Sketch((1, 128), BF16), "w": Sketch((64, 128), E4M3), **changes}
+
+
+def fp8_x(**changes):
+    return weight_only(**{"x": Sketch((4, 128), E4M3), **changes})
+
+
+def quantize(**changes):
+    return "quantize", {"x": Sketch((4, 128), BF16), **changes}
+
+
+def dequantize(**changes):
+    return "dequantize", {"q": Sketch((4, 128), E4M3), **changes}
+
+
+# Each call, and its message, in which * stands for any text.
+BAD_CALLS = [
+    (weight_only(x=Sketch((1, 128), F64)), "x must be *float32, got torch.float64"),
+    (weight_only(x=Sketch((1, 128), E8M0)), "x must be *, got torch.float8_e8m0fnu"),
+    (weight_only(w=Sketch((64, 128), BF16)), "w must be *float8_e5m2, got torch.bfloat16"),
+    (weight_only(w=Sketch((64, 128), torch.uint8)), "w must be *, got torch.uint8"),
+    (weight_only(w=Sketch((64, 128), torch.float8_e4m3fnuz)), "w must be *e4m3fnuz"),
+    (weight_only(out_dtype=E4M3), "out_dtype must be *, got torch.float8_e4m3fn"),
+    (weight_only(out_dtype=F64), "out_dtype must be *, got torch.float64"),
+    (weight_only(x=Sketch((), BF16)), "x must have at least 1 dimension, got shape []"),
+    (weight_only(w=Sketch((128,), E4M3)), "w must be 2-D*, got shape [128]"),
+    (weight_only(w=Sketch((2, 64, 128), E4M3)), "w must be 2-D*, got shape [2, 64, 128]"),
+    (weight_only(w=Sketch((128, 64), E4M3)), "x must have shape [..., 64] *, got [1, 128]"),
+    (weight_only(x=Sketch((0, 127), BF16)), "x must have shape [..., 128] *, got [0, 127]"),
+    (weight_only(x=Sketch((2**31, 128), BF16)), "x must have fewer than 2^31 *[2147483648, 128]"),
+    (weight_only(x=Sketch((2**16, 2**15, 128), BF16)), "x must have fewer than 2^31 *"),
+    (weight_only(w=Sketch((2**31, 128), E4M3)), "w must have fewer than 2^31 *"),
+    (weight_only(x=Sketch((1, 2**31), F16), w=Sketch((1, 2**31), E4M3)), "x must have fewer *"),
+    (weight_only(bias=Sketch((64,), E4M3)), "bias must be *, got torch.float8_e4m3fn"),
+    (weight_only(bias=Sketch((63,))), "bias must have shape [64], got [63]"),
+    (weight_only(bias=Sketch((1, 64))), "bias must have shape [64], got [1, 64]"),
+    (weight_only(bias=ONE), "bias must have shape [64], got []"),
+    # The scale of w.
+    (weight_only(w_scale=Sketch((), F64)), "w_scale must be *e8m0fnu, got torch.float64"),
+    (weight_only(w_scale=Sketch((128,))), "w_scale must have one element, or *, got [128]*"),
+    (weight_only(w_scale=Sketch((1, 64))), "w_scale must have one element, or *, got [1, 64]*"),
+    (weight_only(w_scale=Sketch((0,))), "w_scale must have one element, or *, got [0]*"),
+    (weight_only(w_scale=Sketch((2, 4))), "w_scale * got [2, 4]; * needs w_block"),
+    (weight_only(w_scale=Sketch((3, 4)), w_block=(32, 32)), "w_scale * [2, 4] *, got [3, 4]"),
+    (weight_only(w_scale=Sketch((2, 3)), w_block=(32, 32)), "w_scale * [2, 4] *, got [2, 3]"),
+    (weight_only(w_scale=Sketch((4, 2)), w_block=(32, 32)), "w_scale * [2, 4] *, got [4, 2]"),
+    (weight_only(w_scale=ONE, w_block=(128, 128)), "w_scale must have shape [1, 1] *, got []"),
+    (weight_only(w_block=(32, 32)), "w_block needs w_scale, got None"),
+    (weight_only(w_scale=ONE, w_block=(0, 32)), "w_block must be two positive sizes, got [0, 32]"),
+    (weight_only(w_scale=ONE, w_block=(1, -1)), "w_block must be two positive *, got [1, -1]"),
+    (weight_only(w_scale=ONE, w_block=(128,)), "w_block must be two positive *, got [128]"),
+    (weight_only(w_scale=ONE, w_block=()), "w_block must be two positive *, got []"),
+    (weight_only(w_scale=ONE, w_block=(1, 1, 1)), "w_block must be two positive *, got [1, 1, 1]"),
+    (weight_only(w_scale_divides=True), "w_scale_divides=True needs w_scale, got None"),
+    # The scale of an FP8 x.
+    (fp8_x(x_scale=Sketch((64,))), "x_scale must have one element, or *, got [64]*"),
+    (fp8_x(x_scale=Sketch((4, 2))), "x_scale * needs x_block"),
+    (fp8_x(x_scale=Sketch((4,), torch.int32)), "x_scale must be *, got torch.int32"),
+    (fp8_x(x_block=(1, 64)), "x_block needs x_scale, got None"),
+    (fp8_x(x_scale=Sketch((2, 4)), x_block=(1, 64)), "x_scale * [4, 2] *, got [2, 4]"),
+    (fp8_x(x=Sketch((2, 3, 128), E4M3), x_scale=Sketch((6,))), "x_scale * (shape [2, 3]*"),
+    (
+        fp8_x(x=Sketch((2, 4, 128), E4M3), x_scale=Sketch((2, 2, 1)), x_block=(2, 128)),
+        "x_block must be 1 row high unless x is 2-D, got [2, 128] *",
+    ),
+    (
+        fp8_x(x=Sketch((128,), E4M3), x_scale=Sketch((1,)), x_block=(2, 128)),
+        "x_block must be 1 row high for a 1-D x, got [2, 128]",
+    ),
+    # Modes.
+    (weight_only(act_quant="row"), 'act_quant must be "none", * or "static", got "row"'),
+    (weight_only(accum="exact"), 'accum must be "precise", * got "exact"'),
+    (weight_only(act_quant="tensor", accum="invariant"), 'accum must not be "invariant" *'),
+    (fp8_x(act_quant="token"), 'act_quant must be "none" for an FP8 x, got "token"'),
+    *(
+        (
+            weight_only(w=Sketch((64, 128), E5M2), act_quant=mode),
+            f'act_quant * float8_e5m2 w, got "{mode}"*weight-only*call quantize*',
+        )
+        for mode in ("token", "group", "tensor", "static")
+    ),
+    *(
+        (weight_only(x_scale=ONE, act_quant=mode), f'x_scale must be None *"{mode}", got shape []')
+        for mode in ("none", "token", "group", "tensor")
+    ),
+    *(
+        (
+            weight_only(x_block=(1, 32), act_quant=mode),
+            f'x_block must be None *"{mode}", got [1, 32]',
+        )
+        for mode in ("none", "token", "tensor", "static")
+    ),
+    (weight_only(act_quant="group", x_block=(2, 32)), "x_block must be 1 row high *, got [2, 32]"),
+    (weight_only(act_quant="group", x_block=(1, 0)), "x_block must be two positive *, got [1, 0]"),
+    (weight_only(act_quant="static"), 'act_quant="static" needs x_scale, got None'),
+    (weight_only(act_quant="static", x_scale=Sketch((2,))), "x_scale must have one element *[2]"),
+    (weight_only(act_quant="static", x_scale=Sketch((), F64)), "x_scale must be *float64"),
+    (weight_only(act_pow2=True), 'act_pow2 must be False with act_quant="none", got True'),
+    (weight_only(act_quant="static", x_scale=ONE, act_pow2=True), "act_pow2 must be False *"),
+    (weight_only(act_amax_limit=1200.0), "act_amax_limit must be None *, got 1200"),
+    (weight_only(act_quant="static", x_scale=ONE, act_amax_limit=0.5), "act_amax_limit *got 0.5"),
+    (weight_only(act_quant="token", act_amax_limit=0.0), "act_amax_limit must be above 0, got 0"),
+    # quantize and dequantize.
+    (quantize(x=Sketch((4, 128), E4M3)), "x must be *, got torch.float8_e4m3fn"),
+    (quantize(x=ONE), "x must have at least 1 dimension, got shape []"),
+    (quantize(x=Sketch((2**31,), F32)), "x must have fewer than 2^31 *"),
+    (quantize(dtype=BF16), "dtype must be *float8_e5m2, got torch.bfloat16"),
+    (quantize(block=(1, 0)), "block must be two positive sizes, got [1, 0]"),
+    (
+        quantize(x=Sketch((128,)), block=(2, 64)),
+        "block must be 1 row high for a 1-D x, got [2, 64]",
+    ),
+    (quantize(block=(1, 64), per_tensor=True), "block must be None with per_tensor=True, *[1, 64]"),
+    (quantize(scale=ONE, per_tensor=True), "per_tensor must be False with a given scale, got True"),
+    (quantize(scale=ONE, pow2=True), "pow2 must be False with a given scale, got True"),
+    (quantize(scale=ONE, amax_limit=1e10), "amax_limit must be None *, got 1e+10"),
+    (quantize(amax_limit=-1.5), "amax_limit must be above 0, got -1.5"),
+    (quantize(amax_limit=NAN), "amax_limit must be above 0, got nan"),
+    (quantize(scale=Sketch((4, 2))), "scale * needs block"),
+    (quantize(scale=Sketch((4, 1)), block=(1, 64)), "scale must have shape [4, 2] *, got [4, 1]"),
+    (dequantize(q=Sketch((4, 128), BF16)), "q must be *, got torch.bfloat16"),
+    (dequantize(q=Sketch((), E4M3)), "q must have at least 1 dimension, got shape []"),
+    (dequantize(q=Sketch((2**31, 1), E4M3)), "q must have fewer than 2^31 *"),
+    (dequantize(dtype=E5M2), "dtype must be *float32, got torch.float8_e5m2"),
+    (dequantize(block=(1, 64)), "block needs scale, got None"),
+    (dequantize(scale=Sketch((4, 2))), "scale * needs block"),
+    (dequantize(scale=Sketch((4,), E4M3)), "scale must be *, got torch.float8_e4m3fn"),
+    (dequantize(scale=Sketch((4, 1)), block=(3, 128)), "scale must have shape [2, 1] *[4, 1]"),
+]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"), BAD_CALLS, ids=[f"{call[0]}: {message}" for call, message in BAD_CALLS]
+)
+def test_bad_calls_are_refused(device, call, message):
+    outcome = agreed_outcome(*call, device)
+    assert isinstance(outcome, str), "the call was accepted"
+    assert re.fullmatch("mirgemm: " + re.escape(message).replace(r"\*", ".*"), outcome), outcome
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "w_scale", "w_block"),
+    [(64, 128, (), None), (64, 128, (2, 4), (32, 32)), (65, 132, (3, 2), (32, 128))],
+)
+def test_the_nearest_good_calls_are_accepted(device, n, k, w_scale, w_block):
+    call = weight_only(
+        x=Sketch((1, k), BF16), w=Sketch((n, k), E4M3), w_scale=Sketch(w_scale), w_block=w_block
+    )
+    assert agreed_outcome(*call, device) == [((1, n), BF16, (n, 1))]
+
+
+def test_the_largest_sizes_are_accepted():
+    x, w = (torch.empty(2**31 - 1, 2**31 - 1, dtype=E4M3, device="meta")[:m] for m in (2, None))
+    assert mirgemm.fp8_mm(x, w).shape == (2, 2**31 - 1)
+
+
+MIXED_DEVICES = [
+    (fp8_x(), "w"),
+    (fp8_x(x_scale=ONE), "x_scale"),
+    (fp8_x(w_scale=ONE), "w_scale"),
+    (fp8_x(bias=Sketch((64,))), "bias"),
+    (quantize(scale=ONE), "scale"),
+    (dequantize(scale=ONE), "scale"),
+]
+
+
+@pytest.mark.parametrize(("call", "stray"), MIXED_DEVICES)
+@pytest.mark.parametrize(
+    ("home", "away"),
+    [
+        ("cpu", "meta"),
+        pytest.param("cuda:0", "cpu", marks=pytest.mark.cuda),
+        pytest.param("cpu", "cuda:0", marks=pytest.mark.cuda),
+    ],
+)
+def test_tensors_must_share_a_device(call, stray, home, away):
+    operator, sketches = getattr(mirgemm, call[0]), call[1]
+    tensors = {
+        name: sketch.on(away if name == stray else home) for name, sketch in sketches.items()
+    }
+    message = f"^mirgemm: {stray} must be on the device of [xq], {home}, got {away}$"
+    with pytest.raises(RuntimeError, match=message):
+        operator(**tensors)
+    mode = FakeTensorMode()
+    fakes = {name: mode.from_tensor(tensor) for name, tensor in tensors.items()}
+    with mode, pytest.raises(RuntimeError, match=message):
+        operator(**fakes)

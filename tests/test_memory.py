@@ -1,0 +1,152 @@
+"""Offsets beyond 32 bits, grids beyond 65535 blocks, and what a call allocates and reads."""
+
+import pytest
+import torch
+
+import mirgemm
+from mirgemm import _kernels
+from support import reference
+from support.cases import BLOCKS, Case, multiply
+from support.checks import assert_accurate, assert_same_bits
+from support.data import BF16, E4M3, F32, bits, normal
+from support.kernels import check_with, each_kernel, in_all_types
+from support.poison import poisoned
+from support.process import cpu_threads, run_python
+
+ENDS = (slice(None, 128), slice(-128, None))
+
+
+@pytest.fixture
+def roomy_gpu():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
+        pytest.skip("needs 16 GiB of free GPU memory")
+    yield
+    torch.cuda.empty_cache()
+
+
+def far_apart(tensor):
+    """A copy whose last row starts beyond element 2^32. Pages between the rows stay untouched."""
+    rows, cols = tensor.shape
+    pitch = (2**32 // (rows - 1) // 16 + 1) * 16
+    view = torch.empty_strided((rows, cols), (pitch, 1), dtype=tensor.dtype, device=tensor.device)
+    bits(view).copy_(bits(tensor))
+    return view
+
+
+@each_kernel(lambda kernel: not kernel.family.startswith("cpu"))
+def test_rows_of_w_may_lie_beyond_32_bit_offsets(kernel):
+    def check(case, device):
+        arguments = case.arguments(device)
+        y = multiply(**arguments | {"w": far_apart(arguments["w"])})
+        assert_accurate(y, reference.fp8_mm(**arguments))
+
+    check_with(kernel, in_all_types(kernel, Case(9, 300, 272))[:1], check)
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("roomy_gpu")
+class TestGigabytes:
+    @pytest.mark.parametrize("block", [None, (1, 128), (128, 128), (1, 4)], ids=str)
+    def test_quantize_and_dequantize(self, block):
+        x = torch.randn(524416, 4096, dtype=BF16, device="cuda")
+        with poisoned():
+            q, scale = mirgemm.quantize(x, block)
+            y = mirgemm.dequantize(q, scale, block)
+        for rows in ENDS:
+            expected = reference.quantize(x[rows], block)
+            assert_same_bits(q[rows], expected[0])
+            assert_same_bits(y[rows], reference.dequantize(*expected, block))
+
+    def test_quantize_per_tensor(self):
+        x = torch.randn(524416, 4096, dtype=BF16, device="cuda")
+        x[-1, -1] = 100
+        q, scale = mirgemm.quantize(x, per_tensor=True)
+        expected_q, expected_scale = reference.quantize(x[-128:], per_tensor=True)
+        assert_same_bits(scale, expected_scale)
+        assert_same_bits(q[-128:], expected_q)
+
+    @pytest.mark.parametrize("pattern", ["", "portable_mma*", "portable_stream*", "portable_fma*"])
+    def test_output(self, pattern):
+        x, w = (
+            normal((32769, 32), BF16 if pattern else E4M3, "cuda"),
+            normal((65536, 32), E4M3, "cuda"),
+        )
+        with _kernels.forced(pattern):
+            y = multiply(x, w)
+        for rows in ENDS:
+            assert_accurate(y[rows], reference.fp8_mm(x[rows], w))
+
+    @pytest.mark.parametrize("act_quant", ["none", "token"])
+    def test_activations(self, act_quant):
+        x, w = (
+            torch.randn(524416, 4096, dtype=BF16, device="cuda"),
+            normal((16, 4096), E4M3, "cuda"),
+        )
+        y = multiply(x, w, act_quant=act_quant, out_dtype=F32)
+        for rows in ENDS:
+            q, scale = reference.quantize(x[rows]) if act_quant == "token" else (x[rows], None)
+            assert_accurate(y[rows], reference.fp8_mm(q, w, scale))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("tall", "xw")
+def test_the_last_tile_may_end_beyond_2_to_the_31(tall):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 42 * 2**30:
+        pytest.skip("needs 42 GiB of free GPU memory")
+    operands = {name: normal((1, 16), E4M3, "cuda") for name in "xw"}
+    operands[tall] = torch.zeros(2**31 - 16, 16, dtype=E4M3, device="cuda")
+    operands[tall][-2048:] = normal((2048, 16), E4M3, "cuda")
+    product = reference.fp8_mm(**operands | {tall: operands[tall][-2048:]})
+    patterns = ["portable_mma*", "portable_stream*", "portable_fma*"]
+    if torch.cuda.get_device_capability() == (9, 0):
+        patterns += ["sm90_128x192*_c1", "sm90_128x192*_c2"]
+    for pattern in patterns:
+        with _kernels.forced(pattern):
+            last = multiply(**operands).flatten()[-2048:].clone()
+        assert_accurate(last.view_as(product.exact), product)
+    del operands
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("block", [None, (1, 128), (2, 64)], ids=str)
+def test_quantizes_more_rows_than_a_grid_is_high(block):
+    x = normal((262141, 128), BF16, "cuda")
+    with poisoned():
+        result = mirgemm.quantize(x, block)
+    for actual, expected in zip(result, reference.quantize(x, block), strict=True):
+        assert_same_bits(actual, expected)
+
+
+def bytes_allocated(call, device):
+    if device == "cuda":
+        before = torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
+        call()
+        return torch.cuda.memory_stats()["allocated_bytes.all.allocated"] - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    return sum(max(event.nbytes(), 0) for event in profile.kineto_results.events())
+
+
+@pytest.mark.parametrize("m", [1, 130])
+@pytest.mark.parametrize(("k", "layout"), [(3420, "contiguous"), (4096, "transposed")])
+def test_makes_no_copy_of_the_weight(device, m, k, layout):
+    n = 4096
+    arguments = Case(m, n, k, out=BF16, w_layout=layout, **BLOCKS).arguments(device)
+    with cpu_threads(2):  # each has scratch memory of its own
+        assert 0 < bytes_allocated(lambda: mirgemm.fp8_mm(**arguments), device) < n * k
+
+
+@pytest.mark.cuda
+def test_reads_nothing_past_the_end_of_a_scale():
+    # Without the caching allocator, a tensor is no longer surrounded by memory that may be read.
+    script = """
+        from support.cases import Case, check_case
+
+        for size in (8352, 1536, 4096), (2, 3, 4096):
+            check_case(Case(*size, scale_layout=None), "cuda")
+        print("passed")
+    """
+    assert run_python(script, PYTORCH_NO_CUDA_MEMORY_CACHING="1").stdout == "passed\n"

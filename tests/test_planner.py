@@ -1,0 +1,152 @@
+"""The catalogue and the planner, on meta tensors, so that no GPU is needed."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import mirgemm
+from mirgemm import _kernels
+from support.cases import BLOCKS, ROWS, Case
+from support.data import BF16, FLOATS, FP8S, LAYOUTS
+from support.kernels import CATALOGUE, device_of, runnable, typed_for
+from support.suites import SUITES, many_tiles
+
+BY_NAME = {kernel.name: kernel for kernel in CATALOGUE}
+H100_SMS, H100_SHARED_BYTES = 132, 227 * 1024
+
+
+def plan(case, target="h100", **options):
+    return _kernels.plan(**case.arguments("meta") | options, target=target)
+
+
+def chosen(case, target="h100", **options):
+    return BY_NAME[plan(case, target, **options).kernel]
+
+
+def test_names_are_unique_and_start_with_the_family():
+    assert len(BY_NAME) == len(CATALOGUE)
+    for kernel in CATALOGUE:
+        family = kernel.family.replace("cpu_", f"cpu_{kernel.isa}_")
+        assert kernel.name.startswith(family)
+
+
+def test_every_kernel_fits_an_h100():
+    assert [kernel for kernel in CATALOGUE if kernel.shared_bytes > H100_SHARED_BYTES] == []
+
+
+@pytest.mark.parametrize("suite", [*SUITES, "many_tiles"])
+def test_every_suite_exercises_every_gpu_kernel(suite):
+    cases = SUITES.get(suite) or many_tiles("cuda")
+    for kernel in CATALOGUE:
+        if device_of(kernel) == "cuda":
+            assert runnable(kernel, typed_for(kernel, cases), at_least=3, device="meta")
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "family"),
+    [
+        (Case(4096, 4096, 4096, **ROWS), {}, "sm90"),
+        (Case(4096, 4096, 4096, **BLOCKS), {}, "sm90"),
+        (Case(1000, 2113, 7168, **BLOCKS), {}, "sm90"),
+        (Case(4096, 4096, 4096, x=BF16), {"act_quant": "token"}, "sm90"),
+        (Case(4096, 4096, 4096, x_layout="transposed"), {}, "sm90"),
+        (Case(4096, 1280, 3420, w_layout="padded"), {}, "sm90"),
+        (Case(4096, 1280, 3420, w_layout="contiguous"), {}, "portable_mma"),
+        (Case(4096, 4096, 4096, w_layout="offset"), {}, "portable_mma"),
+        (Case(4096, 4096, 4096, w_scale=(32, 32)), {}, "portable_mma"),
+        (Case(4096, 4096, 4096, x=BF16), {}, "portable_mma"),
+        (Case(1, 4096, 4096, x=BF16), {}, "portable_stream"),
+        (Case(4096, 4096, 4096, w_scale=(3, 5)), {}, "portable_fma"),
+    ],
+    ids=str,
+)
+def test_a_call_gets_the_best_family_that_can_run_it(case, options, family):
+    assert chosen(case, **options).family == family
+
+
+@pytest.mark.parametrize(("scaling", "expected"), [(ROWS, "epilogue"), (BLOCKS, "k_loop")])
+def test_only_block_scales_pay_for_scaling_in_the_loop(scaling, expected):
+    assert chosen(Case(4096, 4096, 4096, **scaling)).scaling == expected
+
+
+def test_an_a100_gets_no_hopper_kernel():
+    assert chosen(Case(4096, 4096, 4096), "a100").family == "portable_mma"
+
+
+@pytest.mark.parametrize("target", ["h100", "a100"])
+def test_every_call_gets_the_cheapest_kernel_that_can_run(target):
+    forms = ("row", (128, 128), (32, 32), (3, 5))
+    layouts = itertools.cycle(LAYOUTS)
+    for m, x, w, form in itertools.product((1, 300), FP8S + FLOATS, FP8S, forms):
+        case = Case(m, 500, 1000, x=x, w=w, w_scale=form, w_layout=next(layouts))
+        found = plan(case, target)
+        costs = {c.name: c.cycles for c in found.candidates if c.obstacle is None}
+        assert found.cycles == costs[found.kernel] == min(costs.values()), case
+
+
+@pytest.mark.parametrize(
+    ("case", "obstacle"),
+    [
+        (Case(256, 256, 3420, w_layout="contiguous"), "aligned to 16 bytes"),
+        (Case(256, 256, 512, w_scale=(128, 64)), "multiples of 128"),
+        (Case(256, 256, 512, w_scale=(1, 128)), "scale of w"),
+        (Case(256, 256, 512, x=BF16), "operand types"),
+    ],
+    ids=str,
+)
+def test_says_what_rules_a_kernel_out(case, obstacle):
+    candidates = [c for c in plan(case).candidates if c.name.startswith("sm90")]
+    assert all(candidate.obstacle for candidate in candidates)
+    assert any(obstacle in candidate.obstacle for candidate in candidates)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (129, 257), (4096, 4096), (2**31 - 1, 2**20)], ids=str)
+def test_persistent_grids_are_whole_clusters_within_the_sms(size):
+    arguments = Case(*size, 256).arguments("meta")
+    for kernel in CATALOGUE:
+        if (kernel.family, kernel.x, kernel.w) == ("sm90", "e4m3", "e4m3"):
+            with _kernels.forced(kernel.name):
+                blocks = _kernels.plan(**arguments, target="h100").blocks
+            assert 0 < blocks <= H100_SMS, kernel.name
+            assert blocks % kernel.cluster == 0, kernel.name
+
+
+@pytest.mark.parametrize("fields", [ROWS, BLOCKS, {"x": BF16}, {"w_layout": "offset"}], ids=str)
+def test_invariant_calls_sum_alike_at_every_m(fields):
+    kernels = [chosen(Case(m, 4096, 4096, accum="invariant", **fields)) for m in (1, 16, 100, 5000)]
+    assert len({(kernel.family, kernel.scaling) for kernel in kernels}) == 1
+
+
+@pytest.mark.parametrize("size", [(0, 8, 16), (8, 0, 16)], ids=str)
+def test_an_empty_output_needs_no_kernel(size):
+    assert plan(Case(*size)).kernel is None
+
+
+@pytest.mark.parametrize(
+    ("target", "message"), [("tpu", "target must be"), (None, "need a target")]
+)
+def test_meta_tensors_need_a_known_target(target, message):
+    with pytest.raises(RuntimeError, match=message):
+        plan(Case(8, 8, 16), target)
+
+
+class TestForcing:
+    CASE = Case(4096, 4096, 4096)
+
+    def test_nests_and_ends(self):
+        with _kernels.forced("portable_*"):
+            with _kernels.forced("portable_fma*"):
+                assert chosen(self.CASE).family == "portable_fma"
+            assert chosen(self.CASE).family == "portable_mma"
+        assert chosen(self.CASE).family == "sm90"
+
+    def test_spares_other_threads(self):
+        with _kernels.forced("portable_*"), ThreadPoolExecutor(1) as pool:
+            assert pool.submit(chosen, self.CASE).result().family == "sm90"
+
+    @pytest.mark.parametrize("pattern", ["no such kernel", "sm90*"])
+    def test_never_falls_back(self, pattern):
+        arguments = Case(4, 8, 16).arguments("cpu")
+        with _kernels.forced(pattern), pytest.raises(RuntimeError, match="no kernel that matches"):
+            mirgemm.fp8_mm(**arguments)
