@@ -1,6 +1,7 @@
 """What the runner needs to know about anything that it times."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -20,6 +21,8 @@ class Work:
     bytes_moved: int | None = None  # given where speed means bytes per second
     kernel: str | None = None
     estimated_cycles: float | None = None
+    # The calls are made inside this, which is entered once for many of them.
+    context: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 @dataclass(frozen=True)
@@ -28,3 +31,10 @@ class Contender:
     prepare: Callable[[Operands], Work]
     is_peer: bool = False  # a peer may refuse a case or get it wrong without failing the run
     is_choice: bool = False  # of the forced candidates, the one that the planner picks
+
+    def warm_up(self, operands: Operands) -> Work:
+        """Prepares the calls and makes one, which raises if the contender refuses the case."""
+        work = self.prepare(operands)
+        with work.context():
+            work.calls[0]()
+        return work

@@ -10,38 +10,41 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import operands as forms
-from benchmarks.contender import Contender, Work
+from benchmarks.contender import Call, Contender, Work
 from benchmarks.operands import Form, Operands, Stored
 
 # Peers promise no accuracy. This passes fast accumulation, and fails a misplaced scale.
 _ERROR_BOUND = 1e-2
 
 
-def _peer(name: str, x: Form, w: Form, multiply: Callable[[Stored, Stored], Tensor]) -> Contender:
+def _peer(name: str, x: Form, w: Form, bind: Callable[[Stored, Stored], Call]) -> Contender:
     def prepare(operands: Operands) -> Work:
-        stored_x = operands.x(x)
-        calls = [partial(multiply, stored_x, copy) for copy in operands.weights.copies(w)]
+        calls = [bind(operands.x(x), copy) for copy in operands.weights.copies(w)]
         return Work(calls, partial(operands.product_error, x, w), _ERROR_BOUND)
 
     return Contender(name, prepare, is_peer=True)
 
 
-def _linear(x: Stored, w: Stored) -> Tensor:
-    return F.linear(x.values, w.values)
+def _linear(x: Stored, w: Stored) -> Call:
+    return partial(F.linear, x.values, w.values)
 
 
-def _scaled_mm(x: Stored, w: Stored, *, fast: bool = False) -> Tensor:
+def _scaled_mm(x: Stored, w: Stored, *, fast: bool = False) -> Call:
     assert x.scale is not None
     assert w.scale is not None
-    return torch._scaled_mm(
-        x.values, w.values.t(), x.scale, w.scale.t(), out_dtype=torch.bfloat16, use_fast_accum=fast
-    )
+    arguments = x.values, w.values.t(), x.scale, w.scale.t()
+    return partial(torch._scaled_mm, *arguments, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
 
-def _deep_gemm(x: Stored, w: Stored) -> Tensor:
-    y = x.values.new_empty(len(x.values), len(w.values), dtype=torch.bfloat16)
-    importlib.import_module("deep_gemm").fp8_gemm_nt((x.values, x.scale), (w.values, w.scale), y)
-    return y
+def _deep_gemm(x: Stored, w: Stored) -> Call:
+    multiply = importlib.import_module("deep_gemm").fp8_gemm_nt
+
+    def call() -> Tensor:
+        y = x.values.new_empty(len(x.values), len(w.values), dtype=torch.bfloat16)
+        multiply((x.values, x.scale), (w.values, w.scale), y)
+        return y
+
+    return call
 
 
 BF16 = _peer("bf16", forms.BF16, forms.BF16, _linear)

@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import mirgemm
 from benchmarks.contender import Contender, Work
-from benchmarks.operands import Form, Operands, Stored
+from benchmarks.operands import Form, Operands
 from mirgemm import _kernels
 
 # The relative error that fp8_mm promises on normal data, by output type.
@@ -27,35 +26,44 @@ class Product:
     x_as_multiplied: Form | None = None  # what `act_quant` turns x into
     kernels: str | None = None  # a glob that limits the planner
 
-    def contender(self, *, is_choice: bool = False) -> Contender:
-        return Contender(self.name, self._prepare, is_choice=is_choice)
+    def contender(self) -> Contender:
+        return Contender(self.name, self._prepare)
 
     def candidates(self, glob: str, operands: Operands) -> list[Contender]:
         """One contender for each kernel that matches ``glob`` and can run the case."""
-        names = [
-            candidate.name
-            for candidate in self._plan(operands).candidates
-            if candidate.obstacle is None and fnmatchcase(candidate.name, glob)
-        ]
-        if not names:
-            return []
-        choice = replace(self, kernels=glob)._plan(operands).kernel
+        plan = self._plan(operands)
+        cycles = {
+            candidate.name: candidate.cycles
+            for candidate in plan.candidates
+            if candidate.cycles is not None and fnmatchcase(candidate.name, glob)
+        }
+        # If the glob leaves out the planner's pick, the cheapest of the rest stands in.
+        choice = min(cycles, key=lambda name: (name != plan.kernel, cycles[name]), default=None)
         return [
-            replace(self, name=f"{self.name}/{name}", kernels=name).contender(
-                is_choice=name == choice
+            Contender(
+                f"{self.name}/{name}",
+                partial(replace(self, kernels=name)._work, kernel=name, cycles=cycles[name]),
+                is_choice=name == choice,
             )
-            for name in names
+            for name in cycles
         ]
 
     def _prepare(self, operands: Operands) -> Work:
-        x = operands.x(self.x)
         plan = self._plan(operands)
+        return self._work(operands, plan.kernel, plan.cycles)
+
+    def _work(self, operands: Operands, kernel: str | None, cycles: int) -> Work:
+        x, keywords = operands.x(self.x), self._keywords()
         return Work(
-            calls=[partial(self._call, x, w) for w in operands.weights.copies(self.w)],
+            calls=[
+                partial(mirgemm.fp8_mm, x.values, w.values, x.scale, w.scale, **keywords)
+                for w in operands.weights.copies(self.w)
+            ],
             error_of=partial(operands.product_error, self.x_as_multiplied or self.x, self.w),
             error_bound=_ERROR_BOUNDS[self.x.dtype if x.scale is None else torch.bfloat16],
-            kernel=plan.kernel,
-            estimated_cycles=plan.cycles,
+            kernel=kernel,
+            estimated_cycles=cycles,
+            context=self._limited_planner,
         )
 
     def _plan(self, operands: Operands) -> _kernels.Plan:
@@ -63,12 +71,10 @@ class Product:
         with self._limited_planner():
             return _kernels.plan(x.values, w.values, x.scale, w.scale, **self._keywords())
 
-    def _call(self, x: Stored, w: Stored) -> Tensor:
-        with self._limited_planner():
-            return mirgemm.fp8_mm(x.values, w.values, x.scale, w.scale, **self._keywords())
-
     def _keywords(self) -> dict[str, Any]:
-        return {"x_block": self.x.block, "w_block": self.w.block, "act_quant": self.act_quant}
+        """Only those that a user would write."""
+        keywords = {"x_block": self.x.block, "w_block": self.w.block, "act_quant": self.act_quant}
+        return {name: value for name, value in keywords.items() if value not in (None, "none")}
 
     def _limited_planner(self) -> AbstractContextManager[None]:
         return nullcontext() if self.kernels is None else _kernels.forced(self.kernels)

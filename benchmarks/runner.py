@@ -37,18 +37,15 @@ def run_case(
     ready: dict[Contender, Work] = {}
     for contender in contenders:
         try:
-            work = contender.prepare(operands)
-            work.calls[0]()
+            ready[contender] = contender.warm_up(operands)
         except Exception as refusal:  # each library has its own way of saying no
             message = str(refusal).partition("\n")[0]
             results[contender] = Result(
                 case, contender.name, "refused", contender.is_peer, message=message
             )
-        else:
-            ready[contender] = work
 
     device = operands.weights.source.device
-    timings = time_together([work.calls for work in ready.values()], device, method.rounds)
+    timings = time_together(list(ready.values()), device, method.rounds)
     for (contender, work), timing in zip(ready.items(), timings, strict=True):
         results[contender] = _judge(case, contender, work, timing)
     return [results[contender] for contender in contenders]

@@ -6,13 +6,14 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import torch
 
-from benchmarks.contender import Call
+from benchmarks.contender import Call, Work
 
 # Gives a sample's seconds per call, once the device has finished.
 _Reading: TypeAlias = Callable[[], float]
@@ -34,20 +35,12 @@ class _Sampler(Protocol):
     def run(self) -> Any: ...
 
 
-def time_together(
-    contenders: Sequence[Sequence[Call]], device: torch.device, rounds: int
-) -> list[Timing]:
-    """Each contender is a list of equivalent calls, which its samples rotate through."""
+def time_together(works: Sequence[Work], device: torch.device, rounds: int) -> list[Timing]:
+    """Times what the device does. Each work's samples rotate through its calls."""
     if device.type != "cuda":
-        return _run_rounds([_WallClock(calls) for calls in contenders], rounds)
-    # Memory of earlier graphs cannot be reclaimed during a capture.
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    pool = torch.cuda.graph_pool_handle()
-    with torch.cuda.stream(_capture_stream()):
-        timings = _run_rounds([_GraphReplay(calls, pool) for calls in contenders], rounds)
-    torch.cuda.synchronize()
-    return timings
+        return _run_rounds([_WallClock(work) for work in works], rounds)
+    with _ready_to_capture() as pool:
+        return _run_rounds([_GraphReplay(work, pool) for work in works], rounds)
 
 
 def _run_rounds(samplers: Sequence[_Sampler], rounds: int) -> list[Timing]:
@@ -66,33 +59,38 @@ def _run_rounds(samplers: Sequence[_Sampler], rounds: int) -> list[Timing]:
 
 
 class _WallClock:
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls = itertools.cycle(calls)
+    def __init__(self, work: Work) -> None:
+        self._calls = itertools.cycle(work.calls)
+        self._context = work.context
 
     def sample(self) -> _Reading:
-        start = time.perf_counter()
         count, elapsed = 0, 0.0
-        while elapsed < _CPU_SAMPLE_SECONDS:
-            self.run()
-            count, elapsed = count + 1, time.perf_counter() - start
+        with self._context():
+            start = time.perf_counter()
+            while elapsed < _CPU_SAMPLE_SECONDS:
+                next(self._calls)()
+                count, elapsed = count + 1, time.perf_counter() - start
         return lambda: elapsed / count
 
     def run(self) -> Any:
-        return next(self._calls)()
+        with self._context():
+            return next(self._calls)()
 
 
 class _GraphReplay:
     """A CUDA graph of whole passes through the calls, which leaves the host's time out."""
 
-    def __init__(self, calls: Sequence[Call], pool: Any) -> None:
+    def __init__(self, work: Work, pool: Any) -> None:
         # The trial graph is kept too: destroying one may free a cuBLAS workspace that others use.
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        calls[0]()  # libraries make their workspace for this stream outside the capture
-        self._capture(calls, pool)
-        self._graphs[-1].replay()  # a first replay also uploads the graph
-        pass_seconds = self.sample()() * len(calls)
-        if pass_seconds < _GPU_SAMPLE_SECONDS:
-            self._capture([*calls] * math.ceil(_GPU_SAMPLE_SECONDS / pass_seconds), pool)
+        calls = work.calls
+        with work.context():
+            calls[0]()  # libraries make their workspace for this stream outside the capture
+            self._capture(calls, pool)
+            self._graphs[-1].replay()  # a first replay also uploads the graph
+            pass_seconds = self.sample()() * len(calls)
+            if pass_seconds < _GPU_SAMPLE_SECONDS:
+                self._capture([*calls] * math.ceil(_GPU_SAMPLE_SECONDS / pass_seconds), pool)
 
     def sample(self) -> _Reading:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -114,16 +112,33 @@ class _GraphReplay:
         return self._output
 
     def _capture(self, calls: Sequence[Call], pool: Any) -> None:
-        # torch.cuda.graph would empty the allocator's cache for each of hundreds of graphs.
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool=pool)
-        try:
+        with _captured(pool) as graph:
             for call in calls:
                 self._output = call()
-        finally:
-            graph.capture_end()
         self._graphs.append(graph)
         self._call_count = len(calls)
+
+
+@contextmanager
+def _ready_to_capture() -> Iterator[Any]:
+    """Moves to a stream that can be captured, and yields a memory pool for the graphs."""
+    # Memory of earlier graphs cannot be reclaimed during a capture.
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(_capture_stream()):
+        yield torch.cuda.graph_pool_handle()
+    torch.cuda.synchronize()
+
+
+@contextmanager
+def _captured(pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
+    # torch.cuda.graph would empty the allocator's cache for each of hundreds of graphs.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool=pool)
+    try:
+        yield graph
+    finally:
+        graph.capture_end()
 
 
 @functools.cache
