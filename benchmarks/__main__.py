@@ -1,6 +1,7 @@
 """Times mirgemm beside its peers, and writes results.json, results.md and results.png.
 
-Every timed result is checked. The exit status is 1 if one of mirgemm's was wrong or missing.
+Every result that is timed in rounds is checked. The exit status is 1 if one of mirgemm's was wrong
+or missing.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.report import describe_setup, report
-from benchmarks.results import Result
+from benchmarks.results import Result, Screening
 from benchmarks.runner import Method, run_suite
 from benchmarks.suites import SUITES, Suite
 
@@ -31,20 +32,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not suite.rows or not (suite.products or suite.others):
             parser.error(f"--band and --contender leave nothing of {suite.name}")
 
-    method = Method(options.rounds, options.rotate_mb * 1_000_000)
+    method = Method(options.rounds, options.rotate_mb * 1_000_000, options.finalists)
     setup = describe_setup(method)
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     results: dict[Suite, list[Result]] = {}
+    screenings: list[Screening] = []
     try:
         for suite in suites:
             cases = len(suite.shapes) * len(suite.rows)
-            for case_results in tqdm(run_suite(suite, method), suite.name, cases, disable=None):
-                results.setdefault(suite, []).extend(case_results)
+            for timed, screened in tqdm(run_suite(suite, method), suite.name, cases, disable=None):
+                results.setdefault(suite, []).extend(timed)
+                screenings += screened
     finally:
         # What was measured before a device fault or an interrupt is still worth having.
         if results:
-            report(results, setup, options.out)
+            report(results, screenings, setup, options.out)
     return int(any(result.is_failure for own in results.values() for result in own))
 
 
@@ -57,7 +60,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--contender", nargs="+", metavar="GLOB", help="keep these contenders, and the baselines")
     add("--shape", nargs="+", type=_shape, metavar="NxK", help="instead of the suite's shapes")
     add("--m", nargs="+", type=_positive, help="instead of the suite's row counts")
-    add("--kernel", metavar="GLOB", help="the kernels that candidates forces in turn (sm90_*)")
+    add("--kernel", metavar="GLOB", help="what candidates (sm90_*) and sweep (*) force in turn")
+    add(
+        "--finalists",
+        type=_positive,
+        default=Method.finalists,
+        help="how many of the screened kernels are then timed in rounds and checked (%(default)s)",
+    )
     add("--device", choices=("cuda", "cpu"), help="instead of the suite's device")
     add("--rounds", type=_positive, default=Method.rounds, help="samples a median (%(default)s)")
     add(

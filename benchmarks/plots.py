@@ -7,20 +7,22 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.results import Baseline, Result, group_by
+from benchmarks.results import Baseline, Result, Screening, group_by
 from benchmarks.suites import Suite
 
 _COLORS = colormaps["tab20"]
 
 
-def plot(results: Mapping[Suite, Sequence[Result]], path: Path) -> None:
+def plot(
+    results: Mapping[Suite, Sequence[Result]], screenings: Sequence[Screening], path: Path
+) -> None:
     figure = Figure(figsize=(11, 4 * len(results)), layout="constrained")
     for index, (suite, own) in enumerate(results.items()):
         axes = figure.add_subplot(len(results), 1, index + 1)
         if suite.candidates is None:
             _draw_speeds(axes, own, Baseline(suite.baselines[0].name, own))
         else:
-            _draw_estimates(axes, own)
+            _draw_estimates(axes, [s for s in screenings if s.case.suite == suite.name])
         axes.set_title(f"{suite.name} ({suite.device})")
         if axes.get_legend_handles_labels()[0]:
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
@@ -47,15 +49,21 @@ def _draw_speeds(axes: Axes, results: Sequence[Result], baseline: Baseline) -> N
     axes.set_ylabel(f"speed against {baseline.name}")
 
 
-def _draw_estimates(axes: Axes, results: Sequence[Result]) -> None:
+def _draw_estimates(axes: Axes, screenings: Sequence[Screening]) -> None:
     """A perfect cost model would draw one level line."""
-    timed = (result for result in results if result.status == "ok" and result.kernel)
-    for index, (kernel, own) in enumerate(group_by(timed, lambda result: result.kernel).items()):
+    for product, own in group_by(screenings, lambda screening: screening.product).items():
+        points = [
+            (candidate.burst_microseconds, candidate.estimated_cycles)
+            for screening in own
+            for candidate in screening.candidates
+            if candidate.burst_microseconds and candidate.estimated_cycles
+        ]
         axes.scatter(
-            [result.microseconds for result in own],
-            [(result.estimated_cycles or 0) / result.microseconds for result in own],
-            s=12,
-            label=kernel,
-            color=_COLORS(index % _COLORS.N),
+            [microseconds for microseconds, _ in points],
+            [cycles / microseconds for microseconds, cycles in points],
+            s=4,
+            label=product,
         )
-    axes.set(xscale="log", xlabel="measured µs", ylabel="estimated cycles per measured µs")
+    axes.set(xlabel="screened µs", ylabel="estimated cycles per screened µs")
+    if any(screening.candidates for screening in screenings):
+        axes.set_xscale("log")

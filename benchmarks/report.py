@@ -12,7 +12,7 @@ import torch
 import mirgemm
 from benchmarks import tables
 from benchmarks.plots import plot
-from benchmarks.results import Result
+from benchmarks.results import Result, Screening
 from benchmarks.runner import Method
 from benchmarks.suites import Suite
 
@@ -33,10 +33,17 @@ def describe_setup(method: Method) -> dict[str, object]:
 
 
 def report(
-    results: Mapping[Suite, Sequence[Result]], setup: Mapping[str, object], folder: Path
+    results: Mapping[Suite, Sequence[Result]],
+    screenings: Sequence[Screening],
+    setup: Mapping[str, object],
+    folder: Path,
 ) -> None:
     every_result = [result for own in results.values() for result in own]
-    record = {"setup": setup, "results": [asdict(result) for result in every_result]}
+    record = {
+        "setup": setup,
+        "results": [asdict(result) for result in every_result],
+        "screenings": [asdict(screening) for screening in screenings],
+    }
     (folder / "results.json").write_text(json.dumps(record, indent=1))
 
     summaries = [tables.summary(suite, own) for suite, own in results.items()]
@@ -44,7 +51,7 @@ def report(
     facts = "\n".join(f"- {name}: {value}" for name, value in setup.items())
     page = ["# Benchmarks", facts, "## Geometric means", *summaries, "## Cases", *details]
     (folder / "results.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
-    plot(results, folder / "results.png")
+    plot(results, screenings, folder / "results.png")
 
     failures = [result for result in every_result if result.is_failure]
     for failure in failures[:_FAILURES_PRINTED]:

@@ -46,8 +46,25 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Screened:
+    """A candidate's rough times, for one call."""
+
+    kernel: str | None
+    estimated_cycles: float | None
+    single_microseconds: float
+    burst_microseconds: float | None  # None if the single call was far too slow
+
+
+@dataclass(frozen=True)
+class Screening:
+    case: Case
+    product: str
+    candidates: Sequence[Screened]  # fastest first
+
+
+@dataclass(frozen=True)
 class Choice:
-    """The planner's pick for one product and case, beside the fastest candidate."""
+    """The planner's pick for one product and case, beside the fastest finalist."""
 
     product: str
     chosen: Result

@@ -8,7 +8,8 @@ import torch
 
 from benchmarks.contender import Contender, Work
 from benchmarks.operands import Operands, Weights
-from benchmarks.results import Case, Result
+from benchmarks.results import Case, Result, Screening
+from benchmarks.screening import screen
 from benchmarks.suites import Suite
 from benchmarks.timing import Timing, time_together
 
@@ -17,17 +18,19 @@ from benchmarks.timing import Timing, time_together
 class Method:
     rounds: int = 11
     rotation_bytes: int = 200_000_000  # four times an H100's L2
+    finalists: int = 4  # the fastest candidates of a screening, which are then timed in rounds
 
 
-def run_suite(suite: Suite, method: Method) -> Iterator[list[Result]]:
-    """Yields the results of one case at a time."""
+def run_suite(suite: Suite, method: Method) -> Iterator[tuple[list[Result], list[Screening]]]:
+    """Yields what was measured for one case at a time."""
     device = torch.device(suite.device)
     for n, k in suite.shapes:
         weights = Weights(n, k, device, method.rotation_bytes)
         for m in suite.rows:
             operands = Operands(m, weights)
             case = Case(suite.name, suite.band(m), m, n, k)
-            yield run_case(case, _contenders(suite, operands), operands, method)
+            contenders, screenings = _line_up(suite, case, operands, method)
+            yield run_case(case, contenders, operands, method), screenings
 
 
 def run_case(
@@ -51,14 +54,20 @@ def run_case(
     return [results[contender] for contender in contenders]
 
 
-def _contenders(suite: Suite, operands: Operands) -> list[Contender]:
+def _line_up(
+    suite: Suite, case: Case, operands: Operands, method: Method
+) -> tuple[list[Contender], list[Screening]]:
     ours: list[Contender] = []
+    screenings: list[Screening] = []
     for product in suite.products:
         if suite.candidates is None:
             ours.append(product.contender())
         else:
-            ours += product.candidates(suite.candidates, operands)
-    return [*ours, *suite.others, *suite.baselines]
+            candidates = product.candidates(suite.candidates, operands)
+            finalists, times = screen(candidates, operands, method.finalists)
+            ours += finalists
+            screenings.append(Screening(case, product.name, times))
+    return [*ours, *suite.others, *suite.baselines], screenings
 
 
 def _judge(case: Case, contender: Contender, work: Work, timing: Timing) -> Result:

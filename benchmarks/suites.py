@@ -20,7 +20,7 @@ class Suite:
     others: tuple[Contender, ...] = ()
     device: str = "cuda"
     band_per_m: bool = False
-    candidates: str | None = None  # a glob: each product runs on every kernel that matches
+    candidates: str | None = None  # a glob: each product is screened on every kernel that matches
 
     def band(self, m: int) -> str:
         if m == 0:
@@ -36,16 +36,23 @@ _LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 _DEEPSEEK_V3 = ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048))
 _DENSE_ROWS = (1, 16, 64, 256, 1024, 4096)
 
+# Qwen2.5-7B's up and down projections, a fused QKV of Qwen3-30B-A3B, and that of Llama-3.1-70B,
+# whole and as one of eight shards.
+_OTHER_MODELS = ((18944, 3584), (3584, 18944), (5120, 2048), (10240, 8192), (1280, 8192))
+
 _TOKEN = Product("token", BF16, ROW, act_quant="token", x_as_multiplied=ROW)
-_DENSE_PRODUCTS = (
-    Product("tensor", TENSOR, TENSOR),
+_COMMON_PRODUCTS = (
     Product("row", ROW, ROW),
     Product("block", GROUP, BLOCK),
-    Product("block_m_major", GROUP_M_MAJOR, BLOCK),
     Product("weight_only_row", BF16, ROW),
     Product("weight_only_block", BF16, BLOCK),
     _TOKEN,
     Product("group", BF16, BLOCK, act_quant="group", x_as_multiplied=GROUP),
+)
+_DENSE_PRODUCTS = (
+    Product("tensor", TENSOR, TENSOR),
+    *_COMMON_PRODUCTS,
+    Product("block_m_major", GROUP_M_MAJOR, BLOCK),
 )
 
 _ALL = (
@@ -120,6 +127,14 @@ _ALL = (
         baselines=(peers.RULER,),
         products=_DENSE_PRODUCTS,
         candidates="sm90_*",
+    ),
+    Suite(
+        "sweep",
+        shapes=_OTHER_MODELS,
+        rows=(3, 24, 100, 300, 777),
+        baselines=(peers.RULER,),
+        products=_COMMON_PRODUCTS,
+        candidates="*",
     ),
 )
 

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Sequence
 from benchmarks.results import Baseline, Choice, Result, choices, group_by
 from benchmarks.suites import Suite
 
+_WORST_CHOICES_LISTED = 10
+
 
 def summary(suite: Suite, results: Sequence[Result]) -> str:
     """Geometric means for each band."""
     baselines = [Baseline(baseline.name, results) for baseline in suite.baselines]
     if suite.candidates is not None:
-        return _choice_summary(results, baselines[0])
+        picks = choices(results)
+        return f"{_choice_summary(suite, picks, baselines[0])}\n\n{_worst_choices(suite, picks)}"
     bands = list(dict.fromkeys(result.case.band for result in results))
     rows = []
     for contender, own in group_by(results, lambda result: result.contender).items():
@@ -27,7 +30,7 @@ def details(suite: Suite, results: Sequence[Result]) -> str:
     """Every case."""
     baseline = Baseline(suite.baselines[0].name, results)
     if suite.candidates is not None:
-        return _candidate_details(results, baseline)
+        return _candidate_details(suite, results, baseline)
     by_case = group_by(results, lambda result: result.case)
     return _table(
         f"{suite.name}: µs, and speed against {baseline.name}",
@@ -36,7 +39,7 @@ def details(suite: Suite, results: Sequence[Result]) -> str:
     )
 
 
-def _choice_summary(results: Sequence[Result], baseline: Baseline) -> str:
+def _choice_summary(suite: Suite, picks: Sequence[Choice], baseline: Baseline) -> str:
     def row(product: str, band: str, group: Sequence[Choice]) -> list[str]:
         worst = max(group, key=lambda choice: choice.loss)
         return [
@@ -48,15 +51,36 @@ def _choice_summary(results: Sequence[Result], baseline: Baseline) -> str:
             f"{worst.loss - 1:.1%} at {worst.chosen.case}",
         ]
 
-    groups = group_by(choices(results), lambda choice: (choice.product, choice.chosen.case.band))
+    def rows(product: str, own: Sequence[Choice]) -> list[list[str]]:
+        by_band = group_by(own, lambda choice: choice.chosen.case.band)
+        if len(by_band) > 1:
+            by_band["all"] = list(own)
+        return [row(product, band, group) for band, group in by_band.items()]
+
+    by_product = group_by(picks, lambda choice: choice.product)
+    if len(by_product) > 1:
+        by_product["all"] = list(picks)
     return _table(
-        f"candidates: the planner's choice and the best kernel, as speed against {baseline.name}",
+        f"{suite.name}: the planner's choice and the best kernel, as speed against {baseline.name}",
         ["", "band", "choice", "best", "mean loss", "worst loss"],
-        (row(product, band, group) for (product, band), group in sorted(groups.items())),
+        (cells for product, own in by_product.items() for cells in rows(product, own)),
     )
 
 
-def _candidate_details(results: Sequence[Result], baseline: Baseline) -> str:
+def _worst_choices(suite: Suite, picks: Sequence[Choice]) -> str:
+    def row(choice: Choice) -> list[str]:
+        kernels = (f"{r.kernel} ({r.microseconds:.1f})" for r in (choice.chosen, choice.best))
+        return [str(choice.chosen.case), choice.product, f"{choice.loss - 1:.1%}", *kernels]
+
+    worst = sorted((choice for choice in picks if choice.loss > 1), key=lambda choice: -choice.loss)
+    return _table(
+        f"{suite.name}: the worst choices",
+        ["case", "product", "loss", "choice (µs)", "best (µs)"],
+        map(row, worst[:_WORST_CHOICES_LISTED]),
+    )
+
+
+def _candidate_details(suite: Suite, results: Sequence[Result], baseline: Baseline) -> str:
     best = {choice.best for choice in choices(results)}
 
     def row(result: Result) -> list[str]:
@@ -71,7 +95,7 @@ def _candidate_details(results: Sequence[Result], baseline: Baseline) -> str:
         ]
 
     return _table(
-        f"candidates: µs, and speed against {baseline.name}",
+        f"{suite.name}: µs, and speed against {baseline.name}",
         ["case", "candidate", "measured", "estimated cycles", ""],
         map(row, results),
     )

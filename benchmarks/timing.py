@@ -43,6 +43,47 @@ def time_together(works: Sequence[Work], device: torch.device, rounds: int) -> l
         return _run_rounds([_GraphReplay(work, pool) for work in works], rounds)
 
 
+def time_briefly(
+    works: Sequence[Work], device: torch.device, calls_each: int, rounds: int
+) -> list[float]:
+    """Seconds per call from a few calls of each work, in the order given: rough, but cheap.
+
+    Nothing is checked, and a time includes its share of what marking a start and an end costs.
+    """
+    # The works take turns through the same copies of a weight, so that none finds one cached.
+    turns = itertools.count()
+
+    def call_all(mark: Callable[[int], object]) -> None:
+        mark(0)
+        for index, work in enumerate(works):
+            with work.context():
+                for turn in itertools.islice(turns, calls_each):
+                    work.calls[turn % len(work.calls)]()
+            mark(index + 1)
+
+    samples: list[list[float]] = []
+    if device.type == "cuda":
+        # One graph holds every work, with events between them. A graph for each would cost more
+        # to make than to run, and would end before the host had launched the next.
+        events = [
+            torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(works) + 1)
+        ]
+        with _ready_to_capture() as pool:
+            with _captured(pool) as graph:
+                call_all(lambda index: events[index].record())
+            for _ in range(rounds):
+                graph.replay()
+                torch.cuda.synchronize()
+                samples.append([a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(events)])
+    else:
+        clock: list[float] = []
+        for _ in range(rounds):
+            clock.clear()
+            call_all(lambda _: clock.append(time.perf_counter()))
+            samples.append([b - a for a, b in itertools.pairwise(clock)])
+    return [statistics.median_low(own) / calls_each for own in zip(*samples, strict=True)]
+
+
 def _run_rounds(samplers: Sequence[_Sampler], rounds: int) -> list[Timing]:
     for sampler in samplers:
         sampler.sample()  # brings the clocks to where this load holds them

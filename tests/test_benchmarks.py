@@ -1,7 +1,9 @@
 """The benchmarks on tiny shapes: what they check and report, never how fast anything is."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,15 @@ import pytest
 import torch
 
 import mirgemm
-from benchmarks import peers, tables, timing
+from benchmarks import peers, screening, tables, timing
 from benchmarks.__main__ import main
 from benchmarks.contender import Contender, Work
-from benchmarks.operands import BF16, GROUP, GROUP_M_MAJOR, ROW, Operands, Weights
+from benchmarks.operands import BF16, BLOCK, GROUP, GROUP_M_MAJOR, ROW, Operands, Weights
+from benchmarks.products import Product
 from benchmarks.results import Case, Result
 from benchmarks.runner import Method, run_case
 from benchmarks.suites import SUITES
+from mirgemm import _kernels
 
 CPU = torch.device("cpu")
 TINY = ["--shape", "384x512", "--rounds", "1", "--rotate-mb", "1"]
@@ -57,6 +61,86 @@ def test_candidates_are_forced_in_turn_and_one_is_the_choice(tmp_path: Path) -> 
     assert all(result["contender"] == f"row/{result['kernel']}" for result in ours)
     (choice,) = (result for result in ours if result["is_choice"])
     assert choice["estimated_cycles"] == min(result["estimated_cycles"] for result in ours)
+
+
+def test_the_sweep_screens_every_candidate_and_times_a_few(device: str, tmp_path: Path) -> None:
+    filters = ["--m", "3", "--contender", "block", "--finalists", "1"]
+    status, results = run(tmp_path, "sweep", "--device", device, *filters)
+    (screened,) = json.loads((tmp_path / "results.json").read_text())["screenings"]
+    operands = Operands(3, Weights(384, 512, torch.device(device), rotation_bytes=1))
+    x, w = operands.x(GROUP), operands.weights.copies(BLOCK)[0]
+    plan = _kernels.plan(x.values, w.values, x.scale, w.scale, x_block=x.block, w_block=w.block)
+
+    assert status == 0
+    assert {c["kernel"]: c["estimated_cycles"] for c in screened["candidates"]} == {
+        c.name: c.cycles for c in plan.candidates if c.obstacle is None
+    }
+    fastest = screened["candidates"][0]
+    assert fastest["single_microseconds"] > 0
+    assert fastest["burst_microseconds"] > 0
+    assert {r["kernel"]: r["is_choice"] for r in results if not r["is_peer"]} == {
+        fastest["kernel"]: False,
+        plan.kernel: True,
+    }
+
+
+def test_the_sweep_shares_no_shape_and_no_m_with_the_dense_suite() -> None:
+    assert not set(SUITES["sweep"].shapes) & set(SUITES["dense"].shapes)
+    assert not set(SUITES["sweep"].rows) & set(SUITES["dense"].rows)
+
+
+def test_a_glob_that_matches_no_kernel_leaves_the_baseline(tmp_path: Path) -> None:
+    _, results = run(tmp_path, "sweep", "--device", "cpu", "--m", "3", "--kernel", "nothing")
+    assert [result["contender"] for result in results] == ["ruler"]
+
+
+def test_a_candidate_runs_on_its_own_kernel_and_is_not_planned_again(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    plan = _kernels.plan
+    monkeypatch.setattr(mirgemm, "fp8_mm", lambda *args: plan(*args).kernel)
+    operands = Operands(3, Weights(64, 64, CPU, rotation_bytes=1))
+    candidates = Product("row", ROW, ROW).candidates("*", operands)
+    monkeypatch.delattr(_kernels, "plan")
+    timings = timing.time_together([c.warm_up(operands) for c in candidates], CPU, rounds=1)
+    assert [f"row/{each.rerun()}" for each in timings] == [c.name for c in candidates]
+
+
+def test_screening_passes_on_the_fastest_the_choice_and_a_refusal(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    single = {"lucky": 1.0, "best": 2.0, "second": 2.5, "choice": 8.0, "hopeless": 9.0}
+    burst = {"lucky": 2.0, "best": 1.0, "second": 1.5}
+
+    def prepare(name: str, operands: Operands) -> Work:
+        if name == "broken":
+            raise RuntimeError("launch failed")
+        return Work([list], float, 0, kernel=name)
+
+    def time_briefly(works: Sequence[Any], device: Any, calls: int, rounds: int) -> list[float]:
+        return [(single if calls == 1 else burst)[work.kernel] for work in works]
+
+    monkeypatch.setattr(screening, "time_briefly", time_briefly)
+    candidates = [
+        Contender(name, partial(prepare, name), is_choice=name == "choice")
+        for name in [*single, "broken"]
+    ]
+    kept, times = screening.screen(candidates, Operands(1, Weights(1, 1, CPU, 1)), 2)
+    assert [candidate.name for candidate in kept] == ["best", "second", "choice", "broken"]
+    assert [(each.kernel, each.burst_microseconds) for each in times] == [
+        ("best", 1e6),
+        ("second", 1.5e6),
+        ("lucky", 2e6),
+        ("choice", None),
+        ("hopeless", None),
+    ]
+
+
+def test_screened_works_take_turns_through_the_copies() -> None:
+    used: list[int] = []
+    work = Work([partial(used.append, copy) for copy in range(5)], float, 0)
+    assert len(timing.time_briefly([work] * 3, CPU, calls_each=2, rounds=1)) == 3
+    assert used == [0, 1, 2, 3, 4, 0]
 
 
 def test_a_wrong_product_fails_the_run(
@@ -112,8 +196,10 @@ def timed(m: int, contender: str, microseconds: float, **fields: Any) -> Result:
     return replace(Result(case, contender, "ok", microseconds=microseconds), **fields)
 
 
-def cells(table: str) -> list[list[str]]:
-    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in table.splitlines()[4:]]
+def cells(text: str, table: int = 0) -> list[list[str]]:
+    """The body of one of the text's tables, each of which follows a caption."""
+    rows = text.split("\n\n")[2 * table + 1].splitlines()[2:]
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
 
 
 def test_summary_takes_geometric_means_of_the_cases_that_ran() -> None:
@@ -134,11 +220,20 @@ def test_conversions_compare_bytes_per_second() -> None:
 def test_candidate_summary_says_how_far_the_choice_is_from_the_best() -> None:
     results = [
         *(timed(m, "ruler", 11) for m in (1, 2)),
-        timed(1, "row/a", 10, is_choice=True),
-        timed(1, "row/b", 20),
-        timed(2, "row/a", 12.1, is_choice=True),
-        timed(2, "row/b", 10),
+        timed(1, "row/a", 10, kernel="a", is_choice=True),
+        timed(1, "row/b", 20, kernel="b"),
+        timed(2, "row/a", 12.1, kernel="a", is_choice=True),
+        timed(2, "row/b", 10, kernel="b"),
+        timed(1, "block/a", 11, kernel="a", is_choice=True),
+        timed(1, "block/c", 10, kernel="c"),
     ]
-    assert cells(tables.summary(SUITES["candidates"], results)) == [
-        ["row", "decode", "1.000", "1.100", "10.0%", "21.0% at 2×64×64"]
+    summary = tables.summary(SUITES["sweep"], results)
+    assert cells(summary) == [
+        ["row", "decode", "1.000", "1.100", "10.0%", "21.0% at 2×64×64"],
+        ["block", "decode", "1.000", "1.100", "10.0%", "10.0% at 1×64×64"],
+        ["all", "decode", "1.000", "1.100", "10.0%", "21.0% at 2×64×64"],
+    ]
+    assert cells(summary, table=1) == [
+        ["2×64×64", "row", "21.0%", "a (12.1)", "b (10.0)"],
+        ["1×64×64", "block", "10.0%", "a (11.0)", "c (10.0)"],
     ]
