@@ -40,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     screenings: list[Screening] = []
     try:
         for suite in suites:
-            cases = len(suite.shapes) * len(suite.rows)
-            for timed, screened in tqdm(run_suite(suite, method), suite.name, cases, disable=None):
+            cases = tqdm(run_suite(suite, method), suite.name, suite.case_count, disable=None)
+            for timed, screened in cases:
                 results.setdefault(suite, []).extend(timed)
                 screenings += screened
     finally:

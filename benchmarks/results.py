@@ -16,9 +16,11 @@ class Case:
     m: int
     n: int
     k: int
+    grad_mode: str | None = None  # given where the host's time is measured
 
     def __str__(self) -> str:
-        return f"{self.m}×{self.n}×{self.k}" if self.m else f"{self.n}×{self.k}"
+        shape = f"{self.m}×{self.n}×{self.k}" if self.m else f"{self.n}×{self.k}"
+        return f"{shape} {self.grad_mode}" if self.grad_mode else shape
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Runs a suite: prepares each contender, times them together, and checks what they returned."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +13,7 @@ from benchmarks.operands import Operands, Weights
 from benchmarks.results import Case, Result, Screening
 from benchmarks.screening import screen
 from benchmarks.suites import Suite
-from benchmarks.timing import Timing, time_together
+from benchmarks.timing import Timing, time_host, time_together
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,14 @@ def run_suite(suite: Suite, method: Method) -> Iterator[tuple[list[Result], list
     device = torch.device(suite.device)
     for n, k in suite.shapes:
         weights = Weights(n, k, device, method.rotation_bytes)
-        for m in suite.rows:
-            operands = Operands(m, weights)
-            case = Case(suite.name, suite.band(m), m, n, k)
-            contenders, screenings = _line_up(suite, case, operands, method)
-            yield run_case(case, contenders, operands, method), screenings
+        for m, grad_mode in itertools.product(suite.rows, suite.grad_modes or [None]):
+            band = f"{suite.band(m)} {grad_mode}" if grad_mode else suite.band(m)
+            case = Case(suite.name, band, m, n, k, grad_mode)
+            with getattr(torch, grad_mode)() if grad_mode else nullcontext():
+                operands = Operands(m, weights)
+                contenders, screenings = _line_up(suite, case, operands, method)
+                results = run_case(case, contenders, operands, method)
+            yield results, screenings
 
 
 def run_case(
@@ -48,7 +53,8 @@ def run_case(
             )
 
     device = operands.weights.source.device
-    timings = time_together(list(ready.values()), device, method.rounds)
+    timer = time_host if case.grad_mode else time_together
+    timings = timer(list(ready.values()), device, method.rounds)
     for (contender, work), timing in zip(ready.items(), timings, strict=True):
         results[contender] = _judge(case, contender, work, timing)
     return [results[contender] for contender in contenders]

@@ -21,6 +21,11 @@ class Suite:
     device: str = "cuda"
     band_per_m: bool = False
     candidates: str | None = None  # a glob: each product is screened on every kernel that matches
+    grad_modes: tuple[str, ...] = ()  # if any: the host's time is measured, under each of these
+
+    @property
+    def case_count(self) -> int:
+        return len(self.shapes) * len(self.rows) * max(len(self.grad_modes), 1)
 
     def band(self, m: int) -> str:
         if m == 0:
@@ -135,6 +140,17 @@ _ALL = (
         baselines=(peers.RULER,),
         products=_COMMON_PRODUCTS,
         candidates="*",
+    ),
+    Suite(
+        "host",
+        shapes=((4096, 4096),),
+        rows=(1, 16),
+        baselines=(peers.BF16,),
+        products=_COMMON_PRODUCTS,
+        band_per_m=True,
+        # A weight is stored when first used, so in this order it is no inference tensor, as in a
+        # model that was loaded beforehand.
+        grad_modes=("no_grad", "inference_mode"),
     ),
 )
 

@@ -15,12 +15,14 @@ def summary(suite: Suite, results: Sequence[Result]) -> str:
     if suite.candidates is not None:
         picks = choices(results)
         return f"{_choice_summary(suite, picks, baselines[0])}\n\n{_worst_choices(suite, picks)}"
+    cell = _microseconds_and_means if suite.grad_modes else _means
     bands = list(dict.fromkeys(result.case.band for result in results))
     rows = []
     for contender, own in group_by(results, lambda result: result.contender).items():
         by_band = group_by(own, lambda result: result.case.band)
-        rows.append([contender, *(_means(by_band[band], baselines) for band in bands)])
-    caption = f"{suite.name}: speed against {' / '.join(baseline.name for baseline in baselines)}"
+        rows.append([contender, *(cell(by_band[band], baselines) for band in bands)])
+    figures = "the host's µs for a call, and speed" if suite.grad_modes else "speed"
+    caption = f"{suite.name}: {figures} against {' / '.join(each.name for each in baselines)}"
     if any(result.status != "ok" for result in results):
         caption += " (*: without the cases that it refused or got wrong)"
     return _table(caption, ["", *bands], rows)
@@ -104,6 +106,12 @@ def _candidate_details(suite: Suite, results: Sequence[Result], baseline: Baseli
 def _means(results: Sequence[Result], baselines: Sequence[Baseline]) -> str:
     means = " / ".join(_ratio(baseline.mean_speed(results)) for baseline in baselines)
     return means if all(result.status == "ok" for result in results) else f"{means} *"
+
+
+def _microseconds_and_means(results: Sequence[Result], baselines: Sequence[Baseline]) -> str:
+    times = [result.microseconds for result in results if result.status == "ok"]
+    mean = f"{statistics.geometric_mean(times):.1f}" if times else "-"
+    return f"{mean} ({_means(results, baselines)})"
 
 
 def _cell(result: Result, baseline: Baseline) -> str:

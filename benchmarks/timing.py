@@ -22,6 +22,10 @@ _Reading: TypeAlias = Callable[[], float]
 _GPU_SAMPLE_SECONDS = 1e-3
 _CPU_SAMPLE_SECONDS = 20e-3
 
+# A call launches a few kernels at most, and the host blocks once about a thousand are queued.
+_HOST_BATCH_CALLS = 100
+_HOST_SAMPLE_BATCHES = 5
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -41,6 +45,11 @@ def time_together(works: Sequence[Work], device: torch.device, rounds: int) -> l
         return _run_rounds([_WallClock(work) for work in works], rounds)
     with _ready_to_capture() as pool:
         return _run_rounds([_GraphReplay(work, pool) for work in works], rounds)
+
+
+def time_host(works: Sequence[Work], device: torch.device, rounds: int) -> list[Timing]:
+    """Times how long an eager call holds the host. On a CPU, that includes the product."""
+    return _run_rounds([_HostBatches(work, device) for work in works], rounds)
 
 
 def time_briefly(
@@ -116,6 +125,28 @@ class _WallClock:
     def run(self) -> Any:
         with self._context():
             return next(self._calls)()
+
+
+class _HostBatches(_WallClock):
+    """Batches of calls that start on an idle device, and end without waiting for it."""
+
+    def __init__(self, work: Work, device: torch.device) -> None:
+        super().__init__(work)
+        self._device = device
+
+    def sample(self) -> _Reading:
+        with self._context():
+            seconds = statistics.median(self._time_batch() for _ in range(_HOST_SAMPLE_BATCHES))
+        return lambda: seconds / _HOST_BATCH_CALLS
+
+    def _time_batch(self) -> float:
+        batch = list(itertools.islice(self._calls, _HOST_BATCH_CALLS))
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        for call in batch:
+            call()
+        return time.perf_counter() - start
 
 
 class _GraphReplay:

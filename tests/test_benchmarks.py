@@ -1,6 +1,7 @@
 """The benchmarks on tiny shapes: what they check and report, never how fast anything is."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,8 +27,9 @@ TINY = ["--shape", "384x512", "--rounds", "1", "--rotate-mb", "1"]
 
 
 @pytest.fixture(autouse=True)
-def _one_call_a_sample(monkeypatch: pytest.MonkeyPatch) -> None:
+def _short_samples(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(timing, "_CPU_SAMPLE_SECONDS", 1e-9)
+    monkeypatch.setattr(timing, "_HOST_BATCH_CALLS", 2)
 
 
 def run(folder: Path, *arguments: str) -> tuple[int, list[dict[str, Any]]]:
@@ -143,14 +145,42 @@ def test_screened_works_take_turns_through_the_copies() -> None:
     assert used == [0, 1, 2, 3, 4, 0]
 
 
+def test_the_host_suite_runs_each_product_under_both_modes(device: str, tmp_path: Path) -> None:
+    status, results = run(tmp_path, "host", "--device", device, "--m", "16")
+    names = ["row", "block", "weight_only_row", "weight_only_block", "token", "group", "bf16"]
+    assert status == 0
+    assert [(r["case"]["grad_mode"], r["contender"], r["status"]) for r in results] == [
+        (mode, name, "ok") for mode in ("no_grad", "inference_mode") for name in names
+    ]
+
+
+def test_the_host_suite_calls_as_a_user_does(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    fp8_mm = mirgemm.fp8_mm
+    seen = set()
+
+    def spy(x: torch.Tensor, w: torch.Tensor, *scales: Any, **keywords: Any) -> torch.Tensor:
+        assert not torch.is_grad_enabled()
+        assert not w.is_inference()
+        seen.add((torch.is_inference_mode_enabled(), x.is_inference(), *keywords))
+        return fp8_mm(x, w, *scales, **keywords)
+
+    monkeypatch.setattr(mirgemm, "fp8_mm", spy)
+    status, _ = run(tmp_path, "host", "--device", "cpu", "--contender", "token")
+    assert status == 0
+    assert seen == {(False, False, "act_quant"), (True, True, "act_quant")}
+
+
+@pytest.mark.parametrize("suite", ["cpu", "host", "sweep"])
 def test_a_wrong_product_fails_the_run(
-    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
+    suite: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
 ) -> None:
     fp8_mm = mirgemm.fp8_mm
     monkeypatch.setattr(mirgemm, "fp8_mm", lambda *args, **kwargs: fp8_mm(*args, **kwargs) * 1.01)
-    status, _ = run(tmp_path, "cpu", "--m", "4", "--contender", "block")
+    status, _ = run(tmp_path, suite, "--device", "cpu", "--m", "4", "--contender", "block")
     assert status == 1
-    assert "WRONG: cpu 4×384×512 block" in capsys.readouterr().out
+    assert re.search(f"WRONG: {suite} 4×384×512 .*block", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
@@ -210,6 +240,11 @@ def test_summary_takes_geometric_means_of_the_cases_that_ran() -> None:
         timed(3, "ours", 0.1, status="wrong"),
     ]
     assert cells(tables.summary(SUITES["portable"], results))[1] == ["ours", "2.000 *"]
+
+
+def test_the_host_summary_gives_microseconds_too() -> None:
+    results = [timed(1, "bf16", 20), timed(1, "row", 16)]
+    assert cells(tables.summary(SUITES["host"], results))[1] == ["row", "16.0 (1.250)"]
 
 
 def test_conversions_compare_bytes_per_second() -> None:
