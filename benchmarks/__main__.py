@@ -31,8 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error(f"{suite.name} needs a GPU; or pass --device cpu, with a small --shape")
         if not suite.rows or not (suite.products or suite.others):
             parser.error(f"--band and --contender leave nothing of {suite.name}")
+        if options.apart and suite.grad_modes:
+            parser.error(f"{suite.name} times plain calls, so it cannot be run with --apart")
 
-    method = Method(options.rounds, options.rotate_mb * 1_000_000, options.finalists)
+    method = Method(options.rounds, options.rotate_mb * 1_000_000, options.finalists, options.apart)
     setup = describe_setup(method)
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
@@ -74,6 +76,11 @@ def _parser() -> argparse.ArgumentParser:
         type=_positive,
         default=Method.rotation_bytes // 1_000_000,
         help="the total size of a weight's copies (%(default)s)",
+    )
+    add(
+        "--apart",
+        action="store_true",
+        help="put a tiny elementwise kernel between any two calls; the times include it",
     )
     return parser
 

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
+
+import torch
 
 from benchmarks.operands import Operands
 
@@ -38,3 +41,18 @@ class Contender:
         with work.context():
             work.calls[0]()
         return work
+
+    def apart(self) -> "Contender":
+        """The same, with a tiny elementwise kernel before each call, and timed with it."""
+
+        def prepare(operands: Operands) -> Work:
+            work = self.prepare(operands)
+            spacer = torch.zeros(1, device=operands.weights.source.device)
+            return replace(work, calls=[partial(_after, spacer, call) for call in work.calls])
+
+        return replace(self, prepare=prepare)
+
+
+def _after(spacer: torch.Tensor, call: Call) -> Any:
+    spacer.neg_()
+    return call()

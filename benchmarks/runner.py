@@ -21,6 +21,7 @@ class Method:
     rounds: int = 11
     rotation_bytes: int = 200_000_000  # four times an H100's L2
     finalists: int = 4  # the fastest candidates of a screening, which are then timed in rounds
+    apart: bool = False  # calls do not follow each other directly
 
 
 def run_suite(suite: Suite, method: Method) -> Iterator[tuple[list[Result], list[Screening]]]:
@@ -63,17 +64,20 @@ def run_case(
 def _line_up(
     suite: Suite, case: Case, operands: Operands, method: Method
 ) -> tuple[list[Contender], list[Screening]]:
+    def spaced(contenders: Sequence[Contender]) -> list[Contender]:
+        return [contender.apart() if method.apart else contender for contender in contenders]
+
     ours: list[Contender] = []
     screenings: list[Screening] = []
     for product in suite.products:
         if suite.candidates is None:
-            ours.append(product.contender())
+            ours += spaced([product.contender()])
         else:
-            candidates = product.candidates(suite.candidates, operands)
+            candidates = spaced(product.candidates(suite.candidates, operands))
             finalists, times = screen(candidates, operands, method.finalists)
             ours += finalists
             screenings.append(Screening(case, product.name, times))
-    return [*ours, *suite.others, *suite.baselines], screenings
+    return ours + spaced(suite.others + suite.baselines), screenings
 
 
 def _judge(case: Case, contender: Contender, work: Work, timing: Timing) -> Result:

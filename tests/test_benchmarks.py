@@ -10,6 +10,8 @@ from typing import Any
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 import mirgemm
 from benchmarks import peers, screening, tables, timing
@@ -172,6 +174,29 @@ def test_the_host_suite_calls_as_a_user_does(
     assert seen == {(False, False, "act_quant"), (True, True, "act_quant")}
 
 
+@pytest.mark.parametrize("suite", ["dense", "sweep"])
+def test_apart_puts_a_kernel_before_every_call_and_is_recorded(
+    suite: str, device: str, tmp_path: Path
+) -> None:
+    steps: list[str] = []
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is torch.Tensor.neg_:
+                steps.append("spacer")
+            elif func in (torch.ops.mirgemm.fp8_mm.default, torch._scaled_mm, F.linear):
+                steps.append("product")
+            return func(*args, **(kwargs or {}))
+
+    with Recorder():
+        filters = ["--m", "16", "--contender", "row"]
+        status, _ = run(tmp_path, suite, "--device", device, "--apart", *filters)
+    assert status == 0
+    assert steps
+    assert steps == ["spacer", "product"] * (len(steps) // 2)
+    assert json.loads((tmp_path / "results.json").read_text())["setup"]["apart"] is True
+
+
 @pytest.mark.parametrize("suite", ["cpu", "host", "sweep"])
 def test_a_wrong_product_fails_the_run(
     suite: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
@@ -185,7 +210,13 @@ def test_a_wrong_product_fails_the_run(
 
 @pytest.mark.parametrize(
     "arguments",
-    [["sparse"], ["cpu", "--shape", "64"], ["cpu", "--m", "0"], ["cpu", "--contender", "nobody"]],
+    [
+        ["sparse"],
+        ["cpu", "--shape", "64"],
+        ["cpu", "--m", "0"],
+        ["cpu", "--contender", "nobody"],
+        ["host", "--device", "cpu", "--apart"],
+    ],
 )
 def test_bad_arguments_are_refused(arguments: list[str]) -> None:
     with pytest.raises(SystemExit, match="2"):
