@@ -5,11 +5,12 @@ import itertools
 import pytest
 import torch
 
+from mirgemm import _kernels
 from support import reference
 from support.cases import Case, multiply
 from support.checks import assert_accurate, assert_same_bits, check_each
 from support.data import BF16, E4M3, F32, FLOATS, LAYOUTS, normal
-from support.kernels import check_with, each_kernel
+from support.kernels import check_with, each_kernel, launches_of
 
 # For each recipe: the form of w's scale, fp8_mm's options, and quantize's.
 RECIPES = {
@@ -54,8 +55,9 @@ def test_equals_quantizing_first(device, recipe):
     def check(case):
         fused, separate = both_spellings(recipe, device, **case)
         assert_accurate(multiply(**fused), reference.fp8_mm(**separate))
-        same_order = {"accum": "invariant" if "tensor" not in recipe else "precise"}
-        assert_same_bits(multiply(**fused | same_order), multiply(**separate | same_order))
+        # The planner may weigh the two calls differently, so both get the same kernel.
+        with _kernels.forced(_kernels.plan(**separate).kernel):
+            assert_same_bits(multiply(**fused), multiply(**separate))
 
     sizes = itertools.cycle([(1, 1100, 384), (19, 75, 203), (150, 140, 1040), (3, 9, 1)])
     cases = [
@@ -80,6 +82,54 @@ def test_feeds_every_kernel(kernel):
         assert_same_bits(multiply(**fused), multiply(**separate))
 
     check_with(kernel, recipes, check)
+
+
+@each_kernel(quantizing=True)
+@pytest.mark.parametrize("x", FLOATS, ids=str)
+def test_quantizing_inside_the_kernel_changes_no_bit(kernel, x):
+    def check(case):
+        recipe, (m, n, k) = case
+        inside, first = both_spellings(recipe, "cuda", m=m, n=n, k=k, x=x, bias=F32)
+        with _kernels.forced(launch.name):
+            y = multiply(**inside)
+        with _kernels.forced(launch.name.replace("_float_", "_e4m3_")):
+            assert_same_bits(y, multiply(**first))
+        assert_accurate(y, reference.fp8_mm(**first))
+
+    recipes = [name for name in RECIPES if "group" not in name and "block" not in name]
+    if kernel.scaling == "k_loop":
+        recipes = [name for name in RECIPES if name not in ("group as wide as w's", "group given")]
+    # Fewer K steps than quantizer warps, laps of the ring, and several tiles for each block.
+    sizes = [
+        (1, 70, 16),
+        (2, 64, 144),
+        (3, 200, 2064),
+        (5, 20001, 400),
+        (13, 9, 640),
+        (16, 130, 9232),
+    ]
+    for launch in launches_of(kernel):
+        check_each(list(itertools.product(recipes, sizes)), check, title=launch.name)
+
+
+@each_kernel(quantizing=True)
+@pytest.mark.parametrize("x", FLOATS, ids=str)
+@pytest.mark.parametrize("act_quant", ["token", "group", "tensor"])
+def test_a_quantizing_kernel_follows_the_rule_at_its_edges(kernel, x, act_quant):
+    k = 256 if kernel.scaling == "k_loop" else 128
+    values = normal((8, k), x, "cuda")
+    values[0] = 0
+    values[1] *= torch.finfo(x).smallest_normal / 2
+    values[2, 5], values[3, -1], values[4, 0] = torch.nan, torch.inf, -torch.inf
+    values[5, 77] = -min(torch.finfo(x).max, 1e30)
+    block = (1, 128) if act_quant == "group" else None
+    q, scale = reference.quantize(values, block, per_tensor=act_quant == "tensor")
+    identity = torch.eye(k, device="cuda").to(E4M3)
+    with _kernels.forced(kernel.name):
+        y = multiply(values, identity, act_quant=act_quant, out_dtype=F32)
+    expected = reference.dequantize(q, scale, block, dtype=F32)
+    expected[2:5] = torch.nan
+    assert_same_bits(y + 0.0, expected + 0.0)  # -0 is 0
 
 
 @pytest.mark.parametrize("recipe", ["token", "group with block weights", "tensor", "static"])

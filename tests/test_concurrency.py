@@ -11,7 +11,7 @@ import torch
 import mirgemm
 from support.cases import BLOCKS, Case
 from support.checks import assert_same_bits
-from support.data import BF16, F32, bits
+from support.data import BF16, F32, bits, normal
 from support.process import cpu_threads
 
 # Between them these reach each family of kernels, and each kind of scratch memory.
@@ -20,6 +20,8 @@ CALLS = {
     "blocks": (Case(300, 520, 1040, **BLOCKS), "none"),
     "few rows": (Case(2, 64, 8192, **BLOCKS), "none"),
     "weight-only": (Case(4, 520, 1040, x=BF16, **BLOCKS), "none"),
+    "one token": (Case(1, 520, 4096, x=BF16), "token"),
+    "a few groups": (Case(12, 520, 4096, x=BF16, **BLOCKS), "group"),
     "float32 x": (Case(40, 130, 300, x=F32, x_layout="transposed"), "none"),
     "unaligned": (Case(512, 96, 1368, w_layout="contiguous"), "none"),
     "token, unaligned": (Case(16, 96, 3420, x=BF16, w_layout="contiguous"), "token"),
@@ -128,6 +130,29 @@ class TestCuda:
             results.append(mirgemm.fp8_mm(**arguments))
         for result, wanted in zip(results, expected * 8, strict=True):
             assert_same_bits(result, wanted)
+
+    @pytest.mark.parametrize("m", [1, 16, 100])
+    @pytest.mark.parametrize("act_quant", ["none", "token", "group"])
+    def test_a_chain_of_early_starts_waits_for_its_inputs(self, m, act_quant):
+        # Our own kernels let the next one start early. Each here reads what the last two wrote, in
+        # memory that the allocator has just taken back from those before them.
+        weights = [normal((2048, 2048), BF16, "cuda", 2048**-0.5) for _ in range(3)]
+        first = normal((m, 2048), BF16, "cuda")
+
+        def chain(between):
+            x = first
+            for weight in weights * 6:
+                w, w_scale = mirgemm.quantize(weight, (128, 128))
+                for _ in range(2):
+                    between()
+                    x = mirgemm.fp8_mm(x, w, None, w_scale, w_block=(128, 128), act_quant=act_quant)
+                between()
+            return x
+
+        expected = chain(torch.cuda.synchronize)
+        assert expected.isfinite().all()
+        torch.cuda._sleep(_BUSY_CYCLES)
+        assert_same_bits(chain(lambda: None), expected)
 
     @pytest.mark.parametrize("m", [4, 200])
     def test_a_thousand_weight_only_calls_agree(self, m):

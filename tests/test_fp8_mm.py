@@ -124,3 +124,20 @@ def test_ignores_autocast(device):
     with torch.autocast(device, dtype=BF16):
         y = multiply(x, w)
     assert_same_bits(y, multiply(x, w))
+
+
+def test_calls_of_one_size_do_not_inherit_each_others_plans(device):
+    # The planner remembers its answers by size, and must tell such calls apart.
+    changes = [
+        {},
+        {"w_layout": "offset"},
+        {"w_layout": "transposed"},
+        {"w_scale": (128, 128)},
+        {"w_scale": (16, 32)},
+        {"x": BF16, "w_scale": (128, 128), "out": BF16},
+        {"x": BF16, "w_scale": (128, 128), "out": F32},
+        {"x": F16},
+        {"w": E5M2},
+    ]
+    cases = [Case(600, 512, 512, **change) for change in changes]
+    check_each([*cases, *reversed(cases)], lambda case: check_case(case, device))

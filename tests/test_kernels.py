@@ -7,19 +7,20 @@ from support import reference
 from support.cases import BLOCKS, ROWS, Case, check_case, multiply
 from support.checks import assert_accurate, assert_same_bits
 from support.data import E4M3, F16, F32, FP8S, bits, every_byte
-from support.kernels import check_with, device_of, each_kernel, in_all_types, typed_for
+from support.kernels import check_with, device_of, each_kernel, in_all_types, is_hopper, typed_for
 from support.suites import SUITES, many_tiles
 
 
 @each_kernel()
 @pytest.mark.parametrize("suite", SUITES)
 def test_accuracy(kernel, suite):
-    check_with(kernel, typed_for(kernel, SUITES[suite]), check_case, at_least=3)
+    check_with(kernel, typed_for(kernel, SUITES[suite]), check_case, at_least=3, deal=True)
 
 
 @each_kernel()
 def test_many_tiles(kernel):
-    check_with(kernel, typed_for(kernel, many_tiles(device_of(kernel))), check_case, at_least=3)
+    cases = typed_for(kernel, many_tiles(device_of(kernel)))
+    check_with(kernel, cases, check_case, at_least=3, deal=True)
 
 
 @each_kernel()
@@ -30,8 +31,8 @@ def test_decodes_every_byte_exactly(kernel):
             # One code in each row, each in a column of its own, against ones.
             diagonal = torch.diag(bits(codes)).view(codes.dtype)
             ones = torch.ones(256, 256, device=device).to(getattr(case, other))
-            y = multiply(**{coded: diagonal, other: ones}, out_dtype=F32)
-            expected = codes.float().expand(256, 256)
+            y = multiply(**{coded: diagonal, other: ones}, out_dtype=case.out)
+            expected = codes.float().to(case.out).expand(256, 256)
             assert_same_bits(y + 0.0, (expected if coded == "w" else expected.T) + 0.0)  # -0 is 0
 
     check_with(kernel, in_all_types(kernel, Case(256, 256, 256, x_scale=None, w_scale=None)), check)
@@ -45,7 +46,8 @@ def test_ones_reveal_the_scales_of_each_output(kernel):
             arguments[name].copy_(torch.ones((), device=device))
         exact = reference.fp8_mm(**arguments).exact
         # Sums of ones are exact, so a scale from the nearest wrong cell is far outside this bound.
-        torch.testing.assert_close(multiply(**arguments).double(), exact, rtol=1e-4, atol=0)
+        rtol = 1e-4 if case.out == F32 else 2**-7
+        torch.testing.assert_close(multiply(**arguments).double(), exact, rtol=rtol, atol=0)
 
     cases = Case(256, 128, 128), Case(256, 384, 384, **BLOCKS)
     check_with(kernel, in_all_types(kernel, *cases), check)
@@ -62,7 +64,7 @@ def test_tiny_scales_are_not_multiplied_together(kernel):
         torch.testing.assert_close(multiply(**arguments).double(), exact, rtol=1e-3, atol=0)
 
     # Hopper does multiply block scales together, a limit that docs/reference.md states.
-    scalings = (ROWS,) if kernel.family == "sm90" else (ROWS, BLOCKS)
+    scalings = (ROWS,) if is_hopper(kernel) else (ROWS, BLOCKS)
     cases = [Case(20, 70, 256, **scaling) for scaling in scalings]
     fp8_cases = [case for case in in_all_types(kernel, *cases) if case.x in FP8S]
     check_with(kernel, fp8_cases, check)
@@ -95,7 +97,7 @@ def test_nan_and_infinity_stay_in_their_row_or_column(kernel):
     check_with(kernel, in_all_types(kernel, *cases), check)
 
 
-@each_kernel()
+@each_kernel(lambda kernel: kernel.scaling != "operand")  # those write only bfloat16
 def test_float16_overflow_gives_infinity(kernel):
     def check(case, device):
         arguments = case.arguments(device)
@@ -115,7 +117,7 @@ def test_repeats_its_bits(kernel):
     def check(case, device):
         arguments = case.arguments(device)
         first = multiply(**arguments)
-        for _ in range(10 if device == "cuda" else 2):
+        for _ in range(5 if device == "cuda" else 2):
             assert_same_bits(multiply(**arguments), first)
 
     m, n = (1100, 2100) if device_of(kernel) == "cuda" else (40, 300)

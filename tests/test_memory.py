@@ -6,7 +6,7 @@ import torch
 import mirgemm
 from mirgemm import _kernels
 from support import reference
-from support.cases import BLOCKS, Case, multiply
+from support.cases import BLOCKS, ROWS, Case, multiply
 from support.checks import assert_accurate, assert_same_bits
 from support.data import BF16, E4M3, F32, bits, normal
 from support.kernels import check_with, each_kernel, in_all_types
@@ -101,7 +101,7 @@ def test_the_last_tile_may_end_beyond_2_to_the_31(tall):
     product = reference.fp8_mm(**operands | {tall: operands[tall][-2048:]})
     patterns = ["portable_mma*", "portable_stream*", "portable_fma*"]
     if torch.cuda.get_device_capability() == (9, 0):
-        patterns += ["sm90_128x192*_c1", "sm90_128x192*_c2"]
+        patterns += ["sm90_128x192*_c1", "sm90_128x192*_c2", "sm90_swapped_64x64*_c1"]
     for pattern in patterns:
         with _kernels.forced(pattern):
             last = multiply(**operands).flatten()[-2048:].clone()
@@ -137,6 +137,16 @@ def test_makes_no_copy_of_the_weight(device, m, k, layout):
     arguments = Case(m, n, k, out=BF16, w_layout=layout, **BLOCKS).arguments(device)
     with cpu_threads(2):  # each has scratch memory of its own
         assert 0 < bytes_allocated(lambda: mirgemm.fp8_mm(**arguments), device) < n * k
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("m", [1, 40, 300, 2000])
+@pytest.mark.parametrize("scaling", [ROWS, BLOCKS], ids=["row", "block"])
+def test_a_weight_only_call_allocates_only_its_result(m, scaling):
+    arguments = Case(m, 1024, 8192, x=BF16, out=BF16, **scaling).arguments("cuda")
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    mirgemm.fp8_mm(**arguments)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
 
 
 @pytest.mark.cuda

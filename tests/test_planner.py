@@ -8,8 +8,8 @@ import pytest
 import mirgemm
 from mirgemm import _kernels
 from support.cases import BLOCKS, ROWS, Case
-from support.data import BF16, FLOATS, FP8S, LAYOUTS
-from support.kernels import CATALOGUE, device_of, runnable, typed_for
+from support.data import BF16, E5M2, F16, F32, FLOATS, FP8S, LAYOUTS
+from support.kernels import CATALOGUE, compiled_kernels, device_of, is_hopper, runnable, typed_for
 from support.suites import SUITES, many_tiles
 
 BY_NAME = {kernel.name: kernel for kernel in CATALOGUE}
@@ -38,7 +38,7 @@ def test_every_kernel_fits_an_h100():
 @pytest.mark.parametrize("suite", [*SUITES, "many_tiles"])
 def test_every_suite_exercises_every_gpu_kernel(suite):
     cases = SUITES.get(suite) or many_tiles("cuda")
-    for kernel in CATALOGUE:
+    for kernel in compiled_kernels():
         if device_of(kernel) == "cuda":
             assert runnable(kernel, typed_for(kernel, cases), at_least=3, device="meta")
 
@@ -55,8 +55,12 @@ def test_every_suite_exercises_every_gpu_kernel(suite):
         (Case(4096, 1280, 3420, w_layout="contiguous"), {}, "portable_mma"),
         (Case(4096, 4096, 4096, w_layout="offset"), {}, "portable_mma"),
         (Case(4096, 4096, 4096, w_scale=(32, 32)), {}, "portable_mma"),
-        (Case(4096, 4096, 4096, x=BF16), {}, "portable_mma"),
-        (Case(1, 4096, 4096, x=BF16), {}, "portable_stream"),
+        (Case(1, 4096, 4096, **BLOCKS), {}, "sm90_swapped"),
+        (Case(3, 4096, 4096, x=E5M2, w=E5M2), {}, "sm90_swapped"),
+        (Case(4096, 4096, 4096, x=BF16), {}, "sm90_swapped"),
+        (Case(4096, 4096, 4096, x=F16, w=E5M2, **BLOCKS), {}, "sm90_swapped"),
+        (Case(1, 4096, 4096, x=BF16), {}, "sm90_swapped"),
+        (Case(1, 4096, 4096, x=F32), {}, "portable_stream"),
         (Case(4096, 4096, 4096, w_scale=(3, 5)), {}, "portable_fma"),
     ],
     ids=str,
@@ -68,6 +72,24 @@ def test_a_call_gets_the_best_family_that_can_run_it(case, options, family):
 @pytest.mark.parametrize(("scaling", "expected"), [(ROWS, "epilogue"), (BLOCKS, "k_loop")])
 def test_only_block_scales_pay_for_scaling_in_the_loop(scaling, expected):
     assert chosen(Case(4096, 4096, 4096, **scaling)).scaling == expected
+
+
+@pytest.mark.parametrize("out", FLOATS, ids=str)
+def test_rounds_a_scaled_weight_only_for_a_bfloat16_result(out):
+    kernel = chosen(Case(4096, 4096, 4096, x=BF16, out=out, **BLOCKS))
+    assert kernel.scaling == ("operand" if out == BF16 else "k_loop")
+
+
+def test_splits_k_only_where_the_tiles_leave_sms_idle():
+    assert chosen(Case(8, 1024, 16384)).split_k > 1
+    assert chosen(Case(8, 32768, 16384)).split_k == 1
+
+
+@pytest.mark.parametrize("act_quant", ["token", "group"])
+def test_quantizes_inside_the_kernel_only_for_a_few_rows(act_quant):
+    assert chosen(Case(1, 6144, 4096, x=BF16), act_quant=act_quant).quantizes
+    assert not chosen(Case(17, 6144, 4096, x=BF16), act_quant=act_quant).quantizes
+    assert not chosen(Case(1, 6144, 4096, x=BF16, x_layout="offset"), act_quant=act_quant).quantizes
 
 
 def test_an_a100_gets_no_hopper_kernel():
@@ -89,9 +111,9 @@ def test_every_call_gets_the_cheapest_kernel_that_can_run(target):
     ("case", "obstacle"),
     [
         (Case(256, 256, 3420, w_layout="contiguous"), "aligned to 16 bytes"),
-        (Case(256, 256, 512, w_scale=(128, 64)), "multiples of 128"),
+        (Case(256, 256, 512, w_scale=(128, 32)), "within a K step"),
         (Case(256, 256, 512, w_scale=(1, 128)), "scale of w"),
-        (Case(256, 256, 512, x=BF16), "operand types"),
+        (Case(256, 256, 512, x=F32), "operand types"),
     ],
     ids=str,
 )
@@ -105,7 +127,8 @@ def test_says_what_rules_a_kernel_out(case, obstacle):
 def test_persistent_grids_are_whole_clusters_within_the_sms(size):
     arguments = Case(*size, 256).arguments("meta")
     for kernel in CATALOGUE:
-        if (kernel.family, kernel.x, kernel.w) == ("sm90", "e4m3", "e4m3"):
+        is_persistent = is_hopper(kernel) and kernel.split_k == 1 and not kernel.quantizes
+        if is_persistent and (kernel.x, kernel.w) == ("e4m3", "e4m3"):
             with _kernels.forced(kernel.name):
                 blocks = _kernels.plan(**arguments, target="h100").blocks
             assert 0 < blocks <= H100_SMS, kernel.name
@@ -116,6 +139,7 @@ def test_persistent_grids_are_whole_clusters_within_the_sms(size):
 def test_invariant_calls_sum_alike_at_every_m(fields):
     kernels = [chosen(Case(m, 4096, 4096, accum="invariant", **fields)) for m in (1, 16, 100, 5000)]
     assert len({(kernel.family, kernel.scaling) for kernel in kernels}) == 1
+    assert {kernel.split_k for kernel in kernels} == {1}
 
 
 @pytest.mark.parametrize("size", [(0, 8, 16), (8, 0, 16)], ids=str)

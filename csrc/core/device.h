@@ -1,12 +1,15 @@
 // What the planner knows about a device.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace mirgemm {
 
 // In rising order: a processor that has one has all before it.
 enum class CpuIsa : uint8_t { generic, avx2, avx512 };
+
+inline constexpr int kLargestCluster = 8;
 
 struct DeviceInfo {
   bool is_cuda = false;
@@ -17,6 +20,12 @@ struct DeviceInfo {
   bool runs_sm90 = false;  // a Hopper GPU, and this build holds its kernels
   int shared_bytes_per_block = 0;
   double memory_bytes_per_cycle = 0;  // of the whole device, in SM cycles
+
+  // By its size, how many clusters of one block for each SM run at once. A cluster must lie within
+  // one of the GPU's uneven groups of SMs, so some SMs stay out of reach.
+  std::array<int, kLargestCluster + 1> resident_clusters{};
+
+  bool operator==(const DeviceInfo&) const = default;
 };
 
 // The SXM cards, for planning without a GPU.
@@ -24,7 +33,8 @@ inline constexpr DeviceInfo kH100{.is_cuda = true,
                                   .processors = 132,
                                   .runs_sm90 = true,
                                   .shared_bytes_per_block = 227 * 1024,
-                                  .memory_bytes_per_cycle = 1693};
+                                  .memory_bytes_per_cycle = 1693,
+                                  .resident_clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
 inline constexpr DeviceInfo kA100{.is_cuda = true,
                                   .processors = 108,
                                   .shared_bytes_per_block = 163 * 1024,

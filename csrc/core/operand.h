@@ -1,6 +1,7 @@
 // Views of the caller's memory. They own nothing, and all their strides count elements.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/dtype.h"
@@ -10,6 +11,12 @@ namespace mirgemm {
 
 // What 16-byte loads, cp.async and TMA ask of a base address and of a pitch.
 inline constexpr int kVectorBytes = 16;
+
+// For planning without data: an address that is aligned as `offset` is.
+inline const void* stand_in_address(uint64_t offset) {
+  alignas(kVectorBytes) static constexpr std::array<uint8_t, kVectorBytes> kStorage{};
+  return &kStorage.at(offset % kVectorBytes);
+}
 
 // Both sizes are below 2^31; offsets need 64 bits.
 struct Matrix {
@@ -30,11 +37,22 @@ struct Matrix {
     return load_float(data, dtype, (row * row_stride) + (col * col_stride));
   }
 
+  [[nodiscard]] MIRGEMM_HD Matrix transposed() const {
+    return {.data = data,
+            .dtype = dtype,
+            .rows = cols,
+            .cols = rows,
+            .row_stride = col_stride,
+            .col_stride = row_stride};
+  }
+
   // Rows are dense, do not overlap, and each starts on a vector boundary.
   [[nodiscard]] MIRGEMM_HD bool has_aligned_rows() const {
     return col_stride == 1 && row_stride >= cols && is_aligned(data, kVectorBytes) &&
            pitch_bytes() % kVectorBytes == 0;
   }
+
+  bool operator==(const Matrix&) const = default;
 };
 
 // A block size that spans its whole dimension.
@@ -53,6 +71,11 @@ struct ScaleGrid {
   int64_t col_stride = 0;
 
   [[nodiscard]] MIRGEMM_HD bool varies_along_k() const { return block_cols != kWhole; }
+
+  // The scale does not change within an aligned run of `width` columns.
+  [[nodiscard]] MIRGEMM_HD bool holds_for(int width) const {
+    return !varies_along_k() || block_cols % width == 0;
+  }
 
   // What to multiply by.
   [[nodiscard]] MIRGEMM_HD float cell(int64_t grid_row, int64_t grid_col) const {
@@ -74,12 +97,16 @@ struct ScaleGrid {
   [[nodiscard]] MIRGEMM_HD ScaleGrid epilogue_part() const {
     return varies_along_k() ? ScaleGrid{} : *this;
   }
+
+  bool operator==(const ScaleGrid&) const = default;
 };
 
 // values x scale
 struct Operand {
   Matrix values;
   ScaleGrid scale;
+
+  bool operator==(const Operand&) const = default;
 };
 
 // One value for each output column. A bias without data stands for 0.
@@ -91,12 +118,16 @@ struct Bias {
   [[nodiscard]] MIRGEMM_HD float at(int64_t col) const {
     return data == nullptr ? 0.0F : load_float(data, dtype, col * stride);
   }
+
+  bool operator==(const Bias&) const = default;
 };
 
 // A contiguous float result that starts on a vector boundary.
 struct Output {
   void* data = nullptr;
   DType dtype = DType::bf16;
+
+  bool operator==(const Output&) const = default;
 };
 
 }  // namespace mirgemm

@@ -20,6 +20,8 @@ struct ScaleRule {
     const float exact = fmaxf(fminf(amax, amax_limit) / fp8_max(dtype), kSmallestScale);
     return pow2 ? float_from_bits((bits_of(exact) + 0x7FFFFF) & kInfinityBits) : exact;
   }
+
+  bool operator==(const ScaleRule&) const = default;
 };
 
 // Turns an infinity into NaN and keeps all else, the sign of zero too. Afterwards fmaxf skips

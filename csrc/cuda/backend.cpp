@@ -34,11 +34,16 @@ DeviceInfo describe(int device_index) {
   // Memory moves a bus width on both edges of its clock.
   const double memory_bytes_per_ms =
       2.0 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
-  return {.is_cuda = true,
-          .processors = attribute(cudaDevAttrMultiProcessorCount),
-          .runs_sm90 = kWithSm90 && major == 9 && minor == 0,
-          .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          .memory_bytes_per_cycle = memory_bytes_per_ms / attribute(cudaDevAttrClockRate)};
+  DeviceInfo device{
+      .is_cuda = true,
+      .processors = attribute(cudaDevAttrMultiProcessorCount),
+      .runs_sm90 = kWithSm90 && major == 9 && minor == 0,
+      .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+      .memory_bytes_per_cycle = memory_bytes_per_ms / attribute(cudaDevAttrClockRate)};
+  for (int size = 1; device.runs_sm90 && size <= kLargestCluster; ++size) {
+    device.resident_clusters.at(size) = resident_clusters(size, device.shared_bytes_per_block);
+  }
+  return device;
 }
 
 }  // namespace
@@ -58,7 +63,7 @@ const DeviceInfo& activate(int device_index) {
 
 void fp8_mm(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const Kernel& kernel = plan.candidate.kernel();
-  if (kernel.family == Family::sm90) {
+  if (kernel.is_hopper()) {
     if constexpr (kWithSm90) sm90::fp8_mm(problem, plan, runtime);
   } else if (kernel.family == Family::portable_fma) {
     portable::launch_fma(problem, plan, runtime);

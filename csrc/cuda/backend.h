@@ -14,7 +14,7 @@ namespace mirgemm::gpu {
 const DeviceInfo& activate(int device_index);
 
 void fp8_mm(const Problem& problem, const Plan& plan, Runtime& runtime);
-void quantize(const QuantizeProblem& problem, Runtime& runtime);
+void quantize(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime);
 void dequantize(const DequantizeProblem& problem, Runtime& runtime);
 
 }  // namespace mirgemm::gpu

@@ -59,16 +59,19 @@ void launch(const LaunchShape& shape, const Runtime& runtime, const Arguments&..
 
 // Calls Launcher<kernel_id>::run. It instantiates Launcher for every catalogue entry of one family
 // and scaling, which is the share of one translation unit.
-template <template <int> typename Launcher, Family kFamily, Scaling kScaling, int kId = 0,
-          typename... Arguments>
+template <template <int> typename Launcher, Family kFamily, Scaling kScaling, typename... Arguments>
 void dispatch(int kernel_id, const Arguments&... arguments) {
-  if constexpr (kId == kKernels.size()) {
-    throw std::logic_error("mirgemm: the planned kernel is not in this translation unit");
-  } else {
+  const auto run_if_planned = [&]<int kId>(std::integral_constant<int, kId>) {
     if constexpr (kKernels[kId].family == kFamily && kKernels[kId].scaling == kScaling) {
-      if (kernel_id == kId) return Launcher<kId>::run(arguments...);
+      if (kernel_id == kId) return Launcher<kId>::run(arguments...), true;
     }
-    dispatch<Launcher, kFamily, kScaling, kId + 1>(kernel_id, arguments...);
+    return false;
+  };
+  const auto search = [&]<int... kIds>(std::integer_sequence<int, kIds...>) {
+    return (run_if_planned(std::integral_constant<int, kIds>{}) || ...);
+  };
+  if (!search(std::make_integer_sequence<int, kKernels.size()>{})) {
+    throw std::logic_error("mirgemm: the planned kernel is not in this translation unit");
   }
 }
 

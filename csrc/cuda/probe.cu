@@ -1,3 +1,4 @@
+#include "cuda/launch.cuh"
 #include "cuda/probe.h"
 #include "cuda/status.h"
 
@@ -17,6 +18,22 @@ bool device_has_code() {
   }
   check(status, "loading the kernels");
   return true;
+}
+
+int resident_clusters(int cluster_blocks, int shared_bytes) {
+  allow_shared_bytes<probe>(shared_bytes);
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeClusterDimension;
+  attribute.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = dim3(cluster_blocks),
+                                  .blockDim = dim3(1),
+                                  .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
+                                  .stream = nullptr,
+                                  .attrs = &attribute,
+                                  .numAttrs = 1};
+  int clusters = 0;
+  check(cudaOccupancyMaxActiveClusters(&clusters, probe, &config), "counting clusters");
+  return clusters;
 }
 
 }  // namespace mirgemm::gpu

@@ -7,6 +7,7 @@
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "ops/error.h"
+#include "plan/memo.h"
 
 namespace mirgemm::ops {
 namespace {
@@ -32,9 +33,9 @@ StreamGetter find_stream_getter() {
 
 }  // namespace
 
-std::string& forced_kernels() {
-  thread_local std::string pattern;
-  return pattern;
+plan::Shortlist& forced_kernels() {
+  thread_local plan::Shortlist list = plan::Shortlist::all();
+  return list;
 }
 
 Call::Call(const Tensor& first) : first_(first) {
@@ -65,9 +66,13 @@ Matrix Call::matrix(const Tensor& tensor) {
   return view_as_matrix(dense_copy(tensor, kVectorBytes)).value_or(Matrix{});
 }
 
-void Call::run(const Problem& problem) {
-  if (is_rehearsal_) return;
-  const Plan plan = plan::choose(problem, device_, forced_kernels());
+Plan Call::plan(const Problem& problem) const {
+  const plan::Shortlist& forced = forced_kernels();
+  if (forced.pattern().empty()) return plan::choose_or_recall(problem, device_);
+  return plan::choose(problem, device_, forced);
+}
+
+void Call::run(const Problem& problem, const Plan& plan) {
   if (!device_.is_cuda) {
     cpu::fp8_mm(problem, plan.candidate.kernel(), *this);
   } else if constexpr (kWithCuda) {
@@ -76,16 +81,14 @@ void Call::run(const Problem& problem) {
 }
 
 void Call::run(const QuantizeProblem& problem) {
-  if (is_rehearsal_) return;
   if (!device_.is_cuda) {
     cpu::quantize(problem, plan::choose_isa(device_, forced_kernels()), *this);
   } else if constexpr (kWithCuda) {
-    gpu::quantize(problem, *this);
+    gpu::quantize(problem, device_, *this);
   }
 }
 
 void Call::run(const DequantizeProblem& problem) {
-  if (is_rehearsal_) return;
   if (!device_.is_cuda) {
     cpu::dequantize(problem, plan::choose_isa(device_, forced_kernels()), *this);
   } else if constexpr (kWithCuda) {

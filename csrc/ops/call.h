@@ -4,7 +4,6 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "core/device.h"
@@ -16,15 +15,16 @@
 
 namespace mirgemm::ops {
 
-// This thread's glob over kernel names, for tests and benchmarks. Empty leaves the planner free.
-std::string& forced_kernels();
+// What this thread's planner may choose from: everything, unless a test or benchmark says less.
+plan::Shortlist& forced_kernels();
 
 class Call final : public Runtime {
  public:
   // Makes the device of `first` current until the call ends.
   explicit Call(const Tensor& first);
 
-  // A rehearsal: it lays out operands as a call on `device` would, and launches nothing.
+  // A rehearsal: it lays out operands as a call on `device` would. It copies nothing, and is not
+  // for running.
   Call(Tensor first, const DeviceInfo& device);
 
   [[nodiscard]] const DeviceInfo& device() const { return device_; }
@@ -38,7 +38,9 @@ class Call final : public Runtime {
   // The tensor as [rows, last size], copied if its leading dimensions do not merge.
   Matrix matrix(const Tensor& tensor);
 
-  void run(const Problem& problem);
+  [[nodiscard]] Plan plan(const Problem& problem) const;
+
+  void run(const Problem& problem, const Plan& plan);
   void run(const QuantizeProblem& problem);
   void run(const DequantizeProblem& problem);
 

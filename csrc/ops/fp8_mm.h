@@ -8,7 +8,7 @@
 namespace mirgemm::ops {
 
 // The product for checked arguments with M and N above 0, lacking only its output's address.
-// Where x must be quantized or copied first, this starts that work.
+// Where x must be copied first, this starts that work.
 Problem prepare_product(Call& call, const Fp8MmArguments& args);
 
 void fp8_mm_op(Stack stack);

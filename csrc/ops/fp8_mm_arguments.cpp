@@ -1,5 +1,7 @@
 #include "ops/fp8_mm_arguments.h"
 
+#include <string_view>
+
 #include "ops/error.h"
 
 namespace mirgemm::ops {
@@ -10,6 +12,22 @@ constexpr DTypeSet kActivationTypes{[](DType dtype) { return is_fp8(dtype) || is
 
 constexpr ScaleNames kXNames{.values = "x", .scale = "x_scale", .block = "x_block"};
 constexpr ScaleNames kWNames{.values = "w", .scale = "w_scale", .block = "w_block"};
+
+ActQuant parse_act_quant(std::string_view name) {
+  if (name == "none") return ActQuant::none;
+  if (name == "token") return ActQuant::token;
+  if (name == "group") return ActQuant::group;
+  if (name == "tensor") return ActQuant::tensor;
+  if (name == "static") return ActQuant::given;
+  fail(R"(act_quant must be "none", "token", "group", "tensor" or "static", got ")", name, '"');
+}
+
+Accum parse_accum(std::string_view name) {
+  if (name == "precise") return Accum::precise;
+  if (name == "fast") return Accum::fast;
+  if (name == "invariant") return Accum::invariant;
+  fail(R"(accum must be "precise", "fast" or "invariant", got ")", name, '"');
+}
 
 void check_operands(const Fp8MmArguments& args) {
   check_same_device("w", args.w, "x", args.x);
@@ -38,9 +56,9 @@ void check_operands(const Fp8MmArguments& args) {
 }
 
 void check_mode(const Fp8MmArguments& args) {
-  const ActQuant mode = args.act_quant();
+  const ActQuant mode = args.act_quant;
   const std::string& name = args.act_quant_name;
-  if (args.accum() == Accum::invariant && mode == ActQuant::tensor) {
+  if (args.accum == Accum::invariant && mode == ActQuant::tensor) {
     fail(R"(accum must not be "invariant" with act_quant="tensor", whose scale depends on every )"
          "row of x");
   }
@@ -71,7 +89,7 @@ void check_fp8_x_scale(const Fp8MmArguments& args) {
 }
 
 void check_float_x_scale(const Fp8MmArguments& args) {
-  const ActQuant mode = args.act_quant();
+  const ActQuant mode = args.act_quant;
   if (args.x_block) {
     if (mode != ActQuant::group) {
       fail(R"(x_block must be None for a float x with act_quant=")", args.act_quant_name,
@@ -115,8 +133,10 @@ Fp8MmArguments::Fp8MmArguments(Stack& stack)
       out_dtype(stack.pop<std::optional<ScalarType>>()),
       accum_name(stack.pop<std::string>()) {}
 
-void Fp8MmArguments::check() const {
+void Fp8MmArguments::check() {
   check_operands(*this);
+  act_quant = parse_act_quant(act_quant_name);
+  accum = parse_accum(accum_name);
   check_mode(*this);
   check_scale(kWNames, w, w_scale, w_block);
   if (w_scale_divides && !w_scale) fail("w_scale_divides=True needs w_scale, got None");
@@ -125,23 +145,6 @@ void Fp8MmArguments::check() const {
   } else {
     check_float_x_scale(*this);
   }
-}
-
-ActQuant Fp8MmArguments::act_quant() const {
-  if (act_quant_name == "none") return ActQuant::none;
-  if (act_quant_name == "token") return ActQuant::token;
-  if (act_quant_name == "group") return ActQuant::group;
-  if (act_quant_name == "tensor") return ActQuant::tensor;
-  if (act_quant_name == "static") return ActQuant::given;
-  fail(R"(act_quant must be "none", "token", "group", "tensor" or "static", got ")", act_quant_name,
-       '"');
-}
-
-Accum Fp8MmArguments::accum() const {
-  if (accum_name == "precise") return Accum::precise;
-  if (accum_name == "fast") return Accum::fast;
-  if (accum_name == "invariant") return Accum::invariant;
-  fail(R"(accum must be "precise", "fast" or "invariant", got ")", accum_name, '"');
 }
 
 DType Fp8MmArguments::output_dtype() const {

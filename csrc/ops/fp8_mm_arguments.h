@@ -10,16 +10,12 @@
 
 namespace mirgemm::ops {
 
-enum class ActQuant : uint8_t { none, token, group, tensor, given };
-
 struct Fp8MmArguments {
   explicit Fp8MmArguments(Stack& stack);
 
-  // Throws unless the call is legal.
-  void check() const;
+  // Throws unless the call is legal. Sets `act_quant` and `accum`.
+  void check();
 
-  [[nodiscard]] ActQuant act_quant() const;
-  [[nodiscard]] Accum accum() const;
   [[nodiscard]] DType output_dtype() const;
 
   // In schema order, which is the order in which they leave the stack.
@@ -36,6 +32,9 @@ struct Fp8MmArguments {
   std::optional<double> act_amax_limit;
   std::optional<ScalarType> out_dtype;
   std::string accum_name;
+
+  ActQuant act_quant = ActQuant::none;
+  Accum accum = Accum::precise;
 };
 
 }  // namespace mirgemm::ops

@@ -23,11 +23,11 @@ DeviceInfo target_device(const std::string& target, const Tensor& x) {
 void catalogue_op(Stack stack) { stack.push(plan::catalogue_json()); }
 
 void force_kernel_op(Stack stack) {
-  stack.push(std::exchange(forced_kernels(), stack.pop<std::string>()));
+  stack.push(std::exchange(forced_kernels(), plan::Shortlist(stack.pop<std::string>())).pattern());
 }
 
 void plan_fp8_mm_op(Stack stack) {
-  const Fp8MmArguments args(stack);
+  Fp8MmArguments args(stack);
   const auto target = stack.pop<std::string>();
   args.check();
 

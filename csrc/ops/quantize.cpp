@@ -1,10 +1,27 @@
 #include "ops/quantize.h"
 
+#include "ops/call.h"
+#include "ops/checks.h"
 #include "ops/error.h"
 #include "ops/scales.h"
 
 namespace mirgemm::ops {
 namespace {
+
+// quantize's arguments after x.
+struct QuantizeOptions {
+  Block block;
+  std::optional<Tensor> scale;
+  bool per_tensor;
+  std::optional<ScalarType> dtype;
+  bool pow2;
+  std::optional<double> amax_limit;
+};
+
+struct Quantized {
+  Tensor q;
+  Tensor scale;  // computed, or the given one itself
+};
 
 void check_quantize(const Tensor& x, const QuantizeOptions& options) {
   check_same_device("scale", options.scale, "x", x);
@@ -40,18 +57,14 @@ Groups computed_groups(const Tensor& x, const QuantizeOptions& options) {
   return groups_of(x, block_size(*options.block, shape_of(x).back()), false);
 }
 
-}  // namespace
-
-Quantized quantize(Call& call, const Tensor& x, const QuantizeOptions& options, int row_bytes) {
+Quantized quantize(Call& call, const Tensor& x, const QuantizeOptions& options) {
   const ShapeView shape = shape_of(x);
-  const ScaleRule rule{.dtype = options.dtype ? dtype_of(*options.dtype) : DType::e4m3,
-                       .pow2 = options.pow2,
-                       .amax_limit = static_cast<float>(options.amax_limit.value_or(INFINITY))};
-  const int scale_row_bytes = options.block ? row_bytes : 1;
-  Quantized result{.q = allocate(x, shape, rule.dtype, row_bytes),
-                   .scale = options.scale ? *options.scale
-                                          : allocate(x, computed_scale_shape(shape, options),
-                                                     DType::f32, scale_row_bytes)};
+  const ScaleRule rule = scale_rule(options.dtype ? dtype_of(*options.dtype) : DType::e4m3,
+                                    options.pow2, options.amax_limit);
+  Quantized result{.q = allocate(x, shape, rule.dtype),
+                   .scale = options.scale
+                                ? *options.scale
+                                : allocate(x, computed_scale_shape(shape, options), DType::f32)};
   if (x.numel() == 0) {
     if (!options.scale) fill(result.scale, rule.scale(0));
     return result;
@@ -61,18 +74,25 @@ Quantized quantize(Call& call, const Tensor& x, const QuantizeOptions& options, 
   problem.x = call.matrix(x);
   problem.rule = rule;
   problem.q = static_cast<uint8_t*>(result.q.mutable_data_ptr());
-  problem.q_row_stride = round_up(shape.back(), row_bytes);
+  problem.q_row_stride = shape.back();
   if (options.scale) {
     problem.given = scale_grid(call, x, options.scale, options.block);
     problem.groups = groups_of(x, problem.given, options.block);
   } else {
     problem.groups = computed_groups(x, options);
     problem.computed = {.data = static_cast<float*>(result.scale.mutable_data_ptr()),
-                        .row_stride = round_up(problem.groups.grid_cols(),
-                                               ceil_div(scale_row_bytes, bytes_of(DType::f32)))};
+                        .row_stride = problem.groups.grid_cols()};
   }
   call.run(problem);
   return result;
+}
+
+}  // namespace
+
+ScaleRule scale_rule(DType dtype, bool pow2, std::optional<double> amax_limit) {
+  return {.dtype = dtype,
+          .pow2 = pow2,
+          .amax_limit = static_cast<float>(amax_limit.value_or(INFINITY))};
 }
 
 void quantize_op(Stack stack) {
@@ -86,7 +106,7 @@ void quantize_op(Stack stack) {
   check_quantize(x, options);
 
   Call call(x);
-  const Quantized result = quantize(call, x, options, /*row_bytes=*/1);
+  const Quantized result = quantize(call, x, options);
   stack.push(result.q);
   stack.push(options.scale ? copy_of(result.scale, DType::f32) : result.scale);
 }

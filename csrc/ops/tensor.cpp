@@ -114,8 +114,7 @@ bool is_meta(const Tensor& tensor) {
 
 const void* address_of(const Tensor& tensor) {
   if (!is_meta(tensor)) return tensor.const_data_ptr();
-  alignas(kVectorBytes) static constexpr std::array<uint8_t, kVectorBytes> kStorage{};
-  return &kStorage.at(tensor.storage_offset() * tensor.element_size() % kVectorBytes);
+  return stand_in_address(tensor.storage_offset() * tensor.element_size());
 }
 
 std::optional<int64_t> merged_stride(const Tensor& tensor, size_t dims) {

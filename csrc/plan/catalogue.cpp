@@ -1,12 +1,11 @@
 #include "plan/catalogue.h"
 
-#include <sstream>
-
 namespace mirgemm {
 
 const char* name_of(Family family) {
   switch (family) {
     case Family::sm90: return "sm90";
+    case Family::sm90_swapped: return "sm90_swapped";
     case Family::portable_mma: return "portable_mma";
     case Family::portable_stream: return "portable_stream";
     case Family::portable_fma: return "portable_fma";
@@ -17,7 +16,12 @@ const char* name_of(Family family) {
 }
 
 const char* name_of(Scaling scaling) {
-  return scaling == Scaling::epilogue ? "epilogue" : "k_loop";
+  switch (scaling) {
+    case Scaling::epilogue: return "epilogue";
+    case Scaling::k_loop: return "k_loop";
+    case Scaling::operand: return "operand";
+  }
+  return "";
 }
 
 const char* name_of(CpuIsa isa) {
@@ -31,17 +35,21 @@ const char* name_of(CpuIsa isa) {
 
 std::string Candidate::name() const {
   const Kernel& entry = kernel();
-  std::ostringstream name;
   if (!entry.is_cuda()) {
-    name << "cpu_" << name_of(entry.isa) << (entry.family == Family::cpu_dot ? "_dot" : "_panel");
-    return name.str();
+    return std::string("cpu_") + name_of(entry.isa) +
+           (entry.family == Family::cpu_dot ? "_dot" : "_panel");
   }
-  name << name_of(entry.family) << '_' << entry.tile.m << 'x' << entry.tile.n;
+  std::string name = name_of(entry.family);
+  const auto append = [&](const std::string& part) { name += '_' + part; };
+  append(std::to_string(entry.tile.m) + 'x' + std::to_string(entry.tile.n));
   if (entry.uses_tensor_cores()) {
-    name << '_' << name_of(entry.x) << '_' << name_of(entry.w) << '_' << name_of(entry.scaling);
+    append(entry.quantizes ? "float" : name_of(entry.x));
+    append(name_of(entry.w));
+    append(name_of(entry.scaling));
   }
-  if (entry.family == Family::sm90) name << "_c" << cluster;
-  return name.str();
+  if (entry.blocks_per_sm > 1) append('b' + std::to_string(entry.blocks_per_sm));
+  if (entry.is_hopper()) append((split_k > 1 ? 's' : 'c') + std::to_string(cluster()));
+  return name;
 }
 
 }  // namespace mirgemm

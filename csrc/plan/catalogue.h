@@ -5,6 +5,7 @@
 #include <string>
 
 #include "plan/kernel.h"
+#include "sm90/layout.h"
 
 namespace mirgemm {
 namespace catalogue {
@@ -17,19 +18,38 @@ struct Types {
   DType w = e4m3;
 };
 
-constexpr Kernel sm90(Scaling scaling, int tile_n, Types types = {}) {
-  // Stages take the shared memory that the epilogue can spare: see sm90/layout.h.
-  constexpr int kPipelineBytes = 196 * 1024;
-  constexpr int kMostStages = 8;
-  const Tile tile{.m = 128, .n = tile_n, .k = 128};
-  const int stages = kPipelineBytes / ((tile.m + tile.n) * tile.k);
-  return {.family = Family::sm90,
+struct Shape {
+  int m;
+  int n;
+  int blocks_per_sm = 1;
+};
+
+// A warp for every 16 rows of wgmma's first operand, and four that load.
+constexpr Kernel hopper(Family family, Scaling scaling, Shape shape, Types types) {
+  const bool is_swapped = family == Family::sm90_swapped;
+  // Whole K steps of a wide 16-bit x would leave room for too few stages.
+  const bool halves_steps = !is_fp8(types.x) && scaling != k_loop && shape.m >= 128;
+  return {.family = family,
           .x = types.x,
           .w = types.w,
           .scaling = scaling,
-          .tile = tile,
-          .warps = 12,
-          .stages = stages < kMostStages ? stages : kMostStages};
+          .tile = {.m = shape.m, .n = shape.n, .k = halves_steps ? 64 : 128},
+          .warps = sm90::kProducerWarps + ((is_swapped ? shape.n : shape.m) / sm90::kWarpRows),
+          .blocks_per_sm = shape.blocks_per_sm};
+}
+
+constexpr Kernel straight(Scaling scaling, Shape shape, Types types = {}) {
+  return hopper(Family::sm90, scaling, shape, types);
+}
+
+constexpr Kernel swapped(Scaling scaling, Shape shape, Types types = {}) {
+  return hopper(Family::sm90_swapped, scaling, shape, types);
+}
+
+constexpr Kernel quantizing(Kernel kernel) {
+  kernel.quantizes = true;
+  kernel.warps += sm90::kQuantizerWarps;
+  return kernel;
 }
 
 constexpr Kernel mma(Scaling scaling, Types types) {
@@ -53,60 +73,78 @@ constexpr Kernel stream(Types types) {
 
 constexpr Kernel cpu(Family family, CpuIsa isa) { return {.family = family, .isa = isa}; }
 
+// For decoding. A kernel with room for two blocks on an SM can set up beside the one before it.
+inline constexpr std::array kNarrowShapes{
+    Shape{.m = 16, .n = 64}, Shape{.m = 16, .n = 64, .blocks_per_sm = 2},
+    Shape{.m = 32, .n = 64, .blocks_per_sm = 2}, Shape{.m = 64, .n = 64}};
+
+constexpr void list_hopper_fp8(auto add) {
+  for (const Scaling scaling : {epilogue, k_loop}) {
+    for (const int n : {256, 224, 192, 176, 160, 144, 128, 96, 64}) {
+      add(straight(scaling, {.m = 128, .n = n}));
+    }
+    for (const int n : {96, 64}) add(straight(scaling, {.m = 64, .n = n}));
+    for (const Shape shape : kNarrowShapes) add(swapped(scaling, shape));
+    add(swapped(scaling, {.m = 48, .n = 64}));
+    add(quantizing(swapped(scaling, {.m = 16, .n = 64})));
+  }
+  add(swapped(epilogue, {.m = 128, .n = 128}));
+  for (const Types types : {Types{.w = e5m2}, Types{.x = e5m2}, Types{.x = e5m2, .w = e5m2}}) {
+    add(straight(k_loop, {.m = 128, .n = 192}, types));
+    for (const int m : {16, 64}) add(swapped(k_loop, {.m = m, .n = 64}, types));
+  }
+}
+
+constexpr void list_hopper_weight_only(auto add) {
+  for (const DType x : {bf16, f16}) {
+    for (const Scaling scaling : {epilogue, k_loop}) {
+      for (const Shape shape : kNarrowShapes) add(swapped(scaling, shape, {.x = x}));
+      for (const int m : {64, 96, 128, 160}) add(swapped(scaling, {.m = m, .n = 128}, {.x = x}));
+    }
+    // These tiles leave no registers for a step's own sums.
+    for (const int m : {192, 208, 256}) {
+      add(swapped(epilogue, {.m = m, .n = 128}, {.x = x}));
+      if (x == bf16) add(swapped(operand, {.m = m, .n = 128}, {.x = x}));
+    }
+    const Types rare{.x = x, .w = e5m2};
+    add(swapped(k_loop, {.m = 16, .n = 64, .blocks_per_sm = 2}, rare));
+    for (const int m : {64, 128}) add(swapped(k_loop, {.m = m, .n = 128}, rare));
+    add(swapped(epilogue, {.m = 256, .n = 128}, rare));
+  }
+}
+
+constexpr void list_portable(auto add) {
+  for (const DType x : {e4m3, bf16, f16}) add(mma(epilogue, {.x = x}));
+  for (const DType w : {e4m3, e5m2}) {
+    for (const DType x : {e4m3, e5m2, bf16, f16, f32}) add(mma(k_loop, {.x = x, .w = w}));
+  }
+  for (const DType x : {e4m3, bf16, f16, f32}) add(stream({.x = x}));
+  for (const DType x : {bf16, f16}) add(stream({.x = x, .w = e5m2}));
+  add(Kernel{.family = Family::portable_fma, .tile = {.m = 64, .n = 64, .k = 16}, .warps = 8});
+}
+
 // Order matters to accum="invariant" alone, which sums as the first kernel that can run does.
-inline constexpr std::array kKernels{
-    sm90(epilogue, 256),
-    sm90(epilogue, 224),
-    sm90(epilogue, 192),
-    sm90(epilogue, 176),
-    sm90(epilogue, 160),
-    sm90(epilogue, 144),
-    sm90(epilogue, 128),
-    sm90(epilogue, 96),
-    sm90(epilogue, 64),
-    sm90(k_loop, 256),
-    sm90(k_loop, 224),
-    sm90(k_loop, 192),
-    sm90(k_loop, 176),
-    sm90(k_loop, 160),
-    sm90(k_loop, 144),
-    sm90(k_loop, 128),
-    sm90(k_loop, 96),
-    sm90(k_loop, 64),
-    sm90(k_loop, 192, {.x = e4m3, .w = e5m2}),
-    sm90(k_loop, 192, {.x = e5m2, .w = e4m3}),
-    sm90(k_loop, 192, {.x = e5m2, .w = e5m2}),
+constexpr void list_all(auto add) {
+  list_hopper_fp8(add);
+  list_hopper_weight_only(add);
+  list_portable(add);
+  for (const Family family : {Family::cpu_panel, Family::cpu_dot}) {
+    for (const CpuIsa isa : {CpuIsa::avx512, CpuIsa::avx2, CpuIsa::generic}) add(cpu(family, isa));
+  }
+}
 
-    mma(epilogue, {.x = e4m3}),
-    mma(epilogue, {.x = bf16}),
-    mma(epilogue, {.x = f16}),
-    mma(k_loop, {.x = e4m3}),
-    mma(k_loop, {.x = e5m2}),
-    mma(k_loop, {.x = bf16}),
-    mma(k_loop, {.x = f16}),
-    mma(k_loop, {.x = f32}),
-    mma(k_loop, {.x = e4m3, .w = e5m2}),
-    mma(k_loop, {.x = e5m2, .w = e5m2}),
-    mma(k_loop, {.x = bf16, .w = e5m2}),
-    mma(k_loop, {.x = f16, .w = e5m2}),
-    mma(k_loop, {.x = f32, .w = e5m2}),
+constexpr int count() {
+  int count = 0;
+  list_all([&](const Kernel&) { ++count; });
+  return count;
+}
 
-    stream({.x = e4m3}),
-    stream({.x = bf16}),
-    stream({.x = f16}),
-    stream({.x = f32}),
-    stream({.x = bf16, .w = e5m2}),
-    stream({.x = f16, .w = e5m2}),
-
-    Kernel{.family = Family::portable_fma, .tile = {.m = 64, .n = 64, .k = 16}, .warps = 8},
-
-    cpu(Family::cpu_panel, CpuIsa::avx512),
-    cpu(Family::cpu_panel, CpuIsa::avx2),
-    cpu(Family::cpu_panel, CpuIsa::generic),
-    cpu(Family::cpu_dot, CpuIsa::avx512),
-    cpu(Family::cpu_dot, CpuIsa::avx2),
-    cpu(Family::cpu_dot, CpuIsa::generic),
-};
+inline constexpr auto kKernels = [] {
+  std::array<Kernel, count()> kernels{};
+  int id = 0;
+  list_all([&](const Kernel& kernel) { kernels.at(id++) = kernel; });
+  return kernels;
+}();
 
 }  // namespace catalogue
 
@@ -116,13 +154,24 @@ using catalogue::kKernels;
 struct Candidate {
   int kernel_id = 0;  // in kKernels
 
-  // Blocks in a cluster: 1, or on Hopper 2, one above the other, that share their loads of w. It
-  // is a launch parameter, not a compiled one.
-  int cluster = 1;
+  // On Hopper, blocks may work in a cluster: a pair whose tiles lie side by side and share the
+  // loads of one operand, or up to 8 that split the K of one tile. Both are launch parameters.
+  int sharing_blocks = 1;
+  int split_k = 1;
+
+  [[nodiscard]] constexpr int cluster() const { return sharing_blocks * split_k; }
+
+  // The part of y that a whole cluster makes. A pair differs in wgmma's 64-row operand.
+  [[nodiscard]] constexpr Tile cluster_tile() const {
+    Tile tile = kernel().tile;
+    (kernel().family == Family::sm90_swapped ? tile.n : tile.m) *= sharing_blocks;
+    return tile;
+  }
 
   [[nodiscard]] constexpr const Kernel& kernel() const { return kKernels[kernel_id]; }
 
-  // Such as "sm90_128x256_e4m3_e4m3_epilogue_c2" or "cpu_avx2_dot".
+  // Such as "sm90_128x256_e4m3_e4m3_epilogue_c2" (a pair), "sm90_swapped_16x64_bf16_e4m3_k_loop_s3"
+  // (K split three ways) or "cpu_avx2_dot".
   [[nodiscard]] std::string name() const;
 };
 
@@ -130,7 +179,11 @@ template <typename Visit>
 constexpr void for_each_candidate(Visit visit) {
   for (int id = 0; id < static_cast<int>(kKernels.size()); ++id) {
     visit(Candidate{.kernel_id = id});
-    if (kKernels[id].family == Family::sm90) visit(Candidate{.kernel_id = id, .cluster = 2});
+    if (!kKernels[id].is_hopper()) continue;
+    const sm90::Layout layout(kKernels[id]);
+    if (layout.can_pair) visit(Candidate{.kernel_id = id, .sharing_blocks = 2});
+    if (!layout.can_split) continue;
+    for (const int parts : {2, 3, 4, 6, 8}) visit(Candidate{.kernel_id = id, .split_k = parts});
   }
 }
 

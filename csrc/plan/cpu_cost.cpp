@@ -27,8 +27,7 @@ int lanes_of(CpuIsa isa) {
 
 double dot_cycles(const Problem& problem, int lanes) {
   const Operand& w = problem.w;
-  const bool scales_hold = !w.scale.varies_along_k() || w.scale.block_cols % (2 * lanes) == 0;
-  double decode = scales_hold ? kStreamCycles : kBufferCycles;
+  double decode = w.scale.holds_for(2 * lanes) ? kStreamCycles : kBufferCycles;
   if (w.values.col_stride != 1) decode = kGatherCycles;
   return (decode * static_cast<double>(ceil_div(problem.m(), kDotRows))) +
          (kMultiplyCycles * static_cast<double>(problem.m()));

@@ -1,4 +1,8 @@
-// The constants are fitted to `python -m benchmarks candidates` on an H100, in cycles of 1.755 GHz.
+// One model for every GPU kernel: the SMs' work and the memory's overlap, and the rest adds up.
+//
+// The constants are cycles of 1.755 GHz, fitted to the time of each candidate on an H100 (see
+// `python -m benchmarks candidates`). Only differences between candidates matter.
+#include <algorithm>
 #include <cmath>
 
 #include "plan/cost.h"
@@ -7,36 +11,7 @@
 namespace mirgemm::plan {
 namespace {
 
-struct KernelCost {
-  double k_step;  // of one tile, on one SM
-  double tile;    // the rest of a tile, mostly its epilogue
-  double launch;
-};
-
-KernelCost sm90_cost(const Kernel& kernel) {
-  constexpr double kTensorCyclesPerColumn = 4;
-  constexpr double kStepOverhead = 96;
-  constexpr double kScaledStepOverhead = 70;
-  constexpr double kCyclesPerSegment = 6.4;
-  constexpr double kEpilogueCyclesPerColumn = 13.4;
-  double step = (kTensorCyclesPerColumn * kernel.tile.n) + kStepOverhead;
-  if (kernel.scaling == Scaling::k_loop) {
-    step += kScaledStepOverhead + (kCyclesPerSegment * sm90::Layout(kernel).segments);
-  }
-  return {.k_step = step, .tile = kEpilogueCyclesPerColumn * kernel.tile.n, .launch = 5000};
-}
-
-KernelCost kernel_cost(const Kernel& kernel) {
-  switch (kernel.family) {
-    case Family::sm90: return sm90_cost(kernel);
-    case Family::portable_mma:
-      return {.k_step = kernel.scaling == Scaling::epilogue ? 2500.0 : 2300.0,
-              .tile = 3000,
-              .launch = 8000};
-    case Family::portable_stream: return {.k_step = 215, .tile = 600, .launch = 8000};
-    default: return {.k_step = 1500, .tile = 3000, .launch = 8000};
-  }
-}
+constexpr double real(int64_t value) { return static_cast<double>(value); }
 
 // The larger of two times that overlap, and a little more when they are close.
 double overlapped(double a, double b) {
@@ -44,32 +19,173 @@ double overlapped(double a, double b) {
   return std::sqrt(std::sqrt(fourth_power(a) + fourth_power(b)));
 }
 
+struct KernelCost {
+  double k_step;    // of one tile, on one SM
+  double epilogue;  // of one tile
+  double launch;
+};
+
+// Cycles for 128 of K, by the columns of wgmma's result.
+struct Pace {
+  double fixed;
+  double per_column;
+};
+
+Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
+  const bool is_scaled = kernel.scaling != Scaling::epilogue;
+  const bool is_alone = layout.consumer_warps == sm90::kGroupWarps;
+  // NOLINTBEGIN(modernize-use-designated-initializers): a table
+  if (!layout.is_swapped) {
+    if (is_alone) return is_scaled ? Pace{86, 2.24} : Pace{103, 2.0};
+    return is_scaled ? Pace{98, 4.12} : Pace{13, 4.26};
+  }
+  if (is_fp8(kernel.x)) {
+    if (is_alone) return is_scaled ? Pace{187, 2.17} : Pace{205, 0.69};
+    return {138, 3.0};
+  }
+  if (is_alone) return is_scaled ? Pace{467, 2.23} : Pace{357, 2.0};
+  if (kernel.scaling == Scaling::operand) return {1160, 3.3};
+  return is_scaled ? Pace{619, 5.18} : Pace{601, 4.13};
+  // NOLINTEND(modernize-use-designated-initializers)
+}
+
+double hopper_step(const Kernel& kernel, const sm90::Layout& layout, const Problem& problem) {
+  constexpr double kCyclesPerSegment = 9.2;
+  constexpr double kWideTensorCyclesPerColumn = 1;  // for each warp, with 16-bit operands
+  constexpr double kMemoryLatency = 1570;
+  constexpr double kGroupCycles = 96;
+  constexpr double kGroupCyclesPerFourRows = 164;
+
+  const Pace pace = pace_of(kernel, layout);
+  double cycles = pace.fixed + (pace.per_column * layout.sum_cols);
+  if (!layout.is_swapped && kernel.scaling == Scaling::k_loop) {
+    cycles += kCyclesPerSegment * layout.segments;
+  }
+  if (!is_fp8(kernel.x)) {
+    cycles = std::max(cycles, kWideTensorCyclesPerColumn * layout.sum_cols * layout.consumer_warps);
+  }
+  if (kernel.quantizes && problem.x_source.mode == ActQuant::group) {
+    cycles =
+        std::max(cycles, kGroupCycles + (kGroupCyclesPerFourRows * real(ceil_div(problem.m(), 4))));
+  }
+  return overlapped(cycles * kernel.tile.k / 128, kMemoryLatency / (layout.stages - 1));
+}
+
+KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
+  constexpr double kLaunch = 2840;
+  constexpr double kPairLaunch = 190;
+  constexpr double kEpilogueCyclesPerColumn = 15.4;
+  constexpr double kExchange = 243;
+  constexpr double kExchangePerPart = 50;
+  constexpr double kExchangePerWarpRow = 3.8;
+
+  const Kernel& kernel = candidate.kernel();
+  const sm90::Layout layout(kernel);
+  double epilogue = kEpilogueCyclesPerColumn * layout.sum_cols;
+  if (candidate.split_k > 1) {
+    const double rows = real(std::min<int64_t>(problem.m(), kernel.tile.m));
+    epilogue += kExchange + (kExchangePerPart * candidate.split_k) +
+                (kExchangePerWarpRow * rows * layout.consumer_warps);
+  }
+  return {.k_step = hopper_step(kernel, layout, problem),
+          .epilogue = epilogue,
+          .launch = kLaunch + (candidate.sharing_blocks > 1 ? kPairLaunch : 0)};
+}
+
+KernelCost kernel_cost(const Candidate& candidate, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
+  if (kernel.is_hopper()) return hopper_cost(candidate, problem);
+  if (kernel.family == Family::portable_mma) {
+    return {.k_step = kernel.scaling == Scaling::epilogue ? 2500.0 : 2300.0,
+            .epilogue = 3000,
+            .launch = 8000};
+  }
+  if (kernel.family == Family::portable_stream)
+    return {.k_step = 215, .epilogue = 600, .launch = 8000};
+  return {.k_step = 1500, .epilogue = 3000, .launch = 8000};
+}
+
+// What the busiest SM does, but for its last epilogue.
+double sm_cycles(const Plan& plan, const KernelCost& cost, const Problem& problem,
+                 const DeviceInfo& device) {
+  // The GPU is power-limited, so a wave that leaves SMs idle runs the others a little faster.
+  constexpr double kIdleSmRefund = 0.123;
+  constexpr double kSharedSmSlowdown = 1.54;
+  constexpr double kAmaxCyclesPerValue = 0.138;
+
+  const Candidate& candidate = plan.candidate;
+  const Kernel& kernel = candidate.kernel();
+  const bool is_split = candidate.split_k > 1;
+  const int64_t tiles = int64_t{plan.schedule.tiles_m} * plan.schedule.tiles_n;
+  const int places =
+      kernel.is_hopper() ? device.resident_clusters.at(candidate.cluster()) : device.processors;
+  const int blocks_per_sm = is_split && tiles > places ? kernel.blocks_per_sm : 1;
+  const int64_t wave_tiles = int64_t{places} * blocks_per_sm;
+  const double waves = real(ceil_div(tiles, wave_tiles));
+
+  const int64_t steps = ceil_div(ceil_div(problem.k(), kernel.tile.k), candidate.split_k);
+  const double loop = real(steps) * cost.k_step * (blocks_per_sm > 1 ? kSharedSmSlowdown : 1);
+  // A cluster that splits K has one tile, so each wave starts afresh.
+  const double between_waves = cost.epilogue + (is_split ? cost.launch : 0);
+  double cycles = (std::lerp(waves, real(tiles) / real(wave_tiles), kIdleSmRefund) * loop) +
+                  ((waves - 1) * between_waves);
+
+  const ActQuant mode = problem.x_source.mode;
+  if (kernel.quantizes && (mode == ActQuant::token || mode == ActQuant::tensor)) {
+    cycles += kAmaxCyclesPerValue * real(problem.m() * problem.k());
+  }
+  return cycles;
+}
+
+// Of act_quant, beyond what sm_cycles counts.
+double quantizing_cycles(const Kernel& kernel, const Problem& problem, const DeviceInfo& device) {
+  constexpr double kInsideKernel = 1410;
+  constexpr double kOwnKernel = 2290;
+  constexpr double kGroupsInOwnKernel = 240;
+
+  const XSource& source = problem.x_source;
+  if (source.mode == ActQuant::none) return 0;
+  if (kernel.quantizes) return kInsideKernel;
+  const double bytes = real(problem.m() * problem.k()) * (bytes_of(source.values.dtype) + 1);
+  return kOwnKernel + (source.mode == ActQuant::group ? kGroupsInOwnKernel : 0) +
+         (bytes / device.memory_bytes_per_cycle);
+}
+
 }  // namespace
 
 double gpu_cycles(const Plan& plan, const Problem& problem, const DeviceInfo& device) {
-  // The GPU is power-limited, so a wave that leaves SMs idle runs the others a little faster.
-  constexpr double kIdleSmRefund = 0.15;
+  // Below 1, as it also evens out what `overlapped` adds.
+  constexpr double kMemoryWeight = 0.84;
+  constexpr double kPrefetchedCycles = 1560;
   // Reads from L2 overlap the arithmetic, but cost power and so clock speed.
-  constexpr double kL2BytesPerLostCycle = 47000;
+  constexpr double kL2BytesPerLostCycle = 40300;
+  // A call ends with its slowest block.
+  constexpr double kCyclesPerBlock = 8.3;
+  // Blocks that leave room for another set up during the call before, but spread less evenly.
+  constexpr double kEarlyStartCycles = 400;
+  constexpr double kUnevenShare = 0.033;
 
   const Kernel& kernel = plan.candidate.kernel();
-  const KernelCost cost = kernel_cost(kernel);
-  const auto real = [](int64_t value) { return static_cast<double>(value); };
-
-  const int64_t tiles =
-      int64_t{plan.schedule.tiles_m} * plan.schedule.tiles_n * plan.candidate.cluster;
-  const double waves = std::lerp(real(ceil_div(tiles, device.processors)),
-                                 real(tiles) / device.processors, kIdleSmRefund);
-  const double arithmetic =
-      waves * ((real(ceil_div(problem.k(), kernel.tile.k)) * cost.k_step) + cost.tile);
+  const KernelCost cost = kernel_cost(plan.candidate, problem);
 
   const double x_bytes = real(problem.m() * problem.k()) * bytes_of(problem.x.values.dtype);
   const double w_bytes = real(problem.n() * problem.k());
   const double y_bytes = real(problem.m() * problem.n()) * bytes_of(problem.y.dtype);
-  const double memory = (x_bytes + w_bytes + y_bytes) / device.memory_bytes_per_cycle;
+  const double memory = std::max(
+      0.0, (kMemoryWeight * (x_bytes + w_bytes + y_bytes) / device.memory_bytes_per_cycle) -
+               (kernel.is_hopper() ? kPrefetchedCycles : 0));
   const double l2_bytes = (x_bytes * plan.schedule.tiles_n) + (w_bytes * plan.schedule.tiles_m);
+  const int64_t first_blocks =
+      std::min(plan.blocks, int64_t{device.processors} * kernel.blocks_per_sm);
 
-  return cost.launch + overlapped(arithmetic, memory) + (l2_bytes / kL2BytesPerLostCycle);
+  double cycles = cost.launch + quantizing_cycles(kernel, problem, device) +
+                  overlapped(sm_cycles(plan, cost, problem, device), memory) + cost.epilogue +
+                  (l2_bytes / kL2BytesPerLostCycle) + (kCyclesPerBlock * real(first_blocks));
+  if (kernel.blocks_per_sm > 1) {
+    const bool follows_product = problem.x_source.mode == ActQuant::none;
+    cycles += (kUnevenShare * memory) - (follows_product ? kEarlyStartCycles : 0);
+  }
+  return cycles;
 }
 
 }  // namespace mirgemm::plan

@@ -9,7 +9,8 @@
 namespace mirgemm {
 
 enum class Family : uint8_t {
-  sm90,             // TMA and wgmma
+  sm90,             // TMA and wgmma, whose 64-row operand is x
+  sm90_swapped,     // that operand is w, so that x may be narrow and w may come from registers
   portable_mma,     // shared-memory tiles and mma.sync
   portable_stream,  // few rows of x: weights go from memory straight to mma.sync
   portable_fma,     // no tensor cores, no conditions
@@ -17,8 +18,12 @@ enum class Family : uint8_t {
   cpu_panel,        // w is decoded a cache-sized panel at a time
 };
 
-// Where a kernel can apply scales. A k_loop kernel has the epilogue's scales too.
-enum class Scaling : uint8_t { epilogue, k_loop };
+// Where a kernel applies scales that vary along K. Every kernel applies the others in its epilogue.
+enum class Scaling : uint8_t {
+  epilogue,  // nowhere
+  k_loop,    // to each step's sums
+  operand,   // to w as it is converted, which rounds it to bfloat16
+};
 
 struct Tile {
   int m = 0;
@@ -36,12 +41,17 @@ struct Kernel {
 
   Tile tile{};
   int warps = 0;
-  int stages = 0;
+  int stages = 0;          // of a portable kernel; sm90::Layout works out a Hopper kernel's
+  int blocks_per_sm = 1;   // that a Hopper kernel leaves room for
+  bool quantizes = false;  // makes its FP8 x from a float one
 
   CpuIsa isa = CpuIsa::generic;
 
   [[nodiscard]] constexpr bool is_cuda() const {
     return family != Family::cpu_dot && family != Family::cpu_panel;
+  }
+  [[nodiscard]] constexpr bool is_hopper() const {
+    return family == Family::sm90 || family == Family::sm90_swapped;
   }
   [[nodiscard]] constexpr bool uses_tensor_cores() const {
     return is_cuda() && family != Family::portable_fma;

@@ -1,7 +1,5 @@
 #include "plan/planner.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <optional>
 #include <stdexcept>
@@ -13,8 +11,16 @@
 namespace mirgemm::plan {
 namespace {
 
-bool matches(const Candidate& candidate, const std::string& pattern) {
-  return pattern.empty() || fnmatch(pattern.c_str(), candidate.name().c_str(), 0) == 0;
+const char* quantizer_obstacle(const Kernel& kernel, const Problem& problem) {
+  if (problem.x_source.mode == ActQuant::none) return "x is not to be quantized";
+  if (problem.m() > kernel.tile.m) return "quantizes only one tile's rows";
+  if (!problem.x_source.values.has_aligned_rows() || problem.k() % kVectorBytes != 0) {
+    return "quantizes only aligned rows of x, with K a multiple of 16";
+  }
+  if (problem.x.scale.varies_along_k() && problem.x.scale.block_cols != kernel.tile.k) {
+    return "quantizes only groups of 128";
+  }
+  return nullptr;
 }
 
 const char* sm90_obstacle(const Kernel& kernel, const Problem& problem) {
@@ -22,12 +28,15 @@ const char* sm90_obstacle(const Kernel& kernel, const Problem& problem) {
   if (!problem.w.values.has_aligned_rows() || problem.w.values.pitch_bytes() >= kTmaPitchLimit) {
     return "TMA needs the rows of w dense and aligned to 16 bytes";
   }
-  if (!problem.scales_hold_for(kernel.tile.k)) return "block widths must be multiples of 128";
+  if (!problem.scales_hold_for(kernel.tile.k)) return "a scale changes within a K step";
+  if (kernel.scaling == Scaling::operand && problem.y.dtype != DType::bf16) {
+    return "only a bfloat16 result has room for rounding w";
+  }
   if (problem.w.scale.varies_along_k() && problem.w.scale.block_rows < problem.n() &&
-      problem.w.scale.block_rows % sm90::Layout(kernel).segment_cols != 0) {
+      problem.w.scale.block_rows % sm90::Layout(kernel).segment_rows != 0) {
     return "the scale of w changes within a segment of the tile";
   }
-  return nullptr;
+  return kernel.quantizes ? quantizer_obstacle(kernel, problem) : nullptr;
 }
 
 const char* tensor_core_obstacle(const Kernel& kernel, const Problem& problem) {
@@ -38,7 +47,7 @@ const char* tensor_core_obstacle(const Kernel& kernel, const Problem& problem) {
   if (kernel.scaling == Scaling::epilogue && problem.scales_vary_along_k()) {
     return "scales vary along K";
   }
-  if (kernel.family == Family::sm90) return sm90_obstacle(kernel, problem);
+  if (kernel.is_hopper()) return sm90_obstacle(kernel, problem);
   if (kernel.family == Family::portable_mma) {
     return problem.scales_hold_for(portable::kChunkK) ? nullptr
                                                       : "block widths must be multiples of 32";
@@ -47,6 +56,12 @@ const char* tensor_core_obstacle(const Kernel& kernel, const Problem& problem) {
     return "vector loads need the rows of w dense and aligned to 16 bytes";
   }
   return problem.scales_hold_for(kernel.tile.k) ? nullptr : "block widths must be multiples of 128";
+}
+
+bool suits_every_m(const Candidate& candidate) {
+  const Kernel& kernel = candidate.kernel();
+  return kernel.family != Family::portable_stream && kernel.family != Family::cpu_dot &&
+         !kernel.quantizes && candidate.split_k == 1;
 }
 
 // Such kernels differ in how they tile the output, and not in the bits that they give.
@@ -58,27 +73,33 @@ bool sum_alike(const Kernel& a, const Kernel& b) {
 
 int shared_bytes(const Kernel& kernel) {
   switch (kernel.family) {
-    case Family::sm90: return sm90::Layout(kernel).shared_bytes;
+    case Family::sm90:
+    case Family::sm90_swapped: return sm90::Layout(kernel).shared_bytes;
     case Family::portable_mma: return portable::mma_shared_bytes(kernel);
     case Family::portable_stream: return portable::stream_shared_bytes(kernel);
     default: return 0;
   }
 }
 
+int stages(const Kernel& kernel) {
+  return kernel.is_hopper() ? sm90::Layout(kernel).stages : kernel.stages;
+}
+
 const char* obstacle(const Candidate& candidate, const Problem& problem, const DeviceInfo& device) {
   const Kernel& kernel = candidate.kernel();
   if (kernel.is_cuda() != device.is_cuda) return "runs on another kind of device";
   if (kernel.isa > device.isa) return "the processor lacks this instruction set";
-  if (kernel.family == Family::sm90 && !device.runs_sm90) {
+  if (kernel.is_hopper() && !device.runs_sm90) {
     return "needs a Hopper GPU and a build for sm_90a";
   }
   if (kernel.uses_tensor_cores()) {
     if (const char* reason = tensor_core_obstacle(kernel, problem)) return reason;
   }
   if (shared_bytes(kernel) > device.shared_bytes_per_block) return "needs more shared memory";
-  if (candidate.cluster > device.processors) return "needs more SMs";
-  if (problem.accum == Accum::invariant &&
-      (kernel.family == Family::portable_stream || kernel.family == Family::cpu_dot)) {
+  if (kernel.is_hopper() && device.resident_clusters.at(candidate.cluster()) == 0) {
+    return "needs more SMs";
+  }
+  if (problem.accum == Accum::invariant && !suits_every_m(candidate)) {
     return "invariant sums need a kernel that suits every M";
   }
   return nullptr;
@@ -92,49 +113,48 @@ Plan lay_out(const Candidate& candidate, const Problem& problem, const DeviceInf
     plan.cycles = cpu_cycles(kernel, problem, device);
     return plan;
   }
-  const int cluster = candidate.cluster;
-  plan.schedule =
-      TileSchedule::cover(problem.m(), problem.n(), kernel.tile.m * cluster, kernel.tile.n);
-  plan.blocks = int64_t{plan.schedule.tiles_m} * plan.schedule.tiles_n * cluster;
-  if (kernel.family == Family::sm90) {  // persistent
-    plan.blocks = std::min<int64_t>(plan.blocks, device.processors - (device.processors % cluster));
+  const Tile tile = candidate.cluster_tile();
+  plan.schedule = TileSchedule::cover(problem.m(), problem.n(), tile.m, tile.n);
+  int64_t clusters = int64_t{plan.schedule.tiles_m} * plan.schedule.tiles_n;
+  if (kernel.is_hopper() && candidate.split_k == 1) {  // persistent
+    clusters = std::min<int64_t>(clusters, device.resident_clusters.at(candidate.cluster()));
   }
+  plan.blocks = clusters * candidate.cluster();
   plan.cycles = gpu_cycles(plan, problem, device);
   return plan;
 }
 
-Plan choose(const Problem& problem, const DeviceInfo& device, const std::string& pattern) {
+Plan choose(const Problem& problem, const DeviceInfo& device, const Shortlist& shortlist) {
   std::optional<Plan> best;
   const char* last_obstacle = "no kernel has such a name";
-  for_each_candidate([&](const Candidate& candidate) {
-    if (!matches(candidate, pattern)) return;
+  for (const Candidate& candidate : shortlist.candidates()) {
     if (const char* reason = obstacle(candidate, problem, device)) {
       last_obstacle = reason;
-      return;
+      continue;
     }
     if (best && problem.accum == Accum::invariant &&
         !sum_alike(candidate.kernel(), best->candidate.kernel())) {
-      return;
+      continue;
     }
     const Plan plan = lay_out(candidate, problem, device);
     if (!best || plan.cycles < best->cycles) best = plan;
-  });
+  }
   if (!best) {
-    throw std::runtime_error("mirgemm: no kernel that matches \"" + pattern +
+    throw std::runtime_error("mirgemm: no kernel that matches \"" + shortlist.pattern() +
                              "\" can run this call: " + last_obstacle);
   }
   return *best;
 }
 
-CpuIsa choose_isa(const DeviceInfo& device, const std::string& pattern) {
-  if (pattern.empty()) return device.isa;
+CpuIsa choose_isa(const DeviceInfo& device, const Shortlist& shortlist) {
+  if (shortlist.pattern().empty()) return device.isa;
   std::optional<CpuIsa> widest;
-  for_each_candidate([&](const Candidate& candidate) {
+  for (const Candidate& candidate : shortlist.candidates()) {
     const Kernel& kernel = candidate.kernel();
-    if (!kernel.is_cuda() && kernel.isa <= device.isa && matches(candidate, pattern)) {
+    if (!kernel.is_cuda() && kernel.isa <= device.isa) {
       widest = std::max(widest.value_or(kernel.isa), kernel.isa);
     }
-  });
+  }
   return widest.value_or(device.isa);
 }
 

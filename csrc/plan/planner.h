@@ -3,12 +3,12 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 
 #include "core/device.h"
 #include "core/problem.h"
 #include "core/tile_schedule.h"
 #include "plan/catalogue.h"
+#include "plan/shortlist.h"
 
 namespace mirgemm {
 
@@ -21,21 +21,24 @@ struct Plan {
 
 namespace plan {
 
-// Why the candidate cannot run the problem, or null if it can. Never depends on M.
+// Why the candidate cannot run the problem, or null if it can. With invariant sums it never depends
+// on M.
 const char* obstacle(const Candidate& candidate, const Problem& problem, const DeviceInfo& device);
 
 // For a candidate without an obstacle.
 Plan lay_out(const Candidate& candidate, const Problem& problem, const DeviceInfo& device);
 
-// The cheapest plan. A non-empty `pattern` is a glob that the kernel's name must match, and the
-// only reason for this to throw.
-Plan choose(const Problem& problem, const DeviceInfo& device, const std::string& pattern);
+// The cheapest plan. It throws only if a shortlist leaves out every kernel that could run.
+Plan choose(const Problem& problem, const DeviceInfo& device, const Shortlist& shortlist);
 
 // The instruction set for quantize and dequantize on a CPU.
-CpuIsa choose_isa(const DeviceInfo& device, const std::string& pattern);
+CpuIsa choose_isa(const DeviceInfo& device, const Shortlist& shortlist);
 
 // Dynamic shared memory of one block.
 int shared_bytes(const Kernel& kernel);
+
+// Of its pipeline, or 0.
+int stages(const Kernel& kernel);
 
 }  // namespace plan
 }  // namespace mirgemm

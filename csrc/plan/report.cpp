@@ -49,15 +49,17 @@ std::string catalogue_json() {
                    {"w", text(kernel.uses_tensor_cores() ? name_of(kernel.w) : nullptr)},
                    {"scaling", text(name_of(kernel.scaling))},
                    {"tile", numbers({kernel.tile.m, kernel.tile.n, kernel.tile.k})},
-                   {"cluster", number(candidate.cluster)},
-                   {"stages", number(kernel.stages)},
+                   {"cluster", number(candidate.cluster())},
+                   {"split_k", number(candidate.split_k)},
+                   {"quantizes", kernel.quantizes ? "true" : "false"},
+                   {"stages", number(stages(kernel))},
                    {"shared_bytes", number(shared_bytes(kernel))},
                    {"isa", text(kernel.is_cuda() ? nullptr : name_of(kernel.isa))}});
   });
 }
 
 std::string plan_json(const Problem& problem, const DeviceInfo& device,
-                      const std::string& pattern) {
+                      const Shortlist& shortlist) {
   const auto verdict = [&](const Candidate& candidate) {
     const char* reason = obstacle(candidate, problem, device);
     return object(
@@ -66,7 +68,7 @@ std::string plan_json(const Problem& problem, const DeviceInfo& device,
           reason != nullptr ? "null" : number(lay_out(candidate, problem, device).cycles)},
          {"obstacle", text(reason)}});
   };
-  const Plan plan = choose(problem, device, pattern);
+  const Plan plan = choose(problem, device, shortlist);
   return object({{"kernel", text(plan.candidate.name().c_str())},
                  {"cycles", number(plan.cycles)},
                  {"blocks", std::to_string(plan.blocks)},

@@ -8,7 +8,7 @@
 namespace mirgemm::plan {
 
 std::string catalogue_json();
-std::string plan_json(const Problem& problem, const DeviceInfo& device, const std::string& pattern);
+std::string plan_json(const Problem& problem, const DeviceInfo& device, const Shortlist& shortlist);
 
 // An empty output needs no kernel.
 std::string empty_plan_json();

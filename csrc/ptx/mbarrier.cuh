@@ -11,21 +11,19 @@ __device__ inline void mbarrier_wait(uint64_t* barrier, uint32_t parity) {
   }
 }
 
+// The same, for data that other blocks of the cluster wrote.
+__device__ inline void mbarrier_wait_for_peers(uint64_t* barrier, uint32_t parity) {
+  namespace cp = cuda::ptx;
+  while (!cp::mbarrier_try_wait_parity(cp::sem_acquire, cp::scope_cluster, barrier, parity)) {
+  }
+}
+
 // Makes the current phase wait for `bytes` of TMA traffic too, without arriving.
 __device__ inline void mbarrier_expect_bytes(uint64_t* barrier, uint32_t bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(
                    static_cast<uint32_t>(__cvta_generic_to_shared(barrier))),
                "r"(bytes)
                : "memory");
-}
-
-// Where block `rank` of the cluster has its copy of a shared-memory object.
-__device__ inline uint32_t cluster_address(const void* object, uint32_t rank) {
-  uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(address)
-      : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(object))), "r"(rank));
-  return address;
 }
 
 // Arrives at a barrier anywhere in the cluster. cuda::ptx offers this only with a cluster-wide

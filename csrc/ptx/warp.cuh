@@ -1,4 +1,4 @@
-// Warp identity, and the warpgroup register pool.
+// Warp identity, barriers among warps, and the warpgroup register pool.
 #pragma once
 
 #include <cstdint>
@@ -28,6 +28,11 @@ __device__ inline bool elect_one() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected != 0;
+}
+
+// __syncthreads for the four warps that pass the same `group`.
+__device__ inline void sync_warpgroup(uint32_t group) {
+  asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
 }
 
 template <int kRegisters>

@@ -3,6 +3,7 @@
 // scratch memory. Shared memory holds one maximum for each warp, behind one __syncthreads.
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
+#include "ptx/grid_dependency.cuh"
 #include "ptx/warp.cuh"
 #include "quantize/share.cuh"
 
@@ -63,7 +64,10 @@ template <DType kX, Pass kPass>
 __global__ void __launch_bounds__(kMostTeamThreads)
     quantize_kernel(const __grid_constant__ QuantizeProblem problem, const Teams teams,
                     uint32_t* amax_bits) {
+  // A product that follows can then set up, and prefetch its weights, while this kernel runs.
+  ptx::let_next_kernel_start();
   const Share share = teams.share(blockIdx.x, threadIdx.x);
+  ptx::wait_for_earlier_kernels();
   Packet<kX> packets[kPacketsPerThread];
   load_share(packets, problem.x, share);
   Values values;
@@ -98,10 +102,11 @@ __global__ void __launch_bounds__(kMostTeamThreads)
 }
 
 template <DType kX>
-void run(const QuantizeProblem& problem, Runtime& runtime) {
+void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
   const bool is_given = problem.given.data != nullptr;
   const Teams teams(problem.groups, /*whole_groups=*/!is_given);
-  const LaunchShape shape{.blocks = teams.blocks(), .threads = teams.block_threads()};
+  const LaunchShape shape{
+      .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
   uint32_t* amax_bits = nullptr;
   if (!is_given && !teams.slices_groups()) {
     return launch<quantize_kernel<kX, Pass::whole>>(shape, runtime, problem, teams, amax_bits);
@@ -118,11 +123,11 @@ void run(const QuantizeProblem& problem, Runtime& runtime) {
 
 }  // namespace
 
-void quantize(const QuantizeProblem& problem, Runtime& runtime) {
+void quantize(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
   switch (problem.x.dtype) {
-    case DType::bf16: return run<DType::bf16>(problem, runtime);
-    case DType::f16: return run<DType::f16>(problem, runtime);
-    default: return run<DType::f32>(problem, runtime);
+    case DType::bf16: return run<DType::bf16>(problem, device, runtime);
+    case DType::f16: return run<DType::f16>(problem, device, runtime);
+    default: return run<DType::f32>(problem, device, runtime);
   }
 }
 

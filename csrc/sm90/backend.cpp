@@ -1,7 +1,6 @@
 #include "sm90/backend.h"
 
 #include <optional>
-#include <utility>
 
 #include "sm90/layout.h"
 #include "sm90/params.h"
@@ -10,15 +9,18 @@
 namespace mirgemm::sm90 {
 namespace {
 
-OperandMaps map_operand(const Matrix& matrix, int tile_rows, int sharing_blocks) {
+OperandMaps map_operand(const Matrix& matrix, int tile_rows, int row_bytes, int sharing_blocks) {
   const auto edge_rows = static_cast<int>(matrix.rows % tile_rows);
   OperandMaps maps{};
-  if (matrix.rows >= tile_rows) maps.whole = map_swizzled_tiles(matrix, tile_rows / sharing_blocks);
-  if (edge_rows > 0) maps.edge = map_swizzled_tiles(matrix, edge_rows);
+  if (matrix.rows >= tile_rows) {
+    maps.whole = map_swizzled_tiles(matrix, tile_rows / sharing_blocks, row_bytes);
+  }
+  if (edge_rows > 0) maps.edge = map_swizzled_tiles(matrix, edge_rows, row_bytes);
   return maps;
 }
 
-std::optional<CUtensorMap> map_output(const Problem& problem) {
+std::optional<CUtensorMap> map_output(const Problem& problem, const Candidate& candidate,
+                                      const Layout& layout) {
   const Matrix y{.data = problem.y.data,
                  .dtype = problem.y.dtype,
                  .rows = problem.m(),
@@ -26,7 +28,9 @@ std::optional<CUtensorMap> map_output(const Problem& problem) {
                  .row_stride = problem.n(),
                  .col_stride = 1};
   if (!y.has_aligned_rows()) return std::nullopt;
-  return map_swizzled_tiles(y, kAtomRows);
+  if (!layout.is_swapped) return map_swizzled_tiles(y, kAtomRows, kSwizzleBytes);
+  if (!layout.stages_tile || y.dtype == DType::f32 || candidate.split_k > 1) return std::nullopt;
+  return map_swizzled_tiles(y, candidate.kernel().tile.m, kSwizzleBytes);
 }
 
 struct SlabMap {
@@ -39,46 +43,76 @@ struct SlabMap {
 SlabMap map_x_scales(const Problem& problem, const Tile& tile) {
   const ScaleGrid& grid = problem.x.scale;
   if (grid.dtype != DType::f32 || grid.block_rows != 1 || grid.block_cols != tile.k) return {};
-  Matrix cells{.data = grid.data,
-               .dtype = grid.dtype,
-               .rows = problem.m(),
-               .cols = ceil_div(problem.k(), tile.k),
-               .row_stride = grid.row_stride,
-               .col_stride = grid.col_stride};
+  const Matrix cells{.data = grid.data,
+                     .dtype = grid.dtype,
+                     .rows = problem.m(),
+                     .cols = ceil_div(problem.k(), tile.k),
+                     .row_stride = grid.row_stride,
+                     .col_stride = grid.col_stride};
   if (cells.has_aligned_rows()) return {.map = map_plain_tiles(cells, tile.m, kSlabSteps)};
-  std::swap(cells.rows, cells.cols);
-  std::swap(cells.row_stride, cells.col_stride);
-  if (!cells.has_aligned_rows()) return {};
-  return {.map = map_plain_tiles(cells, kSlabSteps, tile.m), .order = SlabOrder::step_major};
+  if (!cells.transposed().has_aligned_rows()) return {};
+  return {.map = map_plain_tiles(cells.transposed(), kSlabSteps, tile.m),
+          .order = SlabOrder::step_major};
+}
+
+// About what memory could deliver between one kernel's last load and the next one's first. Where
+// several tiles take the same weights, memory has less to do and a prefetch mostly delays the
+// start.
+uint32_t prefetch_steps(const Plan& plan) {
+  constexpr int64_t kBytes = 6'000'000;
+  const Tile& tile = plan.candidate.kernel().tile;
+  const int64_t bytes = kBytes / (int64_t{plan.schedule.tiles_m} * plan.candidate.sharing_blocks);
+  const int64_t step_bytes = plan.blocks * tile.n * tile.k;
+  return static_cast<uint32_t>((bytes + (step_bytes / 2)) / step_bytes);
+}
+
+void launch(const Params& params, const Plan& plan, const Runtime& runtime) {
+  using enum Scaling;
+  const Kernel& kernel = plan.candidate.kernel();
+  if (kernel.family == Family::sm90) {
+    if (kernel.scaling == epilogue)
+      return sm90::launch<Family::sm90, epilogue>(params, plan, runtime);
+    return sm90::launch<Family::sm90, k_loop>(params, plan, runtime);
+  }
+  switch (kernel.scaling) {
+    case epilogue: return sm90::launch<Family::sm90_swapped, epilogue>(params, plan, runtime);
+    case k_loop: return sm90::launch<Family::sm90_swapped, k_loop>(params, plan, runtime);
+    case operand: return sm90::launch<Family::sm90_swapped, operand>(params, plan, runtime);
+  }
 }
 
 }  // namespace
 
 void fp8_mm(const Problem& problem, const Plan& plan, const Runtime& runtime) {
-  const Kernel& kernel = plan.candidate.kernel();
-  const int cluster = plan.candidate.cluster;
-  const std::optional<CUtensorMap> y_map = map_output(problem);
-  const SlabMap x_scales = map_x_scales(problem, kernel.tile);
+  const Candidate& candidate = plan.candidate;
+  const Kernel& kernel = candidate.kernel();
+  const Tile& tile = kernel.tile;
+  const Layout layout(kernel);
+  const int x_sharing = layout.is_swapped ? candidate.sharing_blocks : 1;
+  const int w_sharing = layout.is_swapped ? 1 : candidate.sharing_blocks;
+  const std::optional<CUtensorMap> y_map = map_output(problem, candidate, layout);
+  const SlabMap x_scales = layout.is_swapped ? SlabMap{} : map_x_scales(problem, tile);
 
-  const Params params{.x_maps = map_operand(problem.x.values, kernel.tile.m, 1),
-                      .w_maps = map_operand(problem.w.values, kernel.tile.n, cluster),
-                      .y_map = y_map.value_or(CUtensorMap{}),
-                      .x_scale_map = x_scales.map.value_or(CUtensorMap{}),
-                      .y_has_map = y_map.has_value(),
-                      .x_scale_has_map = x_scales.map.has_value(),
-                      .x_slab_order = x_scales.order,
-                      .m = static_cast<uint32_t>(problem.m()),
-                      .n = static_cast<uint32_t>(problem.n()),
-                      .k_steps = static_cast<uint32_t>(ceil_div(problem.k(), kernel.tile.k)),
-                      .schedule = plan.schedule,
-                      .cluster_blocks = static_cast<uint32_t>(cluster),
-                      .scales = gpu::Scales(problem),
-                      .y = problem.y};
-  if (kernel.scaling == Scaling::epilogue) {
-    launch<Scaling::epilogue>(params, plan, runtime);
-  } else {
-    launch<Scaling::k_loop>(params, plan, runtime);
-  }
+  const Params params{
+      .x_maps = kernel.quantizes ? OperandMaps{}
+                                 : map_operand(problem.x.values, tile.m, kSwizzleBytes, x_sharing),
+      .w_maps = map_operand(problem.w.values, tile.n, tile.k, w_sharing),
+      .y_map = y_map.value_or(CUtensorMap{}),
+      .x_scale_map = x_scales.map.value_or(CUtensorMap{}),
+      .y_has_map = y_map.has_value(),
+      .x_scale_has_map = x_scales.map.has_value(),
+      .x_slab_order = x_scales.order,
+      .m = static_cast<uint32_t>(problem.m()),
+      .n = static_cast<uint32_t>(problem.n()),
+      .split = KSplit(static_cast<uint32_t>(ceil_div(problem.k(), tile.k)), candidate.split_k),
+      .schedule = plan.schedule,
+      .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
+      .prefetch_steps = prefetch_steps(plan),
+      .reads_w_once = plan.schedule.tiles_m == 1,
+      .scales = gpu::Scales(problem),
+      .x_source = problem.x_source,
+      .y = problem.y};
+  launch(params, plan, runtime);
 }
 
 }  // namespace mirgemm::sm90

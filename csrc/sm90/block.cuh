@@ -1,4 +1,4 @@
-// What the warps of one block share: its configuration, its shared memory and its tiles.
+// What the warps of one block share: its configuration, its shared memory and its work.
 #pragma once
 
 #include <cstdint>
@@ -12,43 +12,59 @@
 
 namespace mirgemm::sm90 {
 
-inline constexpr int kProducerWarps = 4;
 inline constexpr int kScaleWarps = kProducerWarps - 1;
+inline constexpr int kQuantizerGroup = 2;  // for ptx::sync_warpgroup, after the consumers'
 
 // A catalogue entry as compile-time constants.
 template <int kId>
 struct Config {
   static constexpr Layout kLayout{kKernels[kId]};
 
+  static constexpr bool kSwapped = kLayout.is_swapped;
   static constexpr DType kXType = kKernels[kId].x;
   static constexpr DType kWType = kKernels[kId].w;
-  static constexpr bool kScalesInLoop = kKernels[kId].scaling == Scaling::k_loop;
+  static constexpr bool kScalesInLoop = kKernels[kId].scaling != Scaling::epilogue;
+  static constexpr bool kScalesOperand = kKernels[kId].scaling == Scaling::operand;
+  static constexpr bool kQuantizes = kKernels[kId].quantizes;
   static constexpr int kTileM = kKernels[kId].tile.m;
   static constexpr int kTileN = kKernels[kId].tile.n;
   static constexpr int kTileK = kKernels[kId].tile.k;
-  static constexpr int kStages = kKernels[kId].stages;
   static constexpr int kThreads = kKernels[kId].warps * ptx::kWarpSize;
+  static constexpr int kBlocksPerSm = kKernels[kId].blocks_per_sm;
 
+  static constexpr int kConsumerWarps = kLayout.consumer_warps;
+  static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
+  static constexpr int kSums = kLayout.sum_cols / 2;  // of one thread
+  static constexpr bool kPromotes = kLayout.promotes;
   static constexpr int kRounds = kLayout.rounds;
-  static constexpr int kRoundCols = kLayout.round_cols;
-  static constexpr int kSegmentCols = kLayout.segment_cols;
+  static constexpr int kRoundCols = kLayout.sum_cols / kRounds;
+  static constexpr int kSegmentRows = kLayout.segment_rows;
   static constexpr int kSegments = kLayout.segments;
+  static constexpr int kSlabCells = kLayout.slab_rows * kSlabSteps;
+  static constexpr int kBands = kTileM / kPatchRows;
+  static constexpr bool kCanSplit = kLayout.can_split;
+  static constexpr bool kStagesTile = kLayout.stages_tile;
+  static constexpr int kStages = kLayout.stages;
   static constexpr int kStagingAtoms = kLayout.staging_atoms;
 
-  static_assert(kKernels[kId].warps == kProducerWarps + kConsumerWarps);
-  static_assert(kTileM == kConsumerWarps * kWarpRows && kTileK == kSwizzleBytes);
-  static_assert(kStagingAtoms >= 2);
+  // A tile of x is this many panels of 128-byte rows, side by side along K.
+  static constexpr int kXPanels = kTileK * bytes_of(kXType) / kSwizzleBytes;
+  static constexpr int kXPanelBytes = kTileM * kSwizzleBytes;
+
+  static_assert(kKernels[kId].warps ==
+                kProducerWarps + kConsumerWarps + (kQuantizes ? kQuantizerWarps : 0));
+  static_assert(kTileK == kSwizzleBytes || (kTileK == kSwizzleBytes / 2 && !is_fp8(kXType)));
 };
 
-// A tile's first row and column. The row may lie beyond the output, where a cluster overhangs it:
-// such a block still loads its half of w for its peer, and stores nothing.
+// A tile's first row and column in y. Where a pair of blocks overhangs y, one of them lies beyond
+// it: that block still loads its half of the operand that they share, and stores nothing.
 struct Origin {
   uint32_t row;
   uint32_t col;
 };
 
 template <typename C>
-struct EpilogueData {
+struct alignas(kVectorBytes) EpilogueData {
   float x_scales[C::kTileM];
   float w_scales[C::kTileN];
   float bias[C::kTileN];
@@ -58,24 +74,39 @@ struct EpilogueData {
 template <typename C>
 struct alignas(kAtomBytes) SharedMemory {
   struct Stage {
-    uint8_t x[C::kTileM * C::kTileK];
+    uint8_t x[C::kXPanels][C::kXPanelBytes];
     uint8_t w[C::kTileN * C::kTileK];
   };
 
   struct Slabs {
-    float x[kSlabSlots * C::kTileM * kSlabSteps];  // in Params::x_slab_order
+    float x[std::max(kSlabSlots * C::kSlabCells, 4)];  // see SlabOrder
     float w[kSlabSlots * kSlabSteps][round_up(C::kSegments, 4)];
   };
 
+  struct alignas(kVectorBytes) QuantizerData {
+    uint32_t amax_bits[C::kTileM][kQuantizerWarps];
+    float loop_scales[C::kStages][C::kTileM];
+    float epilogue_scales[C::kTileM];
+  };
+
   Stage stages[C::kStages];
-  uint8_t staging[kConsumerWarps][C::kStagingAtoms][kAtomBytes];
+  uint8_t staging[C::kConsumerWarps][C::kStagingAtoms][kAtomBytes];
   std::conditional_t<C::kScalesInLoop, Slabs, uint64_t> slabs;
+  std::conditional_t<C::kQuantizes, QuantizerData, uint64_t> quantizer;
   EpilogueData<C> epilogue;
 
   RingBarriers<C::kStages> stage_ring;
   RingBarriers<kSlabSlots> slab_ring;
   RingBarriers<1> epilogue_ring;
+  uint64_t exchange_full;
 };
+
+// The K steps that this block takes of each of its tiles.
+template <typename C>
+__device__ inline StepRange own_steps(const Params& params) {
+  if constexpr (!C::kCanSplit) return {.first = 0, .count = params.split.steps()};
+  return params.split[params.split.parts() > 1 ? cuda::ptx::get_sreg_cluster_ctarank() : 0];
+}
 
 // Clusters take the schedule's entries in turn.
 class TileWalk {
@@ -85,11 +116,13 @@ class TileWalk {
   __device__ bool done() const { return index_ >= params_.schedule.size(); }
   __device__ void next() { index_ += cuda::ptx::get_sreg_nclusterid_x(); }
 
+  // The blocks of a pair differ in wgmma's 64-row operand.
   template <typename C>
   __device__ Origin origin() const {
-    const TileIndex tile = params_.schedule[index_];
-    const uint32_t rank = cuda::ptx::get_sreg_cluster_ctarank();
-    return {.row = (tile.m * params_.cluster_blocks + rank) * C::kTileM, .col = tile.n * C::kTileN};
+    TileIndex tile = params_.schedule[index_];
+    uint32_t& own = C::kSwapped ? tile.n : tile.m;
+    if (params_.sharing_blocks > 1) own = own * 2 + cuda::ptx::get_sreg_cluster_ctarank();
+    return {.row = tile.m * C::kTileM, .col = tile.n * C::kTileN};
   }
 
  private:

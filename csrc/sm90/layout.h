@@ -10,15 +10,30 @@
 
 namespace mirgemm::sm90 {
 
-inline constexpr int kSharedBytesLimit = 227 * 1024;
+// Of an SM's shared memory, the driver takes a little for each block.
+inline constexpr int kSmSharedBytes = 228 * 1024;
+inline constexpr int kDriverSharedBytes = 1024;
 
 // Operand and output tiles have rows of 128 bytes, swizzled in atoms of 8 rows.
 inline constexpr int kSwizzleBytes = 128;
 inline constexpr int kAtomRows = 8;
 inline constexpr int kAtomBytes = kAtomRows * kSwizzleBytes;
 
-inline constexpr int kConsumerWarps = 8;
-inline constexpr int kWarpRows = 16;
+// Where a byte lies in a tile whose rows of kRowBytes (64 or 128) TMA has swizzled.
+template <int kRowBytes = kSwizzleBytes>
+MIRGEMM_HD constexpr uint32_t swizzled_offset(uint32_t row, uint32_t byte) {
+  constexpr int kChunkBytes = 16;
+  const uint32_t line = row * kRowBytes / kSwizzleBytes;
+  return (row * kRowBytes) + (byte ^ (line % (kRowBytes / kChunkBytes) * kChunkBytes));
+}
+
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kProducerWarps = kGroupWarps;
+inline constexpr int kQuantizerWarps = kGroupWarps;
+inline constexpr int kWarpRows = 16;  // of wgmma's 64
+
+// A swapped kernel finishes its sums in patches of one warp's rows of w by this many of x.
+inline constexpr int kPatchRows = 16;
 
 // Scales that vary along K arrive in slabs of this many K steps: one 32-byte sector for each row
 // of a row-major float32 grid, and a whole sector for 8 rows of a column-major one.
@@ -27,40 +42,78 @@ inline constexpr int kSlabSlots = 2;
 
 struct Layout {
   constexpr explicit Layout(const Kernel& kernel)
-      : rounds(kernel.tile.n > kWidestRound ? 2 : 1),
-        round_cols(kernel.tile.n / rounds),
-        segment_cols(std::gcd(kernel.tile.n, 128)),
-        segments(kernel.tile.n / segment_cols),
-        stage_bytes((kernel.tile.m + kernel.tile.n) * kernel.tile.k) {
-    constexpr int kFloatBytes = 4;
-    constexpr int kBookkeepingBytes = 256;  // barriers, and the origin of a tile
-    const int slab_floats = kernel.scaling == Scaling::k_loop
-                                ? kSlabSlots * kSlabSteps * (kernel.tile.m + round_up(segments, 4))
-                                : 0;
-    const int epilogue_floats = kernel.tile.m + (2 * kernel.tile.n);
-    const int taken_bytes = (kernel.stages * stage_bytes) +
-                            ((slab_floats + epilogue_floats) * kFloatBytes) + kBookkeepingBytes;
-    const int atoms_of_16_bit_rows =
-        kWarpRows / kAtomRows * ceil_div(kernel.tile.n * 2, kSwizzleBytes);
-    staging_atoms = std::min(atoms_of_16_bit_rows,
-                             (kSharedBytesLimit - taken_bytes) / (kConsumerWarps * kAtomBytes));
+      : is_swapped(kernel.family == Family::sm90_swapped),
+        consumer_warps((is_swapped ? kernel.tile.n : kernel.tile.m) / kWarpRows),
+        sum_cols(is_swapped ? kernel.tile.m : kernel.tile.n),
+        promotes(is_fp8(kernel.x) || kernel.scaling == Scaling::k_loop),
+        rounds(promotes && sum_cols > kWidestRound ? 2 : 1),
+        segment_rows(is_swapped ? kWarpRows : std::gcd(kernel.tile.n, 128)),
+        segments(kernel.tile.n / segment_rows),
+        slab_rows(is_fp8(kernel.x) && !kernel.quantizes ? kernel.tile.m : 0),
+        can_pair(!is_swapped || kernel.tile.m >= 128),
+        can_split(is_swapped && kernel.tile.m <= 128),
+        stages_tile(is_swapped && kernel.tile.m >= 32),
+        stage_bytes(((kernel.tile.m * bytes_of(kernel.x)) + kernel.tile.n) * kernel.tile.k) {
+    const int limit = (kSmSharedBytes / kernel.blocks_per_sm) - kDriverSharedBytes;
+    const int room = limit - bookkeeping_bytes(kernel);
+    const int atom_bytes = consumer_warps * kAtomBytes;
+    if (is_swapped) {
+      // Room for all of the tile: in fp32, with the slots that an uneven split skips, or in 16
+      // bits.
+      const int bands = kernel.tile.m / kPatchRows;
+      staging_atoms = can_split ? bands + 1 : ceil_div(bands, 2);
+      stages = std::min(kMostStages, (room - (staging_atoms * atom_bytes)) / stage_bytes);
+    } else {
+      // Staging gets what the stages leave, up to a warp's whole rows in 16 bits.
+      constexpr int kPipelineBytes = 196 * 1024;
+      stages = std::min(kMostStages, kPipelineBytes / stage_bytes);
+      staging_atoms = std::min(kWarpRows / kAtomRows * ceil_div(sum_cols * 2, kSwizzleBytes),
+                               (room - (stages * stage_bytes)) / atom_bytes);
+    }
     shared_bytes =
-        round_up(taken_bytes + (kConsumerWarps * staging_atoms * kAtomBytes), kAtomBytes);
+        round_up(bookkeeping_bytes(kernel) + (stages * stage_bytes) + (staging_atoms * atom_bytes),
+                 kAtomBytes);
   }
 
-  // A thread holds the tile's sums and one round's partial sums, and has registers for about 200.
-  static constexpr int kWidestRound = 192;
+  bool is_swapped;
+  int consumer_warps;
+  int sum_cols;  // of wgmma's result: rows of w, or if swapped of x
 
-  int rounds;  // wgmma batches in one K step
-  int round_cols;
+  // Each K step is summed from zero and then added to the tile's sums, in one or two rounds.
+  bool promotes;
+  int rounds;
 
-  // Tiles start on segment boundaries, so a segment never straddles a 128-row block of w.
-  int segment_cols;
+  // Rows of w that share a scale in the K loop. Tiles start on segment boundaries, so a segment
+  // never straddles a 128-row block.
+  int segment_rows;
   int segments;
+  int slab_rows;  // of x, where its scales come from memory
+
+  bool can_pair;     // has an operand that is worth sharing with a second block
+  bool can_split;    // K, among the blocks of a cluster
+  bool stages_tile;  // a swapped kernel's whole 16-bit tile of y, for TMA to store
 
   int stage_bytes;
+  int stages = 0;
   int staging_atoms = 0;  // for each consumer warp
   int shared_bytes = 0;
+
+ private:
+  // A thread holds the tile's sums and one round's partial sums, and has registers for about 200.
+  static constexpr int kWidestRound = 192;
+  static constexpr int kMostStages = 12;
+
+  // Scales and barriers.
+  [[nodiscard]] constexpr int bookkeeping_bytes(const Kernel& kernel) const {
+    constexpr int kFloatBytes = 4;
+    constexpr int kBarrierBytes = 320;
+    int floats = kernel.tile.m + (2 * kernel.tile.n);
+    if (kernel.scaling != Scaling::epilogue) {
+      floats += kSlabSlots * kSlabSteps * (slab_rows + round_up(segments, 4));
+    }
+    if (kernel.quantizes) floats += (kMostStages + 1 + kQuantizerWarps) * kernel.tile.m;
+    return (floats * kFloatBytes) + kBarrierBytes;
+  }
 };
 
 }  // namespace mirgemm::sm90

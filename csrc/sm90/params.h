@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "core/k_split.h"
 #include "core/problem.h"
 #include "core/runtime.h"
 #include "cuda/scale_reader.h"
@@ -10,12 +11,13 @@
 
 namespace mirgemm::sm90 {
 
-// How a slab holds the scales of x: as TMA finds them in memory, and otherwise row-major.
+// How a straight kernel's slab holds the scales of x: as TMA finds them in memory, and otherwise
+// row-major. A swapped kernel's is step-major.
 enum class SlabOrder : uint8_t { row_major, step_major };
 
 // Each exists only if the operand has such a tile.
 struct OperandMaps {
-  CUtensorMap whole;  // a whole tile, or the half of it that one block of a cluster loads
+  CUtensorMap whole;  // a whole tile, or the half of it that one block of a pair loads
   CUtensorMap edge;   // the rows that are left for a last, partial tile
 };
 
@@ -30,16 +32,19 @@ struct Params {
 
   uint32_t m;
   uint32_t n;
-  uint32_t k_steps;
+  KSplit split;
   TileSchedule schedule;
-  uint32_t cluster_blocks;
+  uint32_t sharing_blocks;  // 2 in a pair, and else 1
+  uint32_t prefetch_steps;  // of each block's first tile of w
+  bool reads_w_once;        // so that it need not push x, the scales and y out of L2
 
   gpu::Scales scales;
+  XSource x_source;
   Output y;
 };
 
-// Each scaling is a translation unit of its own.
-template <Scaling kScaling>
+// Each family and scaling is a translation unit of its own.
+template <Family kFamily, Scaling kScaling>
 void launch(const Params& params, const Plan& plan, const Runtime& runtime);
 
 }  // namespace mirgemm::sm90

@@ -23,41 +23,52 @@ __device__ inline void copy_x_scales(const Params& params, uint32_t row, uint32_
 }
 
 // Neighbouring threads take neighbouring K steps, then neighbouring rows or segments.
+inline constexpr int kRowsAtOnce = kScaleThreads / kSlabSteps;
+
+template <typename C>
+__device__ inline void gather_x_scales(const gpu::ScaleReader& scales, uint32_t first_row,
+                                       uint32_t k, uint32_t thread, float* slab) {
+  constexpr int kPasses = ceil_div(C::kTileM, kRowsAtOnce);
+  constexpr int kBatch = kPasses < 6 ? kPasses : 6;  // as many loads in flight as registers allow
+  const uint32_t step = thread % kSlabSteps;
+#pragma unroll 1
+  for (uint32_t top = thread / kSlabSteps; top < C::kTileM; top += kBatch * kRowsAtOnce) {
+    float values[kBatch];
+    scales.decode(scales.fetch<kBatch>(first_row + top, k, kRowsAtOnce), values);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const uint32_t row = top + i * kRowsAtOnce;
+      const uint32_t cell = C::kSwapped ? step * C::kTileM + row : row * kSlabSteps + step;
+      if (row < C::kTileM) slab[cell] = values[i];
+    }
+  }
+}
+
 template <typename C>
 __device__ inline void load_slab(const Params& params, Origin origin, uint32_t first_step,
                                  uint32_t thread, SharedMemory<C>& shared,
                                  const Cursor<kSlabSlots>& ring) {
-  constexpr int kCells = C::kTileM * kSlabSteps;
-  constexpr int kRowsAtOnce = kScaleThreads / kSlabSteps;
-  constexpr int kPasses = ceil_div(C::kTileM, kRowsAtOnce);
   static_assert(C::kSegments <= kRowsAtOnce);
-
   const gpu::Scales& scales = params.scales;
-  float* x_slab = shared.slabs.x + ring.slot() * kCells;
   const uint32_t step = thread % kSlabSteps;
-  const uint32_t row = thread / kSlabSteps;
-  const uint32_t k = min(first_step + step, params.k_steps - 1) * C::kTileK;
+  const uint32_t segment = thread / kSlabSteps;
+  const uint32_t k = min(first_step + step, params.split.steps() - 1) * C::kTileK;
 
   gpu::RawCells<1> w_cell;
-  if (row < C::kSegments) w_cell = scales.w_loop.fetch(origin.col + row * C::kSegmentCols, k);
-  if (!params.x_scale_has_map) {
-    constexpr int kBatch = 6;  // as many loads in flight as the registers allow
-#pragma unroll 1
-    for (uint32_t pass = 0; pass < kPasses; pass += kBatch) {
-      const uint32_t first = origin.row + row + pass * kRowsAtOnce;
-      float x[kBatch];
-      scales.x_loop.decode(scales.x_loop.fetch<kBatch>(first, k, kRowsAtOnce), x);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t cell = thread + (pass + i) * kScaleThreads;
-        if (cell < kCells) x_slab[cell] = x[i];
-      }
-    }
-  } else if (thread == kScaleThreads - 1) {
-    copy_x_scales(params, origin.row, first_step, x_slab, kCells * sizeof(float), ring.full());
+  if (segment < C::kSegments) {
+    w_cell = scales.w_loop.fetch(origin.col + segment * C::kSegmentRows, k);
   }
-  if (row < C::kSegments) {
-    shared.slabs.w[ring.slot() * kSlabSteps + step][row] = scales.w_loop.decode(w_cell);
+  if constexpr (C::kSlabCells > 0) {
+    float* x_slab = shared.slabs.x + ring.slot() * C::kSlabCells;
+    if (C::kSwapped || !params.x_scale_has_map) {
+      gather_x_scales<C>(scales.x_loop, origin.row, k, thread, x_slab);
+    } else if (thread == kScaleThreads - 1) {
+      copy_x_scales(params, origin.row, first_step, x_slab, C::kSlabCells * sizeof(float),
+                    ring.full());
+    }
+  }
+  if (segment < C::kSegments) {
+    shared.slabs.w[ring.slot() * kSlabSteps + step][segment] = scales.w_loop.decode(w_cell);
   }
 }
 
@@ -90,13 +101,14 @@ template <typename C>
 __device__ inline void load_scales(const Params& params, SharedMemory<C>& shared, uint32_t thread) {
   Cursor slabs(shared.slab_ring);
   Cursor epilogue(shared.epilogue_ring);
+  [[maybe_unused]] const StepRange steps = own_steps<C>(params);
   for (TileWalk walk(params); !walk.done(); walk.next()) {
     const Origin origin = walk.origin<C>();
     if constexpr (C::kScalesInLoop) {
 #pragma unroll 1
-      for (uint32_t step = 0; step < params.k_steps; step += kSlabSteps) {
+      for (uint32_t step = 0; step < steps.count; step += kSlabSteps) {
         slabs.wait_until_empty();
-        load_slab(params, origin, step, thread, shared, slabs);
+        load_slab(params, origin, steps.first + step, thread, shared, slabs);
         slabs.publish();
       }
     }

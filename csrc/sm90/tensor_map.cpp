@@ -50,9 +50,10 @@ CUtensorMap map_tiles(const Matrix& matrix, int rows, int cols, CUtensorMapSwizz
 
 }  // namespace
 
-CUtensorMap map_swizzled_tiles(const Matrix& matrix, int rows) {
-  return map_tiles(matrix, rows, kSwizzleBytes / bytes_of(matrix.dtype),
-                   CU_TENSOR_MAP_SWIZZLE_128B);
+CUtensorMap map_swizzled_tiles(const Matrix& matrix, int rows, int row_bytes) {
+  return map_tiles(
+      matrix, rows, row_bytes / bytes_of(matrix.dtype),
+      row_bytes == kSwizzleBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B);
 }
 
 CUtensorMap map_plain_tiles(const Matrix& matrix, int rows, int cols) {

@@ -9,8 +9,8 @@ namespace mirgemm::sm90 {
 
 // Both take a matrix with aligned rows. Loads give zeros beyond its edges, and stores stop there.
 
-// Tiles of `rows` x 128 bytes, swizzled in shared memory.
-CUtensorMap map_swizzled_tiles(const Matrix& matrix, int rows);
+// Tiles of `rows` x `row_bytes` (64 or 128), swizzled in shared memory.
+CUtensorMap map_swizzled_tiles(const Matrix& matrix, int rows, int row_bytes);
 
 // Tiles that are row-major in shared memory.
 CUtensorMap map_plain_tiles(const Matrix& matrix, int rows, int cols);

@@ -1,23 +1,25 @@
 // The producer thread: it keeps the stage ring filled with tiles of x and w.
 #pragma once
 
+#include "ptx/grid_dependency.cuh"
+#include "ptx/tma.cuh"
 #include "sm90/block.cuh"
 
 namespace mirgemm::sm90 {
 
-// Loads one operand's tiles, kRows x 128 bytes each, along a band of its rows.
+// Loads one operand's tiles, kRows x kRowBytes each, along a band of its rows.
 //
-// A tile that both blocks of the cluster need is loaded half by each, and multicast into both. Of
-// a tile at the operand's edge only the rows that exist are loaded: TMA would fill the others with
-// zeros, but several times slower than it copies. What they hold instead reaches only outputs that
-// are never stored.
-template <int kRows>
+// A tile that both blocks of a pair need is loaded half by each, and multicast into both. Of a tile
+// at the operand's edge only the rows that exist are loaded: TMA would fill the others with zeros,
+// but several times slower than it copies. What they hold instead reaches only outputs that are
+// never stored.
+template <int kRows, int kRowBytes>
 class BandLoader {
  public:
   __device__ BandLoader(const OperandMaps& maps, uint32_t rows, uint32_t first_row,
                         bool is_shared) {
     const uint32_t count = first_row < rows ? min(rows - first_row, kRows) : 0;
-    bytes_ = count * kSwizzleBytes;
+    bytes_ = count * kRowBytes;
     map_ = count == kRows ? &maps.whole : &maps.edge;
     multicasts_ = is_shared && count == kRows;
     own_part_ = multicasts_ ? cuda::ptx::get_sreg_cluster_ctarank() * (kRows / 2) : 0;
@@ -27,17 +29,27 @@ class BandLoader {
   // That arrive in this block for each tile.
   __device__ uint32_t bytes() const { return bytes_; }
 
-  __device__ void load(uint8_t* tile, uint32_t k, uint64_t* full) const {
+  __device__ void load(uint8_t* tile, uint32_t k, uint64_t* full, bool is_only_read = false) const {
     namespace cp = cuda::ptx;
     constexpr uint16_t kBothBlocks = 0b11;
     const int32_t coordinates[]{static_cast<int32_t>(k), static_cast<int32_t>(row_)};
+    if (bytes_ == 0) return;
     if (multicasts_) {
-      cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global,
-                               tile + own_part_ * kSwizzleBytes, map_, coordinates, full,
-                               uint16_t{kBothBlocks});
-    } else if (bytes_ > 0) {
+      cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global, tile + own_part_ * kRowBytes,
+                               map_, coordinates, full, uint16_t{kBothBlocks});
+    } else if (is_only_read) {
+      ptx::load_box_once(tile, map_, k, row_, full);
+    } else {
       cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global, tile, map_, coordinates, full);
     }
+  }
+
+  __device__ void prefetch_map() const {
+    if (bytes_ > 0) ptx::prefetch_tensor_map(map_);
+  }
+
+  __device__ void prefetch(uint32_t k) const {
+    if (bytes_ > 0) ptx::prefetch_box(map_, k, row_);
   }
 
  private:
@@ -49,30 +61,66 @@ class BandLoader {
 };
 
 template <typename C>
+struct Bands {
+  __device__ Bands(const Params& params, Origin origin)
+      : x(params.x_maps, C::kQuantizes ? 0 : params.m, origin.row,
+          C::kSwapped && params.sharing_blocks > 1),
+        w(params.w_maps, params.n, origin.col, !C::kSwapped && params.sharing_blocks > 1) {}
+
+  BandLoader<C::kTileM, kSwizzleBytes> x;
+  BandLoader<C::kTileN, C::kTileK> w;
+};
+
+// Memory would idle from the last load of the kernel before until this one may load. So the first
+// weights go to L2 meanwhile, which is safe even if that kernel is still writing them.
+template <typename C>
+__device__ inline void prefetch(const Params& params, const Bands<C>& bands, StepRange steps) {
+  bands.x.prefetch_map();
+  bands.w.prefetch_map();
+  const uint32_t end = steps.first + min(steps.count, params.prefetch_steps);
+#pragma unroll 1
+  for (uint32_t step = steps.first; step < end; ++step) bands.w.prefetch(step * C::kTileK);
+}
+
+template <typename C>
 __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared) {
   namespace cp = cuda::ptx;
+  const StepRange steps = own_steps<C>(params);
   Cursor ring(shared.stage_ring);
-  for (TileWalk walk(params); !walk.done(); walk.next()) {
-    const Origin origin = walk.origin<C>();
-    const BandLoader<C::kTileM> x(params.x_maps, params.m, origin.row, /*is_shared=*/false);
-    const BandLoader<C::kTileN> w(params.w_maps, params.n, origin.col, params.cluster_blocks > 1);
+  TileWalk walk(params);
+  Bands<C> bands(params, walk.origin<C>());
+  prefetch(params, bands, steps);
+  ptx::wait_for_earlier_kernels();
+
+  while (true) {
 #pragma unroll 1
-    for (uint32_t step = 0; step < params.k_steps; ++step) {
+    for (uint32_t step = steps.first; step < steps.first + steps.count; ++step) {
       auto& stage = shared.stages[ring.slot()];
       ring.wait_until_empty();
       cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared, ring.full(),
-                                    x.bytes() + w.bytes());
-      w.load(stage.w, step * C::kTileK, ring.full());
-      x.load(stage.x, step * C::kTileK, ring.full());
+                                    bands.x.bytes() * C::kXPanels + bands.w.bytes());
+      bands.w.load(stage.w, step * C::kTileK, ring.full(), params.reads_w_once);
+#pragma unroll
+      for (int panel = 0; panel < C::kXPanels; ++panel) {
+        const uint32_t k = step * C::kTileK + panel * (C::kTileK / C::kXPanels);
+        bands.x.load(stage.x[panel], k, ring.full());
+      }
       ring.advance();
     }
+    walk.next();
+    if (walk.done()) break;
+    bands = Bands<C>(params, walk.origin<C>());
   }
+  // Any sooner, the next kernel's prefetch would compete with these loads instead of following
+  // them.
+  ptx::let_next_kernel_start();
 
   // Consumers wait one stage ahead, so the last step gets an empty stage to wait for.
   ring.wait_until_empty();
   cp::mbarrier_arrive(ring.full());
 
-  // The peer's consumers release our stages too, so the block must outlive their last arrival.
+  // A peer's consumers release our stages too, so the block must outlive their last arrival.
+  if (params.sharing_blocks == 1) return;
   for (int slot = 0; slot < C::kStages; ++slot, ring.advance()) ring.wait_until_empty();
 }
 

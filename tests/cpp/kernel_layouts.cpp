@@ -1,3 +1,5 @@
+#include <set>
+
 #include "expect.h"
 #include "plan/catalogue.h"
 #include "portable/layout.h"
@@ -7,36 +9,67 @@ using namespace mirgemm;
 
 namespace {
 
-void keeps_the_rules_of_tma_and_wgmma(const Kernel& kernel, int cluster) {
+void keeps_the_rules_of_tma_and_wgmma(const Candidate& candidate) {
   constexpr int kLargestBox = 256;
+  const Kernel& kernel = candidate.kernel();
   const sm90::Layout layout(kernel);
   EXPECT(kernel.tile.m <= kLargestBox && kernel.tile.n <= kLargestBox);
-  EXPECT(kernel.tile.k == sm90::kSwizzleBytes);
+  EXPECT(kernel.tile.k * bytes_of(kernel.x) % sm90::kSwizzleBytes == 0);
 
   // Every tile, multicast half and wgmma round starts on a swizzle atom.
   EXPECT(layout.stage_bytes % sm90::kAtomBytes == 0);
-  EXPECT(kernel.tile.n % (cluster * sm90::kAtomRows) == 0);
-  EXPECT(layout.round_cols % sm90::kAtomRows == 0);
-  EXPECT(layout.rounds * layout.round_cols == kernel.tile.n);
+  EXPECT(layout.sum_cols % (candidate.sharing_blocks * sm90::kAtomRows) == 0);
+  EXPECT(layout.sum_cols % (layout.rounds * sm90::kAtomRows) == 0);
+  EXPECT(layout.rounds == 1 || !layout.is_swapped);
 
   // No segment straddles a 128-row block, wherever its tile starts.
-  for (int col = 0; col < 128 * kernel.tile.n; col += layout.segment_cols) {
-    EXPECT(col / 128 == (col + layout.segment_cols - 1) / 128);
+  for (int col = 0; col < 128 * kernel.tile.n; col += layout.segment_rows) {
+    EXPECT(col / 128 == (col + layout.segment_rows - 1) / 128);
   }
-  EXPECT(layout.segments * layout.segment_cols == kernel.tile.n);
+  EXPECT(layout.segments * layout.segment_rows == kernel.tile.n);
 
-  EXPECT(kernel.stages >= 4 && layout.staging_atoms >= 2);
+  // Consumers hold a stage and wait for the next, so a third is the first to load ahead.
+  EXPECT(layout.stages >= 3 && layout.staging_atoms >= 2);
+  EXPECT(kernel.blocks_per_sm * (layout.shared_bytes + sm90::kDriverSharedBytes) <=
+         sm90::kSmSharedBytes);
   EXPECT(layout.shared_bytes <= kH100.shared_bytes_per_block);
+}
+
+void has_staging_for_its_epilogue(const Candidate& candidate) {
+  const Kernel& kernel = candidate.kernel();
+  const sm90::Layout layout(kernel);
+  const int atoms = layout.consumer_warps * layout.staging_atoms;
+  if (layout.stages_tile) EXPECT(atoms * sm90::kAtomBytes >= kernel.tile.m * kernel.tile.n * 2);
+  if (candidate.split_k > 1) {
+    const int patches = layout.consumer_warps * kernel.tile.m / sm90::kPatchRows;
+    EXPECT(atoms >= round_up(patches, candidate.split_k));
+  }
+}
+
+template <int kRowBytes>
+void eight_rows_of_a_chunk_lie_in_different_banks() {
+  for (uint32_t byte = 0; byte < kRowBytes; byte += 16) {
+    std::set<uint32_t> places;
+    for (uint32_t row = 8; row < 16; ++row) {
+      const uint32_t offset = sm90::swizzled_offset<kRowBytes>(row, byte);
+      EXPECT(offset / kRowBytes == row);
+      places.insert(offset % 128);
+    }
+    EXPECT(places.size() == 8);
+  }
 }
 
 }  // namespace
 
 int main() {
+  eight_rows_of_a_chunk_lie_in_different_banks<64>();
+  eight_rows_of_a_chunk_lie_in_different_banks<128>();
   constexpr int kLeastSharedBytes = 99 * 1024;  // of sm_86, sm_89 and sm_120
   for_each_candidate([](const Candidate& candidate) {
     const Kernel& kernel = candidate.kernel();
-    if (kernel.family == Family::sm90) {
-      keeps_the_rules_of_tma_and_wgmma(kernel, candidate.cluster);
+    if (kernel.is_hopper()) {
+      keeps_the_rules_of_tma_and_wgmma(candidate);
+      has_staging_for_its_epilogue(candidate);
     } else if (kernel.family == Family::portable_mma) {
       EXPECT(portable::mma_shared_bytes(kernel) <= kLeastSharedBytes);
     } else if (kernel.family == Family::portable_stream) {

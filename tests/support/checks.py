@@ -66,7 +66,7 @@ def assert_same_bits(actual, expected):
         raise AssertionError(_describe(wrong, actual.float(), expected.float()))
 
 
-def check_each(cases, check):
+def check_each(cases, check, title=""):
     """Runs `check` on every case and reports all that fail, since their pattern is the best clue.
 
     One pytest item for each pair of kernel and case would cost more than the checks themselves.
@@ -79,7 +79,7 @@ def check_each(cases, check):
         except AssertionError as failure:
             failures.append(f"{case}\n    {failure}")
         except RuntimeError as error:
-            raise RuntimeError("\n".join([*failures, f"{case}\n    {error}"])) from error
+            raise RuntimeError("\n".join([title, *failures, f"{case}\n    {error}"])) from error
     if failures:
-        heading = f"{len(failures)} of {len(cases)} cases failed"
+        heading = f"{title} {len(failures)} of {len(cases)} cases failed".lstrip()
         raise AssertionError("\n".join([heading, *failures[:12]]))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 from dataclasses import replace
 
 import pytest
@@ -21,6 +22,18 @@ def device_of(kernel):
     return "cpu" if kernel.family.startswith("cpu") else "cuda"
 
 
+def is_hopper(kernel):
+    return kernel.family.startswith("sm90")
+
+
+def launches_of(kernel):
+    """The kernel alone, and then in each kind of cluster that it can be launched in."""
+    if not is_hopper(kernel):
+        return [kernel]
+    stem = kernel.name.rpartition("_")[0]
+    return [launch for launch in CATALOGUE if launch.name.rpartition("_")[0] == stem]
+
+
 def _isa_marks(isa):
     best = torch.backends.cpu.get_cpu_capability().lower()
     missing = CPU_ISAS.index(isa) > (CPU_ISAS.index(best) if best in CPU_ISAS else 0)
@@ -33,16 +46,23 @@ def _kernel_marks(kernel):
     marks = [pytest.mark.cuda]
     if torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties()
-        if kernel.family == "sm90" and gpu.major != 9:
+        if is_hopper(kernel) and gpu.major != 9:
             marks.append(pytest.mark.skip(reason="needs a Hopper GPU"))
         if kernel.shared_bytes > gpu.shared_memory_per_block_optin:
             marks.append(pytest.mark.skip(reason="needs a GPU with more shared memory"))
     return marks
 
 
-def each_kernel(wanted=lambda _: True):
-    """Parametrizes a test's `kernel` over the catalogue."""
-    kernels = filter(wanted, CATALOGUE)
+def compiled_kernels(*, quantizing=False):
+    """Each compiled kernel once. Those that quantize x take calls of their own."""
+    return [
+        kernel for kernel in CATALOGUE if kernel.cluster == 1 and kernel.quantizes == quantizing
+    ]
+
+
+def each_kernel(wanted=lambda _: True, *, quantizing=False):
+    """Parametrizes a test's `kernel` over the compiled kernels."""
+    kernels = filter(wanted, compiled_kernels(quantizing=quantizing))
     return pytest.mark.parametrize(
         "kernel",
         [pytest.param(kernel, id=kernel.name, marks=_kernel_marks(kernel)) for kernel in kernels],
@@ -63,13 +83,15 @@ def _operand_types(kernel):
     return list(itertools.product(xs, ws))
 
 
-def _retyped(case, x, w):
+def _retyped(kernel, case, x, w):
     # Float16 has no room for an x of extreme magnitude.
-    return replace(case, x=x, w=w, x_gain=1.0 if x == F16 else case.x_gain)
+    x_gain = 1.0 if x == F16 else case.x_gain
+    out = BF16 if kernel.scaling == "operand" else case.out
+    return replace(case, x=x, w=w, x_gain=x_gain, out=out)
 
 
 def in_all_types(kernel, *cases):
-    return [_retyped(case, *pair) for pair in _operand_types(kernel) for case in cases]
+    return [_retyped(kernel, case, *pair) for pair in _operand_types(kernel) for case in cases]
 
 
 def typed_for(kernel, cases):
@@ -77,7 +99,7 @@ def typed_for(kernel, cases):
     pairs = _operand_types(kernel)
     # Skipping a pair now and then keeps the types out of step with patterns in `cases`.
     turns = (pairs[(index + index // 7) % len(pairs)] for index in itertools.count())
-    return [_retyped(case, *pair) for case, pair in zip(cases, turns, strict=False)]
+    return [_retyped(kernel, case, *pair) for case, pair in zip(cases, turns, strict=False)]
 
 
 @functools.cache
@@ -94,8 +116,18 @@ def runnable(kernel, cases, *, at_least, device=None):
     return able
 
 
-def check_with(kernel, cases, check, at_least=1):
-    """Calls `check(case, device)` with the kernel forced, for each case that it can run."""
+def check_with(kernel, cases, check, at_least=1, *, deal=False):
+    """Calls `check(case, device)` on the cases that the kernel can run, in each of its launches.
+
+    With `deal`, the ways to split K share the cases among them, instead of each getting all.
+    """
     cases = runnable(kernel, cases, at_least=at_least)
-    with _kernels.forced(kernel.name):
-        check_each(cases, lambda case: check(case, device_of(kernel)))
+    launches = launches_of(kernel)
+    splits = [launch for launch in launches if launch.split_k > 1]
+    shuffled = random.Random(kernel.name).sample(cases, len(cases))
+    for launch in launches:
+        own = cases
+        if deal and launch in splits:
+            own = shuffled[splits.index(launch) % len(cases) :: len(splits)]
+        with _kernels.forced(launch.name):
+            check_each(own, lambda case: check(case, device_of(kernel)), title=launch.name)

@@ -138,5 +138,6 @@ def many_tiles(device):
         for j, scaling in enumerate(_BOTH_SCALINGS)
     ]
     if device == "cuda":
+        cases += [Case(4200, 4360, 200, out=F16, bias=F16)]  # whole tiles staged back to back
         cases += [Case(4200, 2104, 2100, scale_layout=name, **BLOCKS) for name in _TMA_LAYOUTS]
     return cases

@@ -11,7 +11,13 @@ from torch import Tensor
 from mirgemm._library import ops
 
 Family: TypeAlias = Literal[
-    "sm90", "portable_mma", "portable_stream", "portable_fma", "cpu_dot", "cpu_panel"
+    "sm90",
+    "sm90_swapped",
+    "portable_mma",
+    "portable_stream",
+    "portable_fma",
+    "cpu_dot",
+    "cpu_panel",
 ]
 Element: TypeAlias = Literal["e4m3", "e5m2", "bf16", "f16", "f32"]
 Target: TypeAlias = Literal["h100", "a100"]
@@ -25,9 +31,11 @@ class Kernel:
     family: Family
     x: Element | None
     w: Element | None
-    scaling: Literal["epilogue", "k_loop"]
+    scaling: Literal["epilogue", "k_loop", "operand"]
     tile: tuple[int, int, int]  # m, n, k
     cluster: int  # blocks
+    split_k: int  # of those blocks, how many share a tile
+    quantizes: bool  # takes a float x and `act_quant`
     stages: int
     shared_bytes: int
     isa: str | None

@@ -139,8 +139,7 @@ class Tile {
 
 // How many of the leading columns of w can be decoded in registers.
 inline int64_t streamed_cols(const Operand& w) {
-  const bool scales_hold = !w.scale.varies_along_k() || w.scale.block_cols % kStep == 0;
-  return w.values.col_stride == 1 && scales_hold ? w.values.cols / kStep * kStep : 0;
+  return w.values.col_stride == 1 && w.scale.holds_for(kStep) ? w.values.cols / kStep * kStep : 0;
 }
 
 // Computes y[rows, cols], for at most kXRows rows and kBlockCols columns.

@@ -68,8 +68,7 @@ inline void pack_by_rows(const Operand& w, Interval rows, Interval ks, float* pa
 }
 
 inline Operand transposed(Operand operand) {
-  std::swap(operand.values.rows, operand.values.cols);
-  std::swap(operand.values.row_stride, operand.values.col_stride);
+  operand.values = operand.values.transposed();
   std::swap(operand.scale.block_rows, operand.scale.block_cols);
   std::swap(operand.scale.row_stride, operand.scale.col_stride);
   return operand;

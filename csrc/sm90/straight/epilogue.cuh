@@ -9,12 +9,12 @@
 #include "ptx/stmatrix.cuh"
 #include "sm90/block.cuh"
 
-namespace mirgemm::sm90 {
+namespace mirgemm::sm90::straight {
 
 template <typename C>
 class Epilogue {
  public:
-  using Sums = float[C::kTileN / 2];
+  using Sums = float[C::kSums];
 
   __device__ Epilogue(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : params_(params), shared_(shared), ring_(shared.epilogue_ring), warp_(warp) {}
@@ -94,7 +94,7 @@ class Epilogue {
   }
 
   __device__ static uint8_t* swizzled(uint8_t* atom, uint32_t row, uint32_t byte) {
-    return atom + row * kSwizzleBytes + (byte ^ (row * kVectorBytes));
+    return atom + swizzled_offset(row, byte);
   }
 
   template <DType kOut>
@@ -180,4 +180,4 @@ class Epilogue {
   uint32_t warp_;
 };
 
-}  // namespace mirgemm::sm90
+}  // namespace mirgemm::sm90::straight

@@ -3,7 +3,7 @@
 
 #include "sm90/block.cuh"
 
-namespace mirgemm::sm90 {
+namespace mirgemm::sm90::straight {
 
 // The product of both operands' scales in one K step, for each segment and this thread's two rows.
 template <typename C>
@@ -39,9 +39,9 @@ class SlabReader {
       factors.values[segment][0] = x_[0] * w_[segment];
       factors.values[segment][1] = x_[1] * w_[segment];
     }
-    if (step % kSlabSteps == kSlabSteps - 1 || step + 1 == params_.k_steps) {
+    if (step % kSlabSteps == kSlabSteps - 1 || step + 1 == params_.split.steps()) {
       ring_.release();
-      if (step + 1 == params_.k_steps) return factors;
+      if (step + 1 == params_.split.steps()) return factors;
       open_slab();
     }
     read_step();
@@ -82,4 +82,4 @@ class SlabReader {
   uint32_t w_index_;
 };
 
-}  // namespace mirgemm::sm90
+}  // namespace mirgemm::sm90::straight

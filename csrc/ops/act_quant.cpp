@@ -1,0 +1,79 @@
+#include "ops/act_quant.h"
+
+#include <algorithm>
+
+#include "ops/quantize.h"
+#include "ops/scales.h"
+
+namespace mirgemm::ops {
+namespace {
+
+constexpr int64_t kDefaultGroupWidth = 128;
+
+int64_t group_width(const Fp8MmArguments& args) {
+  if (args.x_block) return args.x_block->back();
+  return args.w_block ? args.w_block->back() : kDefaultGroupWidth;
+}
+
+}  // namespace
+
+void describe_quantized_x(Call& call, const Fp8MmArguments& args, Problem& problem) {
+  const Matrix source = call.matrix(args.x);
+  // A group that spans its row is a token.
+  const bool spans_row = args.act_quant == ActQuant::group && group_width(args) >= source.cols;
+  const ActQuant mode = spans_row ? ActQuant::token : args.act_quant;
+  problem.x_source = {.mode = mode,
+                      .values = source,
+                      .rule = scale_rule(DType::e4m3, args.act_pow2, args.act_amax_limit)};
+
+  // Rows of values and of scales are aligned, so that TMA can fetch both.
+  problem.x.values = {.dtype = DType::e4m3,
+                      .rows = source.rows,
+                      .cols = source.cols,
+                      .row_stride = round_up(source.cols, kVectorBytes),
+                      .col_stride = 1};
+  if (mode == ActQuant::token) {
+    problem.x.scale = {.block_rows = 1, .row_stride = 1};
+  } else if (mode == ActQuant::group) {
+    const int64_t cells = ceil_div(source.cols, group_width(args));
+    problem.x.scale = {.block_rows = 1,
+                       .block_cols = static_cast<int32_t>(group_width(args)),
+                       .row_stride = round_up(cells, kVectorBytes / bytes_of(DType::f32)),
+                       .col_stride = 1};
+  } else if (mode == ActQuant::given) {
+    problem.x.scale = scale_grid(call, args.x, args.x_scale, std::nullopt);
+  }
+}
+
+void quantize_x(Call& call, Problem& problem) {
+  Operand& x = problem.x;
+  const auto rows = static_cast<int32_t>(x.values.rows);
+  const auto cols = static_cast<int32_t>(x.values.cols);
+
+  // One allocation holds the values and then the scales.
+  const int64_t value_bytes = rows * x.values.row_stride;
+  const int64_t scale_bytes =
+      std::max<int64_t>(rows * x.scale.row_stride, 1) * bytes_of(DType::f32);
+  auto* values = static_cast<uint8_t*>(call.scratch(value_bytes + scale_bytes));
+  auto* scales = reinterpret_cast<float*>(values + value_bytes);
+
+  const bool is_given = problem.x_source.mode == ActQuant::given;
+  call.run(QuantizeProblem{
+      .x = problem.x_source.values,
+      .groups = {.rows = rows,
+                 .cols = cols,
+                 .matrix_rows = rows,
+                 .block_rows = std::min(x.scale.block_rows, rows),
+                 .block_cols = std::min(x.scale.block_cols, cols)},
+      .rule = problem.x_source.rule,
+      .given = is_given ? x.scale : ScaleGrid{},
+      .computed = {.data = is_given ? nullptr : scales, .row_stride = x.scale.row_stride},
+      .q = values,
+      .q_row_stride = x.values.row_stride});
+
+  x.values.data = values;
+  if (!is_given) x.scale.data = scales;
+  problem.x_source = {};
+}
+
+}  // namespace mirgemm::ops

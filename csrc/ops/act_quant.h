@@ -1,0 +1,16 @@
+// fp8_mm's act_quant: a float x that becomes FP8, before the product's kernel or inside it.
+#pragma once
+
+#include "core/problem.h"
+#include "ops/call.h"
+#include "ops/fp8_mm_arguments.h"
+
+namespace mirgemm::ops {
+
+// Sets the problem's x_source, and describes the x that will be made from it.
+void describe_quantized_x(Call& call, const Fp8MmArguments& args, Problem& problem);
+
+// Starts to make that x in scratch memory, and leaves the problem without a source.
+void quantize_x(Call& call, Problem& problem);
+
+}  // namespace mirgemm::ops

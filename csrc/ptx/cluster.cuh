@@ -1,0 +1,27 @@
+// The shared memory of other blocks in a cluster (sm_90).
+#pragma once
+
+#include <cstdint>
+
+namespace mirgemm::ptx {
+
+// Where block `rank` of the cluster has its copy of a shared-memory object.
+__device__ inline uint32_t cluster_address(const void* object, uint32_t rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(object))), "r"(rank));
+  return address;
+}
+
+// Writes to block `rank`'s copy of `destination`, and counts the bytes on its copy of `barrier`.
+__device__ inline void send_to_peer(uint32_t rank, float4* destination, float4 value,
+                                    uint64_t* barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(cluster_address(destination, rank)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(cluster_address(barrier, rank))
+      : "memory");
+}
+
+}  // namespace mirgemm::ptx

@@ -1,0 +1,62 @@
+// The operand lists of wgmma. An asm statement must spell them out, so they are built here 16
+// columns at a time.
+#pragma once
+
+// clang-format off
+#define MIRGEMM_EIGHT(i) \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+
+#define MIRGEMM_SUMS_16 MIRGEMM_EIGHT(0)
+#define MIRGEMM_SUMS_32 MIRGEMM_SUMS_16, MIRGEMM_EIGHT(8)
+#define MIRGEMM_SUMS_48 MIRGEMM_SUMS_32, MIRGEMM_EIGHT(16)
+#define MIRGEMM_SUMS_64 MIRGEMM_SUMS_48, MIRGEMM_EIGHT(24)
+#define MIRGEMM_SUMS_80 MIRGEMM_SUMS_64, MIRGEMM_EIGHT(32)
+#define MIRGEMM_SUMS_96 MIRGEMM_SUMS_80, MIRGEMM_EIGHT(40)
+#define MIRGEMM_SUMS_112 MIRGEMM_SUMS_96, MIRGEMM_EIGHT(48)
+#define MIRGEMM_SUMS_128 MIRGEMM_SUMS_112, MIRGEMM_EIGHT(56)
+#define MIRGEMM_SUMS_144 MIRGEMM_SUMS_128, MIRGEMM_EIGHT(64)
+#define MIRGEMM_SUMS_160 MIRGEMM_SUMS_144, MIRGEMM_EIGHT(72)
+#define MIRGEMM_SUMS_176 MIRGEMM_SUMS_160, MIRGEMM_EIGHT(80)
+#define MIRGEMM_SUMS_192 MIRGEMM_SUMS_176, MIRGEMM_EIGHT(88)
+#define MIRGEMM_SUMS_208 MIRGEMM_SUMS_192, MIRGEMM_EIGHT(96)
+#define MIRGEMM_SUMS_224 MIRGEMM_SUMS_208, MIRGEMM_EIGHT(104)
+#define MIRGEMM_SUMS_240 MIRGEMM_SUMS_224, MIRGEMM_EIGHT(112)
+#define MIRGEMM_SUMS_256 MIRGEMM_SUMS_240, MIRGEMM_EIGHT(120)
+
+#define MIRGEMM_SLOTS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define MIRGEMM_SLOTS_32 MIRGEMM_SLOTS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define MIRGEMM_SLOTS_48 MIRGEMM_SLOTS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define MIRGEMM_SLOTS_64 MIRGEMM_SLOTS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define MIRGEMM_SLOTS_80 MIRGEMM_SLOTS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define MIRGEMM_SLOTS_96 MIRGEMM_SLOTS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define MIRGEMM_SLOTS_112 MIRGEMM_SLOTS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define MIRGEMM_SLOTS_128 MIRGEMM_SLOTS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define MIRGEMM_SLOTS_144 MIRGEMM_SLOTS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define MIRGEMM_SLOTS_160 MIRGEMM_SLOTS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define MIRGEMM_SLOTS_176 MIRGEMM_SLOTS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define MIRGEMM_SLOTS_192 MIRGEMM_SLOTS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define MIRGEMM_SLOTS_208 MIRGEMM_SLOTS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define MIRGEMM_SLOTS_224 MIRGEMM_SLOTS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define MIRGEMM_SLOTS_240 MIRGEMM_SLOTS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define MIRGEMM_SLOTS_256 MIRGEMM_SLOTS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+// Calls F(width, the slots of the first seven inputs, which follow the sums).
+#define MIRGEMM_FOR_EACH_WIDTH(F) \
+  F(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14") \
+  F(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22") \
+  F(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30") \
+  F(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38") \
+  F(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46") \
+  F(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54") \
+  F(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62") \
+  F(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70") \
+  F(144, "%72", "%73", "%74", "%75", "%76", "%77", "%78") \
+  F(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86") \
+  F(176, "%88", "%89", "%90", "%91", "%92", "%93", "%94") \
+  F(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102") \
+  F(208, "%104", "%105", "%106", "%107", "%108", "%109", "%110") \
+  F(224, "%112", "%113", "%114", "%115", "%116", "%117", "%118") \
+  F(240, "%120", "%121", "%122", "%123", "%124", "%125", "%126") \
+  F(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
+// clang-format on

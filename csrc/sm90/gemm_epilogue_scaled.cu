@@ -1,7 +1,0 @@
-#include "sm90/gemm.cuh"
-
-namespace mirgemm::sm90 {
-
-template void launch<Scaling::epilogue>(const Params&, const Plan&, const Runtime&);
-
-}  // namespace mirgemm::sm90

@@ -1,7 +1,0 @@
-#include "sm90/gemm.cuh"
-
-namespace mirgemm::sm90 {
-
-template void launch<Scaling::k_loop>(const Params&, const Plan&, const Runtime&);
-
-}  // namespace mirgemm::sm90

@@ -1,0 +1,63 @@
+// A consumer thread's view of the stage ring.
+#pragma once
+
+#include "ptx/cluster.cuh"
+#include "ptx/wgmma.cuh"
+#include "sm90/block.cuh"
+
+namespace mirgemm::sm90 {
+
+// The current stage is always full: a K step moves on to the next one, and waits for it, while its
+// own wgmmas run.
+template <typename C>
+class StageReader {
+ public:
+  __device__ StageReader(const Params& params, SharedMemory<C>& shared, uint32_t warp)
+      : ring_(shared.stage_ring),
+        x_(shared.stages[0].x[0] + (C::kSwapped ? 0 : own_rows(warp))),
+        w_(shared.stages[0].w + (C::kSwapped ? own_rows(warp) : 0)),
+        first_empty_(barrier_to_signal(params, shared)) {
+    ring_.wait_until_full();
+  }
+
+  __device__ uint32_t slot() const { return ring_.slot(); }
+
+  // Of the 64-row operand, these name the warpgroup's own rows.
+  __device__ ptx::TileDescriptor x() const { return x_; }
+  __device__ ptx::TileDescriptor w() const { return w_; }
+
+  __device__ void move_to_next() {
+    constexpr int kStageBytes = sizeof(typename SharedMemory<C>::Stage);
+    ring_.advance();
+    const int bytes = ring_.slot() == 0 ? (1 - C::kStages) * kStageBytes : kStageBytes;
+    x_ = x_.moved(bytes);
+    w_ = w_.moved(bytes);
+    ring_.wait_until_full();
+  }
+
+  __device__ void release(uint32_t slot) const {
+    if (first_empty_ != 0) ptx::mbarrier_arrive_at(first_empty_ + slot * sizeof(uint64_t));
+  }
+
+ private:
+  __device__ static uint32_t own_rows(uint32_t warp) {
+    return warp / kGroupWarps * ptx::kWgmmaRows * kSwizzleBytes;
+  }
+
+  // Both blocks of a pair write to a stage, so both must hear that it is free: lane i tells block
+  // i, and the other lanes get 0. Any other block tells only itself.
+  __device__ static uint32_t barrier_to_signal(const Params& params, SharedMemory<C>& shared) {
+    const uint32_t lane = ptx::lane_index();
+    const uint32_t blocks = params.sharing_blocks;
+    const uint32_t rank = blocks > 1 ? lane % 2 : cuda::ptx::get_sreg_cluster_ctarank();
+    const uint32_t address = ptx::cluster_address(shared.stage_ring.empty, rank);
+    return ptx::pinned(lane < blocks ? address : 0);
+  }
+
+  Cursor<C::kStages> ring_;
+  ptx::TileDescriptor x_;
+  ptx::TileDescriptor w_;
+  uint32_t first_empty_;
+};
+
+}  // namespace mirgemm::sm90

@@ -1,0 +1,7 @@
+#include "sm90/gemm.cuh"
+
+namespace mirgemm::sm90 {
+
+template void launch<Family::sm90, Scaling::k_loop>(const Params&, const Plan&, const Runtime&);
+
+}  // namespace mirgemm::sm90

@@ -1,0 +1,94 @@
+// The consumers' epilogue: scales, bias, one rounding, and the store.
+//
+// All SMs end their tiles together, and L2 takes in writes far more slowly than they can make them.
+// So a large 16-bit tile is staged whole, and TMA drains it under the next K loop.
+#pragma once
+
+#include "ptx/stmatrix.cuh"
+#include "ptx/tma.cuh"
+#include "sm90/swapped/exchange.cuh"
+
+namespace mirgemm::sm90::swapped {
+
+template <typename C>
+class Epilogue {
+ public:
+  using Sums = float[C::kSums];
+
+  __device__ Epilogue(const Params& params, SharedMemory<C>& shared, uint32_t warp)
+      : params_(params), shared_(shared), ring_(shared.epilogue_ring), warp_(warp) {
+    if (C::kStagesTile && params.y_has_map) ptx::prefetch_tensor_map(&params.y_map);
+    if (is_split()) cuda::ptx::barrier_cluster_wait();  // until the peers' barriers exist
+  }
+
+  __device__ void run(const Sums& sums) {
+    ring_.wait_until_full();
+    const Origin tile = shared_.epilogue.origin;
+    const auto finish = [&](const Patch& patch, PatchPlace place, void* atom) {
+      store_patch(params_, with_scales_and_bias(patch, place, shared_), place, tile, atom);
+    };
+    if (is_split()) {
+      const Exchange<C> exchange(params_, shared_, warp_, tile);
+      exchange.send(sums);
+      exchange.receive(finish);
+    } else if (!C::kStagesTile || !params_.y_has_map) {
+#pragma unroll
+      for (uint32_t band = 0; band < C::kBands; ++band) {
+        finish(Patch::of(sums, band), {band, warp_}, shared_.staging[warp_]);
+      }
+    } else if (params_.y.dtype == DType::bf16) {
+      stage_and_store<DType::bf16>(sums, tile);
+    } else {
+      stage_and_store<DType::f16>(sums, tile);
+    }
+    ring_.release();
+  }
+
+  // Waits until TMA has read what this thread asked it to store.
+  __device__ static void drain() {
+    if constexpr (C::kStagesTile) cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+  }
+
+ private:
+  __device__ bool is_split() const { return C::kCanSplit && params_.split.parts() > 1; }
+
+  // A warpgroup's 64 columns of y make one swizzled panel.
+  template <DType kOut>
+  __device__ void stage_and_store(const Sums& sums, Origin tile) const {
+    namespace cp = cuda::ptx;
+    const uint32_t group = warp_ / kGroupWarps;
+    const uint32_t lane = ptx::lane_index();
+    uint8_t* panel = shared_.staging[group * kGroupWarps][0];
+    uint8_t* own_row =
+        panel + swizzled_offset(lane / 16 * kAtomRows + lane % kAtomRows,
+                                (warp_ % kGroupWarps * 2 + lane / kAtomRows % 2) * kVectorBytes);
+    drain();
+    ptx::sync_warpgroup(group);
+#pragma unroll
+    for (uint32_t band = 0; band < C::kBands; ++band) {
+      const Patch patch = with_scales_and_bias(Patch::of(sums, band), {band, warp_}, shared_);
+      const auto packed = [&](int i) {
+        return ptx::pack<kOut>(patch.values[i], patch.values[i + 1]);
+      };
+      ptx::stmatrix_x4_transposed(own_row + band * kPatchRows * kSwizzleBytes, packed(0), packed(2),
+                                  packed(4), packed(6));
+    }
+    cp::fence_proxy_async(cp::space_shared);
+    ptx::sync_warpgroup(group);
+    if (warp_ % kGroupWarps == 0 && ptx::elect_one()) {
+      // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
+      const uint32_t col = min(tile.col + group * ptx::kWgmmaRows, params_.n);
+      const int32_t coordinates[]{static_cast<int32_t>(col), static_cast<int32_t>(tile.row)};
+      cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.y_map, coordinates,
+                               panel);
+      cp::cp_async_bulk_commit_group();
+    }
+  }
+
+  const Params& params_;
+  SharedMemory<C>& shared_;
+  Cursor<1> ring_;
+  uint32_t warp_;
+};
+
+}  // namespace mirgemm::sm90::swapped

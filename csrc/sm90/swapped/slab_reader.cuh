@@ -1,0 +1,63 @@
+// A consumer thread's view of the slab ring, where rows of x are wgmma's columns.
+#pragma once
+
+#include "sm90/block.cuh"
+
+namespace mirgemm::sm90::swapped {
+
+// One K step's scale of the warp's rows of w, times that of each of the thread's rows of x if that
+// is FP8.
+template <typename C>
+struct Factors {
+  static constexpr int kCount = is_fp8(C::kXType) ? C::kSums / 2 : 1;
+
+  __device__ float of_sum(int index) const { return values[(index / 4 * 2 + index % 2) % kCount]; }
+
+  float values[kCount]{};
+};
+
+template <typename C>
+class SlabReader {
+ public:
+  // For tiles of `steps` steps.
+  __device__ SlabReader(SharedMemory<C>& shared, uint32_t warp, uint32_t steps)
+      : shared_(shared), ring_(shared.slab_ring), warp_(warp), steps_(steps) {}
+
+  // For each step in turn. A quantizer's scales of x lie with the step's stage, in `stage_slot`.
+  __device__ Factors<C> read(uint32_t step, uint32_t stage_slot = 0) {
+    Factors<C> factors;
+    if constexpr (C::kScalesInLoop) {
+      if (step % kSlabSteps == 0) ring_.wait_until_full();
+      const uint32_t line = ring_.slot() * kSlabSteps + step % kSlabSteps;
+      const float w = shared_.slabs.w[line][warp_];
+      factors.values[0] = w;
+      if constexpr (is_fp8(C::kXType)) {
+        const auto* pairs = reinterpret_cast<const float2*>(x_scales(line, stage_slot));
+#pragma unroll
+        for (int i = 0; i < Factors<C>::kCount; i += 2) {
+          const float2 x = pairs[i * 2 + ptx::lane_index() % 4];
+          factors.values[i] = x.x * w;
+          factors.values[i + 1] = x.y * w;
+        }
+      }
+      if (step % kSlabSteps == kSlabSteps - 1 || step + 1 == steps_) ring_.release();
+    }
+    return factors;
+  }
+
+ private:
+  __device__ const float* x_scales(uint32_t line, uint32_t stage_slot) const {
+    if constexpr (C::kQuantizes) {
+      return shared_.quantizer.loop_scales[stage_slot];
+    } else {
+      return shared_.slabs.x + line * C::kTileM;
+    }
+  }
+
+  SharedMemory<C>& shared_;
+  Cursor<kSlabSlots> ring_;
+  uint32_t warp_;
+  uint32_t steps_;
+};
+
+}  // namespace mirgemm::sm90::swapped

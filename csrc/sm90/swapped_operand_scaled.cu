@@ -1,0 +1,8 @@
+#include "sm90/gemm.cuh"
+
+namespace mirgemm::sm90 {
+
+template void launch<Family::sm90_swapped, Scaling::operand>(const Params&, const Plan&,
+                                                             const Runtime&);
+
+}  // namespace mirgemm::sm90
