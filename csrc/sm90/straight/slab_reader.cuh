@@ -22,6 +22,9 @@ class SlabReader {
       const uint32_t row_stride = by_rows ? kSlabSteps : 1;
       step_stride_ = ptx::uniform(by_rows ? 1 : C::kTileM);
       second_row_ = ptx::uniform(kAtomRows * row_stride);
+      // Zero, but not so that ptxas can tell. It would move scales that all lanes share to uniform
+      // registers, and wait for shared memory to do so.
+      first_line_ = ptx::pinned(ptx::lane_index()) / ptx::kWarpSize;
       first_cell_ = ptx::pinned((warp * kWarpRows + ptx::lane_index() / 4) * row_stride);
     }
   }
@@ -52,7 +55,7 @@ class SlabReader {
   __device__ void open_slab() {
     ring_.wait_until_full();
     x_index_ = ring_.slot() * (C::kTileM * kSlabSteps) + first_cell_;
-    w_index_ = ring_.slot() * kSlabSteps;
+    w_index_ = ring_.slot() * kSlabSteps + first_line_;
   }
 
   __device__ void read_step() {
@@ -70,7 +73,8 @@ class SlabReader {
   SharedMemory<C>& shared_;
   Cursor<kSlabSlots> ring_;
 
-  // Where this thread's scales of x lie in a slab.
+  // Where this thread's scales lie in a slab.
+  uint32_t first_line_;
   uint32_t first_cell_;
   uint32_t second_row_;
   uint32_t step_stride_;
