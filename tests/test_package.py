@@ -11,13 +11,20 @@ import torch
 import mirgemm
 from support.process import run_python
 
-OPERATORS = ["dequantize", "fp8_mm", "quantize"]
+# Read from the dispatcher, so that a new operator fails here until it has its wrapper.
+OPERATORS = sorted(
+    name.removeprefix("mirgemm::")
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith("mirgemm::") and not name.startswith("mirgemm::_")
+)
+PYTHON_NAMES = ["scaled_mm"]
 PACKAGE = Path(mirgemm.__file__).parent
 
 
-def test_exports_only_the_operators():
-    assert sorted(mirgemm.__all__) == ["__version__", *OPERATORS]
-    assert [name for name in dir(mirgemm) if not name.startswith("_")] == OPERATORS
+def test_exports_only_the_public_names():
+    public = {*OPERATORS, *PYTHON_NAMES}
+    assert sorted(mirgemm.__all__) == sorted({"__version__", *public})
+    assert {name for name in dir(mirgemm) if not name.startswith("_")} == public
 
 
 def test_is_marked_as_typed():

@@ -5,8 +5,9 @@ Importing the package registers its operators under ``torch.ops.mirgemm``.
 
 from mirgemm import _fakes
 from mirgemm._ops import dequantize, fp8_mm, quantize
+from mirgemm._scaled_mm import scaled_mm
 
-__all__ = ["__version__", "dequantize", "fp8_mm", "quantize"]
+__all__ = ["__version__", "dequantize", "fp8_mm", "quantize", "scaled_mm"]
 __version__ = "0.1.0"
 
 _fakes.register()
