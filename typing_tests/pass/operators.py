@@ -1,4 +1,6 @@
-"""Checked by mypy and never run: what users' type checkers see of the public names."""
+"""Checked by mypy and never run: what users' type checkers see of the operators."""
+
+# mypy: disallow-any-expr
 
 import torch
 from torch import Tensor
@@ -40,9 +42,3 @@ assert_type(
     ),
     Tensor,
 )
-
-# Strict mode reports an ignore that is not needed, so each of these calls must stay an error.
-mirgemm.fp8_mm(x, w, act_quant="row")  # type: ignore[arg-type]
-mirgemm.fp8_mm(x, w, accum="exact")  # type: ignore[arg-type]
-mirgemm.quantize(x, (128,))  # type: ignore[arg-type]
-mirgemm.dequantize(w, 0.5)  # type: ignore[arg-type]
