@@ -20,6 +20,17 @@ void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
 }
 
 template <typename Library>
+void define_operators(Library& library) {
+  library.def("fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ") -> Tensor");
+  library.def(
+      "quantize(Tensor x, int[]? block=None, Tensor? scale=None, *, bool per_tensor=False, "
+      "ScalarType? dtype=None, bool pow2=False, float? amax_limit=None) -> (Tensor, Tensor)");
+  library.def(
+      "dequantize(Tensor q, Tensor? scale=None, int[]? block=None, *, ScalarType? dtype=None) "
+      "-> Tensor");
+}
+
+template <typename Library>
 void register_kernels(Library& library) {
   library.impl("fp8_mm", boxed<fp8_mm_op>);
   library.impl("quantize", boxed<quantize_op>);
@@ -29,13 +40,7 @@ void register_kernels(Library& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY(mirgemm, library) {
-  library.def("fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ") -> Tensor");
-  library.def(
-      "quantize(Tensor x, int[]? block=None, Tensor? scale=None, *, bool per_tensor=False, "
-      "ScalarType? dtype=None, bool pow2=False, float? amax_limit=None) -> (Tensor, Tensor)");
-  library.def(
-      "dequantize(Tensor q, Tensor? scale=None, int[]? block=None, *, ScalarType? dtype=None) "
-      "-> Tensor");
+  define_operators(library);
 
   library.def("_catalogue() -> str");
   library.def("_force_kernel(str pattern) -> str");
@@ -52,5 +57,11 @@ STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
   library.impl("_force_kernel", boxed<force_kernel_op>);
   library.impl("_plan_fp8_mm", boxed<plan_fp8_mm_op>);
 }
+
+// The same operators again, but never given an autograd kernel. Eager calls that need no gradient
+// are sent here: see mirgemm/_autograd/shortcut.py.
+STABLE_TORCH_LIBRARY(_mirgemm, library) { define_operators(library); }
+STABLE_TORCH_LIBRARY_IMPL(_mirgemm, CPU, library) { register_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(_mirgemm, CUDA, library) { register_kernels(library); }
 
 }  // namespace mirgemm::ops

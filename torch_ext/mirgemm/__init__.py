@@ -3,10 +3,11 @@
 Importing the package registers its operators under ``torch.ops.mirgemm``.
 """
 
-from mirgemm import _fakes
+from mirgemm import _autograd, _fakes
 from mirgemm._ops import dequantize, fp8_mm, quantize
 
 __all__ = ["__version__", "dequantize", "fp8_mm", "quantize"]
 __version__ = "0.1.0"
 
 _fakes.register()
+_autograd.register()

@@ -1,8 +1,13 @@
 """Loads the compiled library, which registers the operators with PyTorch."""
 
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import torch
+
+Operator: TypeAlias = "torch._ops.OpOverload[..., Any]"
 
 _LIBRARY = Path(__file__).with_name("_C.abi3.so")
 _OLDEST_TORCH = (2, 11)
@@ -24,3 +29,31 @@ def _load() -> None:
 
 _load()
 ops = torch.ops.mirgemm
+# Holds what Python adds to the namespace, for as long as it lives.
+library = torch.library.Library("mirgemm", "FRAGMENT")
+
+
+def tensor_operators() -> dict[str, Operator]:
+    """The operators defined so far that return tensors, private ones too, by name."""
+    found = {}
+    for qualified in sorted(torch._C._dispatch_get_all_op_names()):
+        namespace, _, name = qualified.partition("::")
+        if namespace == "mirgemm":
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(ops, packet), overload or "default")
+            if any("Tensor" in str(result.type) for result in operator._schema.returns):
+                found[name] = operator
+    return found
+
+
+@functools.cache
+def _defaults(operator: Operator) -> dict[str, Any]:
+    return {parameter.name: parameter.default_value for parameter in operator._schema.arguments}
+
+
+def named_arguments(
+    operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, Any]:
+    """All arguments of a call in schema order. The dispatcher omits those at their defaults."""
+    defaults = _defaults(operator)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}

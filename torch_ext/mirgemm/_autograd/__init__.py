@@ -1,0 +1,17 @@
+"""Gradients: each operator's derivatives, a refusal for those it lacks, and a way past both."""
+
+import contextlib
+
+from mirgemm._autograd import fp8_mm, kernel, shortcut
+from mirgemm._library import tensor_operators
+
+_DERIVATIVES = {"fp8_mm": fp8_mm.OF_PRODUCT, "_fp8_mm_grad_x": fp8_mm.OF_GRAD_X}
+
+
+def register() -> None:
+    # An operator that was left out would get PyTorch's default, which drops gradients.
+    for name, operator in tensor_operators().items():
+        kernel.register(operator, _DERIVATIVES.get(name, {}))
+        # It uses private parts of PyTorch. One that has moved should cost time, not the import.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            shortcut.install(operator)

@@ -1,0 +1,161 @@
+"""The autograd kernel that all operators share.
+
+``torch.library.register_autograd`` would drop forward-mode tangents without a word, and does not
+work under ``torch.func``.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from mirgemm._autograd.refusal import refuse
+from mirgemm._fakes.checks import FLOAT_TYPES
+from mirgemm._library import Operator, library, named_arguments
+
+Call: TypeAlias = Mapping[str, Any]
+Results: TypeAlias = Tensor | tuple[Tensor, ...]
+
+
+class TensorType(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """How an operator's only result varies with one float argument.
+
+    Each function takes the call's arguments, the incoming gradient or tangent, and the type to
+    return. Of the call's tensors, it gets only those named in ``reads``: no other is kept alive.
+    """
+
+    backward: Callable[[Call, Tensor, TensorType], Tensor]
+    forward: Callable[[Call, Tensor, TensorType], Tensor]
+    reads: tuple[str, ...] = ()
+
+
+class _Record:
+    """What is kept of a call to differentiate it. It holds no tensor."""
+
+    def __init__(
+        self, operator: Operator, call: Call, derivatives: Mapping[str, Derivative]
+    ) -> None:
+        self.name = operator._opname
+        self.inputs = {
+            name: TensorType(value.shape, value.dtype)
+            for name, value in call.items()
+            if isinstance(value, Tensor)
+        }
+        self.options = {name: value for name, value in call.items() if name not in self.inputs}
+        self.derivatives = {
+            name: derivatives[name]
+            for name, kind in self.inputs.items()
+            if name in derivatives and kind.dtype in FLOAT_TYPES
+        }
+        reads = {name for derivative in self.derivatives.values() for name in derivative.reads}
+        self.saved = [name for name in self.inputs if name in reads]
+
+    def call(self, saved: Sequence[Tensor]) -> Call:
+        return self.options | dict(zip(self.saved, saved, strict=True))
+
+    def refusal(self, name: str, incoming: Tensor, result: TensorType) -> Tensor:
+        message = (
+            f"{self.name} has no gradient for {name}, of dtype {self.inputs[name].dtype}; "
+            f"detach {name}, or make it under torch.no_grad()"
+        )
+        return refuse(incoming, result.shape, result.dtype, message)
+
+
+# The dispatcher calls the kernel once for each level of torch.func, as it does PyTorch's own.
+# torch.autograd.Function would try to walk those levels itself.
+class MirgemmOperator(_SingleLevelFunction):
+    apply: Callable[..., Results]
+
+    @staticmethod
+    def forward(ctx: Any, record: _Record, run: Callable[[], Results], *inputs: Tensor) -> Results:
+        results = run()
+        ctx.record = record
+        ctx.results = [
+            TensorType(result.shape, result.dtype)
+            for result in (results if isinstance(results, tuple) else [results])
+        ]
+        tensors = dict(zip(record.inputs, inputs, strict=True))
+        saved = [tensors[name] for name in record.saved]
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        # Zeros in place of absent tangents would be refused like real ones.
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        record: _Record = ctx.record
+        call = record.call(ctx.saved_tensors)
+        grad = next((grad for grad in grads if grad is not None), None)
+
+        def gradient(name: str, is_needed: bool) -> Tensor | None:
+            if grad is None or not is_needed:
+                return None
+            if name not in record.derivatives:
+                return record.refusal(name, grad, record.inputs[name])
+            return record.derivatives[name].backward(call, grad, record.inputs[name])
+
+        return None, None, *map(gradient, record.inputs, ctx.needs_input_grad[2:])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Results:
+        record: _Record = ctx.record
+        call = record.call(ctx.saved_tensors)
+        terms = []
+        # Forward mode is off in here, and an outer jvp would take the result for a constant.
+        with forward_ad._set_fwd_grad_enabled(True):
+            for name, tangent in zip(record.inputs, tangents[2:], strict=True):
+                if tangent is None:
+                    continue
+                if name not in record.derivatives:
+                    return tuple(record.refusal(name, tangent, result) for result in ctx.results)
+                terms.append(record.derivatives[name].forward(call, tangent, ctx.results[0]))
+            return sum(terms[1:], start=terms[0])
+
+
+def _may_differentiate(args: Sequence[object]) -> bool:
+    return (
+        (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
+        or forward_ad._current_level >= 0
+        # A graph that Dynamo captured enters forward mode without setting that level.
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def register(operator: Operator, derivatives: Mapping[str, Derivative]) -> None:
+    """Makes an operator differentiable in the given arguments, and refuse in all others."""
+
+    def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> Results:
+        def redispatch() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+
+        if not _may_differentiate(args):
+            return cast(Results, redispatch())
+        backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def run() -> Any:
+            # apply() turns both modes off, which would hide the call from outer torch.func levels.
+            # It restores them afterwards.
+            torch._C._set_grad_enabled(backward_mode)
+            torch._C._set_fwd_grad_enabled(forward_mode)
+            return redispatch()
+
+        call = named_arguments(operator, args, kwargs)
+        record = _Record(operator, call, derivatives)
+        with enable_single_level_autograd_function():
+            return MirgemmOperator.apply(record, run, *map(call.get, record.inputs))
+
+    library.impl(operator, kernel, "Autograd", with_keyset=True)

@@ -1,0 +1,81 @@
+"""Takes eager calls that need no gradient past the autograd kernel.
+
+That kernel is Python, and entering it costs more than all the rest of a small call. One in C++
+would be cheap, but the stable ABI can neither ask whether a tensor requires grad nor redispatch.
+So the objects in ``torch.ops.mirgemm`` ask, and send such a call to the operator's twin in
+``torch.ops._mirgemm``, which has the same schema and kernels but no autograd. This is only ever a
+saving: a call that is in any doubt, or that comes another way, meets the autograd kernel.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch._C import _has_torch_function, _has_torch_function_unary, is_grad_enabled
+from torch.autograd import forward_ad
+
+from mirgemm._library import Operator
+
+_twins = torch.library.Library("_mirgemm", "IMPL")
+
+# At these keys something traces or transforms a call, and must see the real operator. The twin
+# hands the call back, so that the dispatcher does for free what would take Python several checks.
+_HANDED_BACK = (
+    "PythonDispatcher",
+    "PreDispatch",
+    "FuncTorchDynamicLayerFrontMode",
+    "PythonTLSSnapshot",
+    "Batched",
+    "Tracer",
+    "Functionalize",
+    "Python",
+    "CompositeExplicitAutograd",  # every device but CPU and CUDA
+)
+
+
+def _make_call(twin: Operator, ordinary: Callable[..., object]) -> Callable[..., object]:
+    # This entry does not search for __torch_function__ again, which pays for the checks below.
+    direct = partial(torch._C._dispatch_call_boxed, twin._handle)
+    tensors = {entry.name for entry in twin._schema.arguments if "Tensor" in str(entry.type)}
+
+    # One flat function, as each helper would add a tenth of a microsecond.
+    def call(self: object, /, *args: object, **kwargs: object) -> object:
+        # Tangents flow under no_grad too.
+        if forward_ad._current_level >= 0 or _has_torch_function(args):
+            return ordinary(self, *args, **kwargs)
+        if with_grad := is_grad_enabled():
+            for value in args:
+                if value is not None and getattr(value, "requires_grad", False):
+                    return ordinary(self, *args, **kwargs)
+        if not kwargs:
+            return direct(*args)
+        for name in kwargs:
+            if name in tensors and (
+                _has_torch_function_unary(value := kwargs[name])
+                or (with_grad and getattr(value, "requires_grad", False))
+            ):
+                return ordinary(self, *args, **kwargs)
+        return direct(*args, **kwargs)
+
+    # Where Dynamo has left a caller to run eagerly, it would try to compile this frame instead.
+    eval_frame = torch._C._dynamo.eval_frame
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(call.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return call
+
+
+def install(operator: Operator) -> None:
+    """Gives the shortcut to an operator that has a twin, and no other overload."""
+    packet = operator.overloadpacket
+    twins = getattr(torch.ops._mirgemm, packet.__name__, None)
+    if twins is None or packet.overloads() != ["default"]:
+        return
+    _twins.impl(twins.default, torch.library.fallthrough_kernel, "Autograd")
+    for key in _HANDED_BACK:
+        _twins.impl(twins.default, partial(type(operator).__call__, operator), key)
+
+    for target in (operator, packet):
+        # Replacing __call__ adds no Python frame, where wrapping it would.
+        base = type(target)
+        members = {"__call__": _make_call(twins.default, base.__call__)}
+        target.__class__ = type(base.__name__, (base,), members)
