@@ -3,7 +3,7 @@
 Importing the package registers its operators under ``torch.ops.mirgemm``.
 """
 
-from mirgemm import _autograd, _fakes
+from mirgemm import _autograd, _fakes, _flops, _vmap
 from mirgemm._ops import dequantize, fp8_mm, quantize
 
 __all__ = ["__version__", "dequantize", "fp8_mm", "quantize"]
@@ -11,3 +11,5 @@ __version__ = "0.1.0"
 
 _fakes.register()
 _autograd.register()
+_vmap.register()
+_flops.register()

@@ -1,0 +1,16 @@
+"""Formulas for ``FlopCounterMode``. As for PyTorch's own operators, only products count."""
+
+import math
+from collections.abc import Sequence
+
+from torch.utils.flop_counter import register_flop_formula
+
+from mirgemm._library import ops
+
+
+def _product_flops(rows: Sequence[int], w: Sequence[int], *args: object, **kwargs: object) -> int:
+    return 2 * math.prod(rows[:-1]) * math.prod(w)
+
+
+def register() -> None:
+    register_flop_formula([ops.fp8_mm, ops._fp8_mm_grad_x])(_product_flops)
