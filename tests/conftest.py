@@ -31,3 +31,11 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _same_data_in_any_order():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_compiler():
+    """PyTorch's cache of traced graphs does not notice a change in a fake or a derivative."""
+    torch.compiler.reset()
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield

@@ -3,37 +3,15 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 
 import mirgemm
 from support.checks import assert_same_bits
 from support.data import BF16, E4M3, normal
+from support.models import Layers
+from support.process import run_python
 
-
-def frozen(*tensors):
-    return torch.nn.ParameterList(torch.nn.Parameter(t, requires_grad=False) for t in tensors)
-
-
-class Layers(torch.nn.Module):
-    """Uses each operator, with nothing between them that a compiler could round otherwise."""
-
-    def __init__(self, device):
-        super().__init__()
-        self.first = frozen(*mirgemm.quantize(normal((256, 384), BF16, device), (128, 128)))
-        self.second = frozen(
-            *mirgemm.quantize(normal((40, 256), BF16, device)), normal(40, BF16, device)
-        )
-
-    def forward(self, x):
-        (w1, w1_scale), (w2, w2_scale, bias) = self.first, self.second
-        hidden = mirgemm.fp8_mm(x, w1, w_scale=w1_scale, w_block=(128, 128), act_quant="group")
-        q, scale = torch.ops.mirgemm.quantize(hidden, amax_limit=50.0)
-        y = torch.ops.mirgemm.fp8_mm(q, w2, scale, w2_scale, bias, accum="invariant")
-        return y, mirgemm.dequantize(q, scale)
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def assert_like_eager(compiled, eager, *args):
@@ -53,11 +31,30 @@ def test_inductor_serves_every_m_with_one_graph(device):
 def test_reduce_overhead_replays_on_new_inputs():
     layers = Layers("cuda")
     compiled = torch.compile(layers, mode="reduce-overhead", fullgraph=True)
+    counters.clear()
     for _ in range(4):  # warm-up, capture and replays
         assert_like_eager(compiled, layers, normal((16, 384), BF16, "cuda"))
+    assert counters["inductor"]["cudagraph_skips"] == 0
 
 
-def test_m_may_depend_on_data():
+def test_one_graph_serves_an_m_that_depends_on_data(device):
+    layers, counter = Layers(device), CompileCounterWithBackend("inductor")
+
+    def on_first_rows(x, count):
+        m = count.item()
+        torch._check(m >= 0)
+        torch._check(m <= x.shape[0])
+        return layers(x[:m])
+
+    compiled = torch.compile(on_first_rows, backend=counter, fullgraph=True)
+    x = normal((9, 384), BF16, device)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for m in (5, 1, 0, 9):
+            assert_like_eager(compiled, on_first_rows, x, torch.tensor(m, device=device))
+    assert counter.frame_count == 1
+
+
+def test_a_mask_may_choose_the_rows():
     layers = Layers("cpu")
 
     def on_chosen_rows(x, chosen):
@@ -93,3 +90,35 @@ def test_exports_with_an_unbounded_dimension():
     )
     for m in (1, 300):
         assert_like_eager(program.module(), layers, normal((m, 384), BF16, "cpu"))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_graph_names_only_public_operators(strict):
+    program = torch.export.export(Layers("cpu"), (normal((5, 384), BF16, "cpu"),), strict=strict)
+    for graph in (program.graph, program.run_decompositions().graph):
+        targets = [str(node.target) for node in graph.nodes if "mirgemm" in str(node.target)]
+        names = ("fp8_mm", "quantize", "fp8_mm", "dequantize")
+        assert targets == [f"mirgemm.{name}.default" for name in names]
+
+
+def test_an_exported_program_runs_in_a_new_process(tmp_path):
+    layers = Layers("cpu")
+    program = torch.export.export(
+        layers, (normal((5, 384), BF16, "cpu"),), dynamic_shapes=({0: torch.export.Dim("m")},)
+    )
+    torch.export.save(program, tmp_path / "layers.pt2")
+    inputs = [normal((m, 384), BF16, "cpu") for m in (1, 300)]
+    torch.save(inputs, tmp_path / "inputs.pt")
+    script = """
+        import os
+        import torch
+        import mirgemm
+
+        os.chdir(os.environ["FOLDER"])
+        layers = torch.export.load("layers.pt2").module()
+        torch.save([layers(x) for x in torch.load("inputs.pt")], "results.pt")
+    """
+    run_python(script, FOLDER=str(tmp_path))
+    for x, results in zip(inputs, torch.load(tmp_path / "results.pt"), strict=True):
+        for actual, expected in zip(results, layers(x), strict=True):
+            assert_same_bits(actual, expected)

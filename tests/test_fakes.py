@@ -1,129 +1,111 @@
 """The fake kernels agree with the real ones, and leave dynamic sizes dynamic."""
 
 import itertools
-import random
 
 import pytest
 import torch
+from hypothesis import HealthCheck, Phase, given, settings
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import mirgemm
-from support.cases import BLOCKS, Case
-from support.checks import check_each
-from support.data import BF16, E4M3, F32, FLOATS, FP8S, LAYOUTS, SCALE_DTYPES, normal, scale_shape
-from support.sketch import Sketch, agreed_outcome
+from support.data import BF16, E4M3, F16, F32, normal
+from support.models import Layers, Lora
+from support.samples import OPERATORS, PUBLIC, RUNNABLE
+from support.sketch import agreed_outcome
+from support.strategies import GOOD_CALLS, doubtful_calls
+from support.trace import checking_backend
+
+EXAMPLES_PER_ARGUMENT = {"cpu": 15, "cuda": 10}
 
 
-class RandomCalls:
-    """Draws calls whose arguments are each plausible, and which together are often illegal."""
+def outcomes(name, calls, device, phases=(Phase.generate, Phase.shrink)):
+    """Draws the same calls in every run. Each must end alike on real, meta and fake tensors."""
+    found = []
 
-    def __init__(self):
-        self.draw = random.Random(0).choice
-
-    def rarely(self, value, usual=None):
-        return self.draw([value] + [usual] * 7)
-
-    def size(self):
-        return self.draw([0, 1, 1, 2, 3, 5])
-
-    def shape(self):
-        return tuple(self.size() for _ in range(self.draw([1, 2, 2, 3])))
-
-    def tensor(self, shape, dtypes):
-        return Sketch(self.rarely(self.shape(), shape), self.draw(dtypes), self.draw(LAYOUTS))
-
-    def block(self):
-        return self.draw([1, 1, 2]), self.draw([1, 2, 4])
-
-    def scale(self, shape):
-        form = self.draw([None, "tensor", "row", self.block()])
-        block = form if isinstance(form, tuple) else self.rarely(self.block())
-        return self.tensor(scale_shape(shape, form), SCALE_DTYPES) if form else None, block
-
-    def fp8_mm(self):
-        x = self.tensor(self.shape(), FP8S + FLOATS)
-        w = self.tensor((self.size(), x.shape[-1]), (E4M3, *FP8S))
-        act_quant = self.draw(["none", "token", "group", "tensor", "static"])
-        x_scale, x_block = self.scale(x.shape)
-        if x.dtype in FP8S:
-            act_quant = self.rarely(act_quant, "none")
-        elif act_quant != "static":
-            x_scale, x_block = self.rarely(x_scale), self.draw([x_block, None])
-        w_scale, w_block = self.scale(w.shape)
-        return {
-            "x": x,
-            "w": w,
-            "x_scale": x_scale,
-            "w_scale": w_scale,
-            "bias": self.draw([None, self.tensor(w.shape[:1], FLOATS)]),
-            "x_block": x_block,
-            "w_block": w_block,
-            "w_scale_divides": self.rarely(True, False),
-            "act_quant": act_quant,
-            "act_pow2": self.rarely(True, False),
-            "act_amax_limit": self.rarely(2.0),
-            "out_dtype": self.draw([None, *FLOATS]),
-            "accum": self.draw(["precise", "fast", "invariant"]),
-        }
-
-    def quantize(self):
-        x = self.tensor(self.shape(), FLOATS)
-        scale, block = self.scale(x.shape)
-        return {
-            "x": x,
-            "block": block,
-            "scale": self.draw([scale, None]),
-            "per_tensor": self.rarely(True, False),
-            "dtype": self.draw([None, *FP8S]),
-            "pow2": self.rarely(True, False),
-            "amax_limit": self.rarely(2.0),
-        }
-
-    def dequantize(self):
-        q = self.tensor(self.shape(), FP8S)
-        scale, block = self.scale(q.shape)
-        return {"q": q, "scale": scale, "block": block, "dtype": self.draw([None, *FLOATS])}
-
-
-@pytest.mark.parametrize(
-    ("name", "count"), [("fp8_mm", 400), ("quantize", 150), ("dequantize", 150)]
-)
-def test_random_calls_have_the_same_outcome(device, name, count):
-    draw = getattr(RandomCalls(), name)
-    outcomes = []
-    check_each(
-        [draw() for _ in range(count)],
-        lambda arguments: outcomes.append(agreed_outcome(name, arguments, device)),
+    @settings(
+        max_examples=EXAMPLES_PER_ARGUMENT[device] * len(OPERATORS[name]._schema.arguments),
+        derandomize=True,
+        deadline=None,
+        phases=phases,
+        report_multiple_bugs=False,
+        suppress_health_check=[HealthCheck.too_slow],
     )
-    refused = sum(isinstance(outcome, str) for outcome in outcomes)
-    assert count / 10 < refused < count * 3 / 4
+    @given(calls)
+    def check(call):
+        found.append(agreed_outcome(name, call, device))
+
+    check()
+    return found
 
 
-def samples(device):
-    ops = torch.ops.mirgemm
-    x = normal((2, 5, 200), BF16, device).mT.contiguous().mT
-    q, scale = mirgemm.quantize(x, (2, 128))
-    return {
-        "rows": (ops.fp8_mm, Case(5, 24, 200, bias=F32, x_layout="transposed").arguments(device)),
-        "blocks": (ops.fp8_mm, Case(5, 24, 200, batch=(2,), **BLOCKS).arguments(device)),
-        "token": (ops.fp8_mm, Case(5, 24, 200, x=BF16).arguments(device) | {"act_quant": "token"}),
-        "quantize": (ops.quantize, {"x": x, "block": (2, 128)}),
-        "quantize by a scale": (ops.quantize, {"x": x, "block": (2, 128), "scale": scale}),
-        "dequantize": (ops.dequantize, {"q": q, "scale": scale, "block": (2, 128)}),
-    }
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_good_calls_are_accepted_alike(device, name):
+    found = outcomes(name, GOOD_CALLS[name], device)
+    assert [outcome for outcome in found if isinstance(outcome, str)] == []
 
 
-@pytest.mark.parametrize(
-    "sample", ["rows", "blocks", "token", "quantize", "quantize by a scale", "dequantize"]
-)
-def test_opcheck(device, sample, monkeypatch):
-    # The schema test looks for mutation with allclose, which has no FP8 kernels.
-    allclose = torch.allclose
-    monkeypatch.setattr(torch, "allclose", lambda a, b, **kw: allclose(a.float(), b.float(), **kw))
-    operator, arguments = samples(device)[sample]
-    results = torch.library.opcheck(operator.default, (), arguments)
-    assert set(results.values()) == {"SUCCESS"}
+# Private operators trust their callers, and check nothing.
+@pytest.mark.parametrize("name", PUBLIC)
+def test_doubtful_calls_have_the_same_outcome(device, name):
+    found = outcomes(name, doubtful_calls(name), device)
+    refused = sum(isinstance(outcome, str) for outcome in found)
+    assert len(found) / 10 < refused < len(found)
+
+
+def check_traces(device):
+    """Checks an inference graph and a training step, and returns the operators in them."""
+    torch.compiler.reset()
+    seen = set()
+    options = {"backend": checking_backend(seen), "fullgraph": True, "dynamic": True}
+    layers, lora = (torch.compile(model(device), **options) for model in (Layers, Lora))
+    for m in (7, 130):
+        layers(normal((384, m), BF16, device).T)
+        lora(normal((m, Lora.WIDTH), F32, device)).square().sum().backward()
+    return seen
+
+
+def test_every_node_of_a_trace_returns_what_it_recorded(device):
+    # A new operator must be put into one of the models.
+    assert check_traces(device) >= {OPERATORS[name] for name in RUNNABLE}
+
+
+class TestAWrongFakeIsCaught:
+    @pytest.fixture
+    def replace_fake(self, monkeypatch):
+        registry = torch._library.simple_registry.singleton
+        kernel = registry.find("mirgemm::dequantize").fake_impl.kernel
+        right = kernel.func
+
+        def replace(wrong):
+            monkeypatch.setattr(kernel, "func", lambda *args, **kw: wrong(right, *args, **kw))
+
+        return replace
+
+    @pytest.fixture(params=["shape", "dtype", "strides", "device"])
+    def fault(self, request, replace_fake):
+        spoil = {
+            "shape": lambda y: y.new_empty([*y.shape[:-1], y.shape[-1] + 1]),
+            "dtype": lambda y: y.to(F16),
+            "strides": lambda y: y.transpose(0, -1).contiguous().transpose(0, -1),
+            "device": lambda y: y.new_empty(y.shape, device="meta"),
+        }[request.param]
+        replace_fake(lambda right, *args, **kwargs: spoil(right(*args, **kwargs)))
+        return request.param
+
+    @pytest.mark.usefixtures("fault")
+    def test_by_random_calls(self):
+        with pytest.raises(AssertionError):
+            outcomes("dequantize", GOOD_CALLS["dequantize"], "cpu", [Phase.generate])
+
+    def test_by_random_calls_if_it_lacks_a_check(self, replace_fake):
+        replace_fake(lambda right, q, *_scale_and_block, **kwargs: right(q, **kwargs))
+        with pytest.raises(AssertionError, match="mirgemm: "):
+            outcomes("dequantize", doubtful_calls("dequantize"), "cpu", [Phase.generate])
+
+    def test_by_a_trace(self, fault):
+        with pytest.raises(AssertionError, match=f"mirgemm.dequantize.default: {fault}"):
+            check_traces("cpu")
 
 
 def through_every_operator(x, w, block):

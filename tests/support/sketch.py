@@ -22,13 +22,14 @@ class Sketch(NamedTuple):
         return tensor if tensor.numel() > 2**24 else arrange(tensor, self.layout)
 
 
-def _outcome(operator, arguments, device):
+def _outcome(operator, arguments):
     try:
         results = operator(**arguments)
     except RuntimeError as error:
         return str(error)
     results = results if isinstance(results, tuple) else (results,)
-    assert all(result.device.type == device for result in results)
+    devices = {value.device for value in arguments.values() if torch.is_tensor(value)}
+    assert {result.device for result in results} == devices
     return [(tuple(result.shape), result.dtype, result.stride()) for result in results]
 
 
@@ -43,13 +44,13 @@ def agreed_outcome(name, arguments, device):
     """Makes a call all three ways, and returns its error message or its results' metadata."""
     operator = getattr(torch.ops.mirgemm, name)
     real = _with_tensors(arguments, lambda sketch: sketch.on(device))
-    outcome = _outcome(operator, real, device)
+    outcome = _outcome(operator, real)
 
     meta = _with_tensors(arguments, lambda sketch: sketch.on("meta"))
-    assert _outcome(operator, meta, "meta") == outcome
+    assert _outcome(operator, meta) == outcome
 
     mode = FakeTensorMode()
     fake = {k: mode.from_tensor(v) if torch.is_tensor(v) else v for k, v in real.items()}
     with mode:
-        assert _outcome(operator, fake, device) == outcome
+        assert _outcome(operator, fake) == outcome
     return outcome

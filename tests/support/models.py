@@ -1,0 +1,64 @@
+"""Small models built on the operators."""
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import mirgemm
+from support import reference
+from support.data import BF16, F32, normal
+
+
+def frozen(*tensors):
+    return torch.nn.ParameterList(torch.nn.Parameter(t, requires_grad=False) for t in tensors)
+
+
+class Layers(torch.nn.Module):
+    """Uses each operator, with nothing between them that a compiler could round otherwise."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.first = frozen(*mirgemm.quantize(normal((256, 384), BF16, device), (128, 128)))
+        self.second = frozen(
+            *mirgemm.quantize(normal((40, 256), BF16, device)), normal(40, BF16, device)
+        )
+
+    def forward(self, x):
+        (w1, w1_scale), (w2, w2_scale, bias) = self.first, self.second
+        hidden = mirgemm.fp8_mm(x, w1, w_scale=w1_scale, w_block=(128, 128), act_quant="group")
+        q, scale = torch.ops.mirgemm.quantize(hidden, amax_limit=50.0)
+        y = torch.ops.mirgemm.fp8_mm(q, w2, scale, w2_scale, bias, accum="invariant")
+        return y, mirgemm.dequantize(q, scale)
+
+
+class Lora(torch.nn.Module):
+    """An adapter beside a frozen FP8 layer. Its gradient must cross a second such layer."""
+
+    WIDTH, HIDDEN, RANK = 64, 160, 4
+
+    def __init__(self, device, act_quant="none", use_reentrant=None):
+        super().__init__()
+        self.act_quant, self.use_reentrant = act_quant, use_reentrant
+        first = normal((self.HIDDEN, self.WIDTH), F32, device, 1 / 8)
+        self.first = frozen(*mirgemm.quantize(first))
+        self.second = frozen(*mirgemm.quantize(first.T, (128, 128)))
+        self.down = torch.nn.Parameter(normal((self.WIDTH, self.RANK), F32, device, 1 / 8))
+        self.up = torch.nn.Parameter(normal((self.RANK, self.HIDDEN), F32, device, 1 / 8))
+
+    def head(self, hidden):
+        w, scale = self.second
+        return torch.ops.mirgemm.fp8_mm(
+            hidden.tanh(), w, w_scale=scale, w_block=(128, 128), act_quant=self.act_quant
+        )
+
+    def forward(self, x):
+        w, scale = self.first
+        hidden = mirgemm.fp8_mm(x, w, w_scale=scale) + x @ self.down @ self.up
+        if self.use_reentrant is None:
+            return self.head(hidden)
+        return checkpoint(self.head, hidden, use_reentrant=self.use_reentrant)
+
+    def in_floats(self, x):
+        """The same without mirgemm, and without quantized activations."""
+        first = reference.dequantize(*self.first, dtype=F32)
+        second = reference.dequantize(*self.second, (128, 128), dtype=F32)
+        return (x @ first.T + x @ self.down @ self.up).tanh() @ second.T

@@ -1,0 +1,148 @@
+"""Hypothesis strategies for calls of every operator, with sketches in place of tensors."""
+
+import torch
+from hypothesis import strategies as st
+
+from support.data import E4M3, E8M0, FLOATS, FP8S, LAYOUTS, SCALE_DTYPES, block_of, scale_shape
+from support.samples import OPERATORS
+from support.sketch import Sketch
+
+ACT_QUANTS = ("none", "token", "group", "tensor", "static")
+ACCUMS = ("precise", "fast", "invariant")
+
+one = st.sampled_from
+sizes = one([3, 0, 1, 2, 5, 16, 130])
+limits = one([None, 2.0, float("inf")])
+
+
+def shapes(min_rank=1):
+    # Only the last two sizes may be large.
+    leading = st.lists(one([2, 0, 1, 3]), max_size=2)
+    last = st.lists(sizes, min_size=min_rank, max_size=2)
+    return st.builds(lambda a, b: (*a, *b) if len(b) == 2 else tuple(b), leading, last)
+
+
+def tensors(shape, dtypes):
+    return st.builds(Sketch, st.just(shape), one(dtypes), one(LAYOUTS))
+
+
+def blocks(tall):
+    return st.tuples(one([1, 2, 128] if tall else [1]), one([1, 4, 128]))
+
+
+@st.composite
+def scales(draw, shape, tall=True):
+    """A scale in any form and spelling, and its block."""
+    form = draw(one([None, "tensor", "row"]) | blocks(tall and len(shape) > 1))
+    if form is None:
+        return None, None
+    spellings = {"tensor": [(), (1,), (1, 1, 1)], "row": [shape[:-1], (*shape[:-1], 1)]}
+    cells = draw(one(spellings.get(form, [scale_shape(shape, form)])))
+    return draw(tensors(cells, SCALE_DTYPES)), block_of(form)
+
+
+@st.composite
+def _weight(draw, n, k, dtypes=FP8S):
+    scale, block = draw(scales((n, k)))
+    return {
+        "w": draw(tensors((n, k), dtypes)),
+        "w_scale": scale,
+        "w_block": block,
+        "w_scale_divides": scale is not None and draw(st.booleans()),
+    }
+
+
+@st.composite
+def _fp8_mm(draw):
+    shape, n, mode = draw(shapes()), draw(sizes), draw(one(["fp8", "fp8", *ACT_QUANTS]))
+    call = {
+        "x": draw(tensors(shape, FP8S if mode == "fp8" else FLOATS)),
+        **draw(_weight(n, shape[-1], FP8S if mode in ("fp8", "none") else [E4M3])),
+        "bias": draw(st.none() | tensors((n,), FLOATS)),
+        "out_dtype": draw(one([None, *FLOATS])),
+        "accum": draw(one(ACCUMS[:2] if mode == "tensor" else ACCUMS)),
+    }
+    if mode == "fp8":
+        call["x_scale"], call["x_block"] = draw(scales(shape, tall=len(shape) == 2))
+        return call
+    if mode == "static":
+        call["x_scale"] = draw(tensors(draw(one([(), (1, 1)])), SCALE_DTYPES))
+    elif mode != "none":
+        call |= {"act_pow2": draw(st.booleans()), "act_amax_limit": draw(limits)}
+    if mode == "group":
+        call["x_block"] = draw(st.none() | blocks(tall=False))
+    return call | {"act_quant": mode}
+
+
+@st.composite
+def _quantize(draw):
+    shape = draw(shapes())
+    scale, block = draw(scales(shape))
+    call = {"x": draw(tensors(shape, FLOATS)), "block": block, "dtype": draw(one([None, *FP8S]))}
+    if scale is not None and draw(st.booleans()):
+        return call | {"scale": scale}
+    per_tensor = block is None and draw(st.booleans())
+    return call | {
+        "per_tensor": per_tensor,
+        "pow2": draw(st.booleans()),
+        "amax_limit": draw(limits),
+    }
+
+
+@st.composite
+def _dequantize(draw):
+    shape = draw(shapes())
+    scale, block = draw(scales(shape))
+    dtype = draw(one([None, *FLOATS]))
+    return {"q": draw(tensors(shape, FP8S)), "scale": scale, "block": block, "dtype": dtype}
+
+
+@st.composite
+def _grad_x(draw):
+    shape = draw(shapes())
+    weight = draw(_weight(shape[-1], draw(sizes)))
+    return {"grad": draw(tensors(shape, FLOATS)), **weight, "dtype": draw(one(FLOATS))}
+
+
+GOOD_CALLS = {
+    "fp8_mm": _fp8_mm(),
+    "quantize": _quantize(),
+    "dequantize": _dequantize(),
+    "_fp8_mm_grad_x": _grad_x(),
+}
+
+_ANY_DTYPE = (*FLOATS, *FP8S, E8M0, torch.float64, torch.int32, torch.float8_e4m3fnuz)
+_ANY_VALUE = {
+    "Tensor": shapes(min_rank=0).flatmap(lambda shape: tensors(shape, _ANY_DTYPE)),
+    "List[int]": blocks(tall=True) | st.lists(one([1, 4, 0, -1]), max_size=3),
+    "ScalarType": one(_ANY_DTYPE),
+    "bool": st.booleans(),
+    "float": one([2.0, 0.0, -1.5, float("nan")]),
+    "str": one([*ACT_QUANTS, *ACCUMS, ""]),
+}
+
+
+def _near(sketch):
+    """Sketches that differ in one respect, and so get past the checks on all others."""
+    shape = sketch.shape
+    others = [(1, *shape), (*shape, 1), shape[1:], shape[:-1], shape[::-1]]
+    others += [(*shape[:d], size + 1, *shape[d + 1 :]) for d, size in enumerate(shape)]
+    return one(
+        [sketch._replace(shape=other) for other in others]
+        + [sketch._replace(dtype=dtype) for dtype in _ANY_DTYPE]
+    )
+
+
+@st.composite
+def doubtful_calls(draw, name):
+    """A good call with one or two arguments changed to anything that the schema allows."""
+    call = dict(draw(GOOD_CALLS[name]))
+    types = {entry.name: str(entry.real_type) for entry in OPERATORS[name]._schema.arguments}
+    for argument in draw(st.lists(one(list(types)), min_size=1, max_size=2)):
+        kind, old = types[argument], call.get(argument)
+        optional = kind.startswith("Optional[")
+        values = _ANY_VALUE[kind[len("Optional[") : -1] if optional else kind]
+        if isinstance(old, Sketch):
+            values = _near(old) | values
+        call[argument] = draw(values | st.none() if optional and old is not None else values)
+    return call
