@@ -37,7 +37,9 @@ Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
   // NOLINTBEGIN(modernize-use-designated-initializers): a table
   if (!layout.is_swapped) {
     if (is_alone) return is_scaled ? Pace{86, 2.24} : Pace{103, 2.0};
-    return is_scaled ? Pace{98, 4.12} : Pace{13, 4.26};
+    if (layout.rounds > 1) return is_scaled ? Pace{173, 4.12} : Pace{48, 4.26};
+    if (!is_scaled) return {13, 4.26};
+    return layout.reads_scales_ahead ? Pace{66, 4.4} : Pace{98, 4.12};
   }
   if (is_fp8(kernel.x)) {
     if (is_alone) return is_scaled ? Pace{187, 2.17} : Pace{205, 0.69};
@@ -50,7 +52,7 @@ Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
 }
 
 double hopper_step(const Kernel& kernel, const sm90::Layout& layout, const Problem& problem) {
-  constexpr double kCyclesPerSegment = 9.2;
+  constexpr double kCyclesPerSegment = 6;
   constexpr double kWideTensorCyclesPerColumn = 1;  // for each warp, with 16-bit operands
   constexpr double kMemoryLatency = 1570;
   constexpr double kGroupCycles = 96;

@@ -50,6 +50,7 @@ struct Layout {
         segment_rows(is_swapped ? kWarpRows : std::gcd(kernel.tile.n, 128)),
         segments(kernel.tile.n / segment_rows),
         slab_rows(is_fp8(kernel.x) && !kernel.quantizes ? kernel.tile.m : 0),
+        reads_scales_ahead(!is_swapped && kernel.tile.n <= 128),
         can_pair(!is_swapped || kernel.tile.m >= 128),
         can_split(is_swapped && kernel.tile.m <= 128),
         stages_tile(is_swapped && kernel.tile.m >= 32),
@@ -87,7 +88,8 @@ struct Layout {
   // never straddles a 128-row block.
   int segment_rows;
   int segments;
-  int slab_rows;  // of x, where its scales come from memory
+  int slab_rows;            // of x, where its scales come from memory
+  bool reads_scales_ahead;  // by one K step
 
   bool can_pair;     // has an operand that is worth sharing with a second block
   bool can_split;    // K, among the blocks of a cluster

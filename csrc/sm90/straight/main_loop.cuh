@@ -22,13 +22,11 @@ class MainLoop {
   // Adds the next tile's products to `sums`.
   __device__ void run(Sums& sums) {
     if constexpr (C::kScalesInLoop) slabs_.start_tile();
-#pragma unroll kUnroll
+#pragma unroll 1
     for (uint32_t index = 0; index < params_.split.steps(); ++index) step(sums, index);
   }
 
  private:
-  static constexpr int kUnroll = C::kScalesInLoop ? 2 : 1;
-
   using Partials = float[C::kRoundCols / 2];
 
   __device__ void step(Sums& sums, uint32_t index) {

@@ -11,7 +11,9 @@ struct Factors {
   float values[C::kSegments][2];
 };
 
-// Reads one K step ahead, so that no step waits for shared memory.
+// Any arithmetic that ptxas lifts in among a step's wgmmas starves the tensor cores. So the
+// products come after the branch that opens a slab, and where a step is long enough they wait for
+// loads that come after it too. A narrow tile cannot hide those loads, and reads one step ahead.
 template <typename C>
 class SlabReader {
  public:
@@ -30,28 +32,36 @@ class SlabReader {
   }
 
   __device__ void start_tile() {
-    open_slab();
-    read_step();
+    if constexpr (kReadsAhead) {
+      open_slab();
+      read_step();
+    }
   }
 
   // For each step of the tile in turn.
   __device__ Factors<C> next(uint32_t step) {
-    Factors<C> factors;
-#pragma unroll
-    for (int segment = 0; segment < C::kSegments; ++segment) {
-      factors.values[segment][0] = x_[0] * w_[segment];
-      factors.values[segment][1] = x_[1] * w_[segment];
+    const bool is_last = step + 1 == params_.split.steps();
+    const bool ends_slab = step % kSlabSteps == kSlabSteps - 1 || is_last;
+    if constexpr (kReadsAhead) {
+      if (ends_slab) {
+        ring_.release();
+        if (!is_last) open_slab();
+      }
+      const Factors<C> factors = products();
+      if (!is_last) read_step();
+      return factors;
+    } else {
+      if (step % kSlabSteps == 0) open_slab();
+      read_step();
+      const Factors<C> factors = products();
+      if (ends_slab) ring_.release();
+      return factors;
     }
-    if (step % kSlabSteps == kSlabSteps - 1 || step + 1 == params_.split.steps()) {
-      ring_.release();
-      if (step + 1 == params_.split.steps()) return factors;
-      open_slab();
-    }
-    read_step();
-    return factors;
   }
 
  private:
+  static constexpr bool kReadsAhead = C::kLayout.reads_scales_ahead;
+
   __device__ void open_slab() {
     ring_.wait_until_full();
     x_index_ = ring_.slot() * (C::kTileM * kSlabSteps) + first_cell_;
@@ -69,6 +79,21 @@ class SlabReader {
     ++w_index_;
   }
 
+  // Volatile, or the compiler would put each off until the promotion that needs it.
+  __device__ Factors<C> products() const {
+    Factors<C> factors;
+#pragma unroll
+    for (int segment = 0; segment < C::kSegments; ++segment) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        asm volatile("mul.f32 %0, %1, %2;"
+                     : "=f"(factors.values[segment][half])
+                     : "f"(x_[half]), "f"(w_[segment]));
+      }
+    }
+    return factors;
+  }
+
   const Params& params_;
   SharedMemory<C>& shared_;
   Cursor<kSlabSlots> ring_;
@@ -79,7 +104,7 @@ class SlabReader {
   uint32_t second_row_;
   uint32_t step_stride_;
 
-  // The coming step's scales, and the place of those after them.
+  // The scales that were last read, and the place of those after them.
   float x_[2];
   float w_[C::kSegments];
   uint32_t x_index_;
