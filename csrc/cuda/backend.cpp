@@ -61,6 +61,22 @@ const DeviceInfo& activate(int device_index) {
   return devices.emplace(device_index, describe(device_index)).first->second;
 }
 
+const char* built_architectures() { return MIRGEMM_CUDA_ARCHS; }
+
+int toolkit_version() { return CUDART_VERSION; }
+
+int blocks_per_sm(int kernel_id) {
+  const Kernel& kernel = kKernels.at(kernel_id);
+  if constexpr (kWithSm90) {
+    if (kernel.is_hopper()) return sm90::blocks_per_sm(kernel_id);
+  }
+  if (kernel.family == Family::portable_fma) return portable::fma_blocks_per_sm(kernel_id);
+  if (kernel.family == Family::portable_stream) return portable::stream_blocks_per_sm(kernel_id);
+  return kernel.scaling == Scaling::epilogue
+             ? portable::mma_blocks_per_sm<Scaling::epilogue>(kernel_id)
+             : portable::mma_blocks_per_sm<Scaling::k_loop>(kernel_id);
+}
+
 void fp8_mm(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const Kernel& kernel = plan.candidate.kernel();
   if (kernel.is_hopper()) {

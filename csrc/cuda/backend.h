@@ -13,6 +13,15 @@ namespace mirgemm::gpu {
 // build holds no code that it can run.
 const DeviceInfo& activate(int device_index);
 
+// As TORCH_CUDA_ARCH_LIST spells them.
+const char* built_architectures();
+
+// The CUDA version that the library was built with, as CUDART_VERSION.
+int toolkit_version();
+
+// The CUDA runtime's count of a kernel's blocks on one SM of the active device.
+int blocks_per_sm(int kernel_id);
+
 void fp8_mm(const Problem& problem, const Plan& plan, Runtime& runtime);
 void quantize(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime);
 void dequantize(const DequantizeProblem& problem, Runtime& runtime);

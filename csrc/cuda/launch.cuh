@@ -57,13 +57,23 @@ void launch(const LaunchShape& shape, const Runtime& runtime, const Arguments&..
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }
 
-// Calls Launcher<kernel_id>::run. It instantiates Launcher for every catalogue entry of one family
+// How many blocks of a kernel fit on one SM of the current device.
+template <auto kKernel>
+int occupancy(int threads, int shared_bytes) {
+  allow_shared_bytes<kKernel>(shared_bytes);
+  int blocks = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kKernel, threads, shared_bytes),
+        "counting the blocks on an SM");
+  return blocks;
+}
+
+// Visits a Launcher<kernel_id>. It instantiates Launcher for every catalogue entry of one family
 // and scaling, which is the share of one translation unit.
-template <template <int> typename Launcher, Family kFamily, Scaling kScaling, typename... Arguments>
-void dispatch(int kernel_id, const Arguments&... arguments) {
+template <template <int> typename Launcher, Family kFamily, Scaling kScaling, typename Visit>
+void visit_launcher(int kernel_id, const Visit& visit) {
   const auto run_if_planned = [&]<int kId>(std::integral_constant<int, kId>) {
     if constexpr (kKernels[kId].family == kFamily && kKernels[kId].scaling == kScaling) {
-      if (kernel_id == kId) return Launcher<kId>::run(arguments...), true;
+      if (kernel_id == kId) return visit(Launcher<kId>{}), true;
     }
     return false;
   };
@@ -73,6 +83,20 @@ void dispatch(int kernel_id, const Arguments&... arguments) {
   if (!search(std::make_integer_sequence<int, kKernels.size()>{})) {
     throw std::logic_error("mirgemm: the planned kernel is not in this translation unit");
   }
+}
+
+template <template <int> typename Launcher, Family kFamily, Scaling kScaling, typename... Arguments>
+void dispatch(int kernel_id, const Arguments&... arguments) {
+  visit_launcher<Launcher, kFamily, kScaling>(
+      kernel_id, [&](auto launcher) { decltype(launcher)::run(arguments...); });
+}
+
+template <template <int> typename Launcher, Family kFamily, Scaling kScaling>
+int blocks_per_sm(int kernel_id) {
+  int blocks = 0;
+  visit_launcher<Launcher, kFamily, kScaling>(
+      kernel_id, [&](auto launcher) { blocks = decltype(launcher)::blocks_per_sm(); });
+  return blocks;
 }
 
 }  // namespace mirgemm::gpu

@@ -13,4 +13,9 @@ void launch_mma(const Problem& problem, const Plan& plan, const Runtime& runtime
 void launch_stream(const Problem& problem, const Plan& plan, const Runtime& runtime);
 void launch_fma(const Problem& problem, const Plan& plan, const Runtime& runtime);
 
+template <Scaling kScaling>
+int mma_blocks_per_sm(int kernel_id);
+int stream_blocks_per_sm(int kernel_id);
+int fma_blocks_per_sm(int kernel_id);
+
 }  // namespace mirgemm::portable

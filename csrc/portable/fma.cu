@@ -7,6 +7,7 @@
 #include "cuda/packet.cuh"
 #include "portable/backend.h"
 #include "portable/config.cuh"
+#include "portable/layout.h"
 #include "portable/params.h"
 
 namespace mirgemm::portable {
@@ -36,6 +37,7 @@ __global__ void __launch_bounds__(C::kThreads) fma_gemm(const __grid_constant__ 
   static_assert(C::kThreads * kSquare * kSquare == C::kTileM * C::kTileN);
   __shared__ FloatTile<C::kTileM, C::kTileK> x;
   __shared__ FloatTile<C::kTileN, C::kTileK> w;
+  static_assert(sizeof(x) + sizeof(w) == fma_shared_bytes(C::kKernel));
   const TileIndex tile = params.schedule[blockIdx.x];
   const uint32_t top = threadIdx.x / (C::kTileN / kSquare) * kSquare;
   const uint32_t left = threadIdx.x % (C::kTileN / kSquare) * kSquare;
@@ -85,6 +87,10 @@ struct Launcher {
     gpu::launch<fma_gemm<Config<kId>>>({.blocks = plan.blocks, .threads = Config<kId>::kThreads},
                                        runtime, Params(problem, plan));
   }
+
+  static int blocks_per_sm() {
+    return gpu::occupancy<fma_gemm<Config<kId>>>(Config<kId>::kThreads, 0);
+  }
 };
 
 }  // namespace
@@ -92,6 +98,10 @@ struct Launcher {
 void launch_fma(const Problem& problem, const Plan& plan, const Runtime& runtime) {
   gpu::dispatch<Launcher, Family::portable_fma, Scaling::k_loop>(plan.candidate.kernel_id, problem,
                                                                  plan, runtime);
+}
+
+int fma_blocks_per_sm(int kernel_id) {
+  return gpu::blocks_per_sm<Launcher, Family::portable_fma, Scaling::k_loop>(kernel_id);
 }
 
 }  // namespace mirgemm::portable

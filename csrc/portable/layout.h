@@ -1,4 +1,4 @@
-// Shared-memory needs of the portable kernels. Plain C++, for the planner.
+// Shared-memory and register needs of the portable kernels. Plain C++, for the planner.
 #pragma once
 
 #include "plan/kernel.h"
@@ -23,6 +23,19 @@ constexpr int stream_pitch(const Kernel& kernel) { return kernel.tile.n + 4; }
 constexpr int stream_shared_bytes(const Kernel& kernel) {
   constexpr int kFloatBytes = 4;
   return kernel.warps * kernel.tile.m * stream_pitch(kernel) * kFloatBytes;
+}
+
+// One K step of x and of w as floats, in rows that are padded by 4.
+constexpr int fma_shared_bytes(const Kernel& kernel) {
+  constexpr int kFloatBytes = 4;
+  return kernel.tile.k * ((kernel.tile.m + 4) + (kernel.tile.n + 4)) * kFloatBytes;
+}
+
+// A thread's registers on sm_90, rounded up to a power of two. No launch bound fixes them, so these
+// are what CUDA 13.0 allots; tests/test_occupancy.py holds them against the build on an H100.
+constexpr int sm90_registers(const Kernel& kernel) {
+  if (kernel.family == Family::portable_fma) return 64;
+  return kernel.family == Family::portable_stream && kernel.x != DType::f32 ? 128 : 256;
 }
 
 }  // namespace mirgemm::portable

@@ -223,12 +223,19 @@ struct MmaLauncher {
         {.blocks = plan.blocks, .threads = C::kThreads, .shared_bytes = kSharedBytes}, runtime,
         Params(problem, plan));
   }
+
+  static int blocks_per_sm() { return gpu::occupancy<mma_gemm<C>>(C::kThreads, kSharedBytes); }
 };
 
 template <Scaling kScaling>
 void launch_mma(const Problem& problem, const Plan& plan, const Runtime& runtime) {
   gpu::dispatch<MmaLauncher, Family::portable_mma, kScaling>(plan.candidate.kernel_id, problem,
                                                              plan, runtime);
+}
+
+template <Scaling kScaling>
+int mma_blocks_per_sm(int kernel_id) {
+  return gpu::blocks_per_sm<MmaLauncher, Family::portable_mma, kScaling>(kernel_id);
 }
 
 }  // namespace mirgemm::portable

@@ -183,6 +183,8 @@ struct Launcher {
         {.blocks = plan.blocks, .threads = C::kThreads, .shared_bytes = kSharedBytes}, runtime,
         Params(problem, plan));
   }
+
+  static int blocks_per_sm() { return gpu::occupancy<stream_gemm<C>>(C::kThreads, kSharedBytes); }
 };
 
 }  // namespace
@@ -190,6 +192,10 @@ struct Launcher {
 void launch_stream(const Problem& problem, const Plan& plan, const Runtime& runtime) {
   gpu::dispatch<Launcher, Family::portable_stream, Scaling::k_loop>(plan.candidate.kernel_id,
                                                                     problem, plan, runtime);
+}
+
+int stream_blocks_per_sm(int kernel_id) {
+  return gpu::blocks_per_sm<Launcher, Family::portable_stream, Scaling::k_loop>(kernel_id);
 }
 
 }  // namespace mirgemm::portable

@@ -4,6 +4,7 @@
 
 #include "sm90/layout.h"
 #include "sm90/params.h"
+#include "sm90/store.h"
 #include "sm90/tensor_map.h"
 
 namespace mirgemm::sm90 {
@@ -21,16 +22,9 @@ OperandMaps map_operand(const Matrix& matrix, int tile_rows, int row_bytes, int 
 
 std::optional<CUtensorMap> map_output(const Problem& problem, const Candidate& candidate,
                                       const Layout& layout) {
-  const Matrix y{.data = problem.y.data,
-                 .dtype = problem.y.dtype,
-                 .rows = problem.m(),
-                 .cols = problem.n(),
-                 .row_stride = problem.n(),
-                 .col_stride = 1};
-  if (!y.has_aligned_rows()) return std::nullopt;
-  if (!layout.is_swapped) return map_swizzled_tiles(y, kAtomRows, kSwizzleBytes);
-  if (!layout.stages_tile || y.dtype == DType::f32 || candidate.split_k > 1) return std::nullopt;
-  return map_swizzled_tiles(y, candidate.kernel().tile.m, kSwizzleBytes);
+  if (choose_store(problem, candidate, layout) != Store::tma) return std::nullopt;
+  const int rows = layout.is_swapped ? candidate.kernel().tile.m : kAtomRows;
+  return map_swizzled_tiles(output_matrix(problem), rows, kSwizzleBytes);
 }
 
 struct SlabMap {
@@ -66,19 +60,17 @@ uint32_t prefetch_steps(const Plan& plan) {
   return static_cast<uint32_t>((bytes + (step_bytes / 2)) / step_bytes);
 }
 
-void launch(const Params& params, const Plan& plan, const Runtime& runtime) {
+// Visits the translation unit that holds a kernel.
+template <typename Visit>
+auto visit_unit(const Kernel& kernel, const Visit& visit) {
   using enum Scaling;
-  const Kernel& kernel = plan.candidate.kernel();
   if (kernel.family == Family::sm90) {
-    if (kernel.scaling == epilogue)
-      return sm90::launch<Family::sm90, epilogue>(params, plan, runtime);
-    return sm90::launch<Family::sm90, k_loop>(params, plan, runtime);
+    if (kernel.scaling == epilogue) return visit(Unit<Family::sm90, epilogue>{});
+    return visit(Unit<Family::sm90, k_loop>{});
   }
-  switch (kernel.scaling) {
-    case epilogue: return sm90::launch<Family::sm90_swapped, epilogue>(params, plan, runtime);
-    case k_loop: return sm90::launch<Family::sm90_swapped, k_loop>(params, plan, runtime);
-    case operand: return sm90::launch<Family::sm90_swapped, operand>(params, plan, runtime);
-  }
+  if (kernel.scaling == epilogue) return visit(Unit<Family::sm90_swapped, epilogue>{});
+  if (kernel.scaling == k_loop) return visit(Unit<Family::sm90_swapped, k_loop>{});
+  return visit(Unit<Family::sm90_swapped, operand>{});
 }
 
 }  // namespace
@@ -112,7 +104,12 @@ void fp8_mm(const Problem& problem, const Plan& plan, const Runtime& runtime) {
       .scales = gpu::Scales(problem),
       .x_source = problem.x_source,
       .y = problem.y};
-  launch(params, plan, runtime);
+  visit_unit(kernel, [&](auto unit) { unit.launch(params, plan, runtime); });
+}
+
+int blocks_per_sm(int kernel_id) {
+  return visit_unit(kKernels.at(kernel_id),
+                    [&](auto unit) { return unit.blocks_per_sm(kernel_id); });
 }
 
 }  // namespace mirgemm::sm90

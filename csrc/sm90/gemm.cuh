@@ -112,11 +112,21 @@ struct Launcher {
                           .starts_early = true},
                          runtime, params);
   }
+
+  static int blocks_per_sm() {
+    return gpu::occupancy<gemm<C>>(C::kThreads, C::kLayout.shared_bytes);
+  }
 };
 
 template <Family kFamily, Scaling kScaling>
-void launch(const Params& params, const Plan& plan, const Runtime& runtime) {
+void Unit<kFamily, kScaling>::launch(const Params& params, const Plan& plan,
+                                     const Runtime& runtime) {
   gpu::dispatch<Launcher, kFamily, kScaling>(plan.candidate.kernel_id, params, plan, runtime);
+}
+
+template <Family kFamily, Scaling kScaling>
+int Unit<kFamily, kScaling>::blocks_per_sm(int kernel_id) {
+  return gpu::blocks_per_sm<Launcher, kFamily, kScaling>(kernel_id);
 }
 
 }  // namespace mirgemm::sm90

@@ -45,6 +45,9 @@ struct Params {
 
 // Each family and scaling is a translation unit of its own.
 template <Family kFamily, Scaling kScaling>
-void launch(const Params& params, const Plan& plan, const Runtime& runtime);
+struct Unit {
+  static void launch(const Params& params, const Plan& plan, const Runtime& runtime);
+  static int blocks_per_sm(int kernel_id);
+};
 
 }  // namespace mirgemm::sm90

@@ -2,7 +2,6 @@
 
 namespace mirgemm::sm90 {
 
-template void launch<Family::sm90_swapped, Scaling::k_loop>(const Params&, const Plan&,
-                                                            const Runtime&);
+template struct Unit<Family::sm90_swapped, Scaling::k_loop>;
 
 }  // namespace mirgemm::sm90

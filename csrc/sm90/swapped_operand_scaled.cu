@@ -2,7 +2,6 @@
 
 namespace mirgemm::sm90 {
 
-template void launch<Family::sm90_swapped, Scaling::operand>(const Params&, const Plan&,
-                                                             const Runtime&);
+template struct Unit<Family::sm90_swapped, Scaling::operand>;
 
 }  // namespace mirgemm::sm90
