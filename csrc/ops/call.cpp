@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "cpu/backend.h"
@@ -57,8 +58,13 @@ Call::Call(Tensor first, const DeviceInfo& device)
 Tensor Call::keep(Tensor tensor) { return temporaries_.emplace_back(std::move(tensor)); }
 
 Tensor Call::dense_copy(const Tensor& tensor, int row_bytes) {
-  if (is_rehearsal_) return keep(allocate(tensor, shape_of(tensor), dtype_of(tensor), row_bytes));
-  return keep(copy_of(tensor, dtype_of(tensor), row_bytes));
+  if (!is_rehearsal_) return keep(copy_of(tensor, dtype_of(tensor), row_bytes));
+  skipped_copies_.push_back(tensor.get());
+  return keep(allocate(tensor, shape_of(tensor), dtype_of(tensor), row_bytes));
+}
+
+bool Call::would_copy(const Tensor& tensor) const {
+  return std::ranges::find(skipped_copies_, tensor.get()) != skipped_copies_.end();
 }
 
 Matrix Call::matrix(const Tensor& tensor) {

@@ -35,6 +35,9 @@ class Call final : public Runtime {
   // A temporary copy whose rows are dense and padded to a multiple of `row_bytes`.
   Tensor dense_copy(const Tensor& tensor, int row_bytes = 1);
 
+  // Whether a rehearsal has been asked for a copy of this argument.
+  [[nodiscard]] bool would_copy(const Tensor& tensor) const;
+
   // The tensor as [rows, last size], copied if its leading dimensions do not merge.
   Matrix matrix(const Tensor& tensor);
 
@@ -56,6 +59,7 @@ class Call final : public Runtime {
   DeviceInfo device_;
   bool is_rehearsal_ = false;
   std::vector<Tensor> temporaries_;
+  std::vector<AtenTensorHandle> skipped_copies_;
 };
 
 }  // namespace mirgemm::ops

@@ -54,9 +54,7 @@ void fp8_mm_op(Stack stack) {
     Problem problem = prepare_product(call, args);
     problem.y.data = y.mutable_data_ptr();
     const Plan plan = call.plan(problem);
-    if (problem.x_source.mode != ActQuant::none && !plan.candidate.kernel().quantizes) {
-      quantize_x(call, problem);
-    }
+    if (plan::quantizes_first(problem, plan)) quantize_x(call, problem);
     call.run(problem, plan);
   }
   stack.push(y);

@@ -1,14 +1,21 @@
 #include "ops/introspection.h"
 
+#include <optional>
 #include <string>
 #include <utility>
 
+#include "cuda/backend.h"
 #include "ops/error.h"
 #include "ops/fp8_mm.h"
+#include "plan/explanation.h"
+#include "plan/occupancy.h"
 #include "plan/report.h"
+#include "plan/text.h"
 
 namespace mirgemm::ops {
 namespace {
+
+constexpr bool kWithCuda = MIRGEMM_WITH_CUDA != 0;
 
 DeviceInfo target_device(const std::string& target, const Tensor& x) {
   if (target == "h100") return kH100;
@@ -16,6 +23,19 @@ DeviceInfo target_device(const std::string& target, const Tensor& x) {
   if (!target.empty()) fail(R"(target must be "h100" or "a100", got ")", target, '"');
   if (is_meta(x)) fail("meta tensors need a target to plan for");
   return Call(x).device();
+}
+
+bool has_empty_output(const Fp8MmArguments& args) {
+  return row_count(shape_of(args.x)) == 0 || args.w.size(0) == 0;
+}
+
+// A GPU that is there is asked, as registers vary with the architecture and the toolkit.
+int blocks_per_sm(const Candidate& candidate, bool has_device) {
+  if (!candidate.kernel().is_cuda()) return 0;
+  if constexpr (kWithCuda) {
+    if (has_device) return gpu::blocks_per_sm(candidate.kernel_id);
+  }
+  return plan::h100_blocks_per_sm(candidate.kernel());
 }
 
 }  // namespace
@@ -32,11 +52,53 @@ void plan_fp8_mm_op(Stack stack) {
   args.check();
 
   Call rehearsal(args.x, target_device(target, args.x));
-  if (row_count(shape_of(args.x)) == 0 || args.w.size(0) == 0) {
+  if (has_empty_output(args)) {
     stack.push(plan::empty_plan_json());
   } else {
     const Problem problem = prepare_product(rehearsal, args);
     stack.push(plan::plan_json(problem, rehearsal.device(), forced_kernels()));
+  }
+}
+
+void explain_fp8_mm_op(Stack stack) {
+  Fp8MmArguments args(stack);
+  const auto place = stack.pop<std::optional<Tensor>>();
+  args.check();
+
+  std::optional<Call> on_device;  // keeps it current
+  if (place) on_device.emplace(*place);
+  if (has_empty_output(args)) return stack.push(plan::empty_explanation_json());
+
+  Call call(args.x, on_device ? on_device->device() : kH100);
+  const Problem problem = prepare_product(call, args);
+  const Plan plan = call.plan(problem);
+  stack.push(
+      plan::explanation_json({.problem = problem,
+                              .device = call.device(),
+                              .plan = plan,
+                              .blocks_per_sm = blocks_per_sm(plan.candidate, on_device.has_value()),
+                              .copies_x = call.would_copy(args.x)},
+                             forced_kernels()));
+}
+
+void build_info_op(Stack stack) {
+  namespace json = plan::json;
+  if constexpr (kWithCuda) {
+    const int version = gpu::toolkit_version();
+    stack.push(
+        json::object({{"cuda", json::text(plan::words(version / 1000, '.', version % 1000 / 10))},
+                      {"architectures", json::text(gpu::built_architectures())}}));
+  } else {
+    stack.push(json::object({}));
+  }
+}
+
+void back_end_op(Stack stack) {
+  const DeviceInfo device = Call(stack.pop<Tensor>()).device();
+  if (device.is_cuda) {
+    stack.push(std::string(device.runs_sm90 ? "sm90" : "portable"));
+  } else {
+    stack.push(std::string("cpu_") + name_of(device.isa));
   }
 }
 

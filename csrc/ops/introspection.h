@@ -1,4 +1,4 @@
-// Private operators through which tests and benchmarks see and steer the planner.
+// Private operators through which `explain`, tests and benchmarks see and steer the planner.
 #pragma once
 
 #include "ops/stack.h"
@@ -13,5 +13,15 @@ void force_kernel_op(Stack stack);
 
 // What fp8_mm would run, and the verdict on every candidate, as JSON.
 void plan_fp8_mm_op(Stack stack);
+
+// The fields of fp8_mm's mirgemm.Plan, as JSON. The last argument is a tensor on the device to plan
+// for, or None for an H100.
+void explain_fp8_mm_op(Stack stack);
+
+// The CUDA version and architectures of this build, as JSON.
+void build_info_op(Stack stack);
+
+// The name of the back end that a tensor's device gets.
+void back_end_op(Stack stack);
 
 }  // namespace mirgemm::ops

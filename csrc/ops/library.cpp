@@ -40,6 +40,9 @@ STABLE_TORCH_LIBRARY(mirgemm, library) {
   library.def("_catalogue() -> str");
   library.def("_force_kernel(str pattern) -> str");
   library.def("_plan_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", str target=\"\") -> str");
+  library.def("_explain_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", Tensor? place=None) -> str");
+  library.def("_build_info() -> str");
+  library.def("_back_end(Tensor place) -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mirgemm, CPU, library) { register_kernels(library); }
@@ -51,6 +54,9 @@ STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
   library.impl("_catalogue", boxed<catalogue_op>);
   library.impl("_force_kernel", boxed<force_kernel_op>);
   library.impl("_plan_fp8_mm", boxed<plan_fp8_mm_op>);
+  library.impl("_explain_fp8_mm", boxed<explain_fp8_mm_op>);
+  library.impl("_build_info", boxed<build_info_op>);
+  library.impl("_back_end", boxed<back_end_op>);
 }
 
 }  // namespace mirgemm::ops

@@ -161,6 +161,11 @@ struct Candidate {
 
   [[nodiscard]] constexpr int cluster() const { return sharing_blocks * split_k; }
 
+  // Its blocks go on from tile to tile, so that no more are launched than there are SMs.
+  [[nodiscard]] constexpr bool is_persistent() const {
+    return kernel().is_hopper() && split_k == 1;
+  }
+
   // The part of y that a whole cluster makes. A pair differs in wgmma's 64-row operand.
   [[nodiscard]] constexpr Tile cluster_tile() const {
     Tile tile = kernel().tile;

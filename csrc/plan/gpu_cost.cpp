@@ -151,12 +151,30 @@ double quantizing_cycles(const Kernel& kernel, const Problem& problem, const Dev
          (bytes / device.memory_bytes_per_cycle);
 }
 
+double x_bytes(const Problem& problem) {
+  return real(problem.m() * problem.k()) * bytes_of(problem.x.values.dtype);
+}
+
+double w_bytes(const Problem& problem) { return real(problem.n() * problem.k()); }
+
 }  // namespace
 
-double gpu_cycles(const Plan& plan, const Problem& problem, const DeviceInfo& device) {
+Load gpu_load(const Plan& plan, const Problem& problem, const DeviceInfo& device) {
   // Below 1, as it also evens out what `overlapped` adds.
   constexpr double kMemoryWeight = 0.84;
   constexpr double kPrefetchedCycles = 1560;
+
+  const Kernel& kernel = plan.candidate.kernel();
+  const double y_bytes = real(problem.m() * problem.n()) * bytes_of(problem.y.dtype);
+  const double memory =
+      std::max(0.0, (kMemoryWeight * (x_bytes(problem) + w_bytes(problem) + y_bytes) /
+                     device.memory_bytes_per_cycle) -
+                        (kernel.is_hopper() ? kPrefetchedCycles : 0));
+  return {.arithmetic = sm_cycles(plan, kernel_cost(plan.candidate, problem), problem, device),
+          .memory = memory};
+}
+
+double gpu_cycles(const Plan& plan, const Problem& problem, const DeviceInfo& device) {
   // Reads from L2 overlap the arithmetic, but cost power and so clock speed.
   constexpr double kL2BytesPerLostCycle = 40300;
   // A call ends with its slowest block.
@@ -168,18 +186,14 @@ double gpu_cycles(const Plan& plan, const Problem& problem, const DeviceInfo& de
   const Kernel& kernel = plan.candidate.kernel();
   const KernelCost cost = kernel_cost(plan.candidate, problem);
 
-  const double x_bytes = real(problem.m() * problem.k()) * bytes_of(problem.x.values.dtype);
-  const double w_bytes = real(problem.n() * problem.k());
-  const double y_bytes = real(problem.m() * problem.n()) * bytes_of(problem.y.dtype);
-  const double memory = std::max(
-      0.0, (kMemoryWeight * (x_bytes + w_bytes + y_bytes) / device.memory_bytes_per_cycle) -
-               (kernel.is_hopper() ? kPrefetchedCycles : 0));
-  const double l2_bytes = (x_bytes * plan.schedule.tiles_n) + (w_bytes * plan.schedule.tiles_m);
+  const auto [arithmetic, memory] = gpu_load(plan, problem, device);
+  const double l2_bytes =
+      (x_bytes(problem) * plan.schedule.tiles_n) + (w_bytes(problem) * plan.schedule.tiles_m);
   const int64_t first_blocks =
       std::min(plan.blocks, int64_t{device.processors} * kernel.blocks_per_sm);
 
   double cycles = cost.launch + quantizing_cycles(kernel, problem, device) +
-                  overlapped(sm_cycles(plan, cost, problem, device), memory) + cost.epilogue +
+                  overlapped(arithmetic, memory) + cost.epilogue +
                   (l2_bytes / kL2BytesPerLostCycle) + (kCyclesPerBlock * real(first_blocks));
   if (kernel.blocks_per_sm > 1) {
     const bool follows_product = problem.x_source.mode == ActQuant::none;

@@ -64,12 +64,15 @@ bool suits_every_m(const Candidate& candidate) {
          !kernel.quantizes && candidate.split_k == 1;
 }
 
-// Such kernels differ in how they tile the output, and not in the bits that they give.
+}  // namespace
+
 bool sum_alike(const Kernel& a, const Kernel& b) {
   return a.family == b.family && a.scaling == b.scaling && a.isa == b.isa;
 }
 
-}  // namespace
+bool quantizes_first(const Problem& problem, const Plan& plan) {
+  return problem.x_source.mode != ActQuant::none && !plan.candidate.kernel().quantizes;
+}
 
 int shared_bytes(const Kernel& kernel) {
   switch (kernel.family) {
@@ -77,6 +80,7 @@ int shared_bytes(const Kernel& kernel) {
     case Family::sm90_swapped: return sm90::Layout(kernel).shared_bytes;
     case Family::portable_mma: return portable::mma_shared_bytes(kernel);
     case Family::portable_stream: return portable::stream_shared_bytes(kernel);
+    case Family::portable_fma: return portable::fma_shared_bytes(kernel);
     default: return 0;
   }
 }
@@ -116,7 +120,7 @@ Plan lay_out(const Candidate& candidate, const Problem& problem, const DeviceInf
   const Tile tile = candidate.cluster_tile();
   plan.schedule = TileSchedule::cover(problem.m(), problem.n(), tile.m, tile.n);
   int64_t clusters = int64_t{plan.schedule.tiles_m} * plan.schedule.tiles_n;
-  if (kernel.is_hopper() && candidate.split_k == 1) {  // persistent
+  if (candidate.is_persistent()) {
     clusters = std::min<int64_t>(clusters, device.resident_clusters.at(candidate.cluster()));
   }
   plan.blocks = clusters * candidate.cluster();

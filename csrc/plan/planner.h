@@ -34,7 +34,13 @@ Plan choose(const Problem& problem, const DeviceInfo& device, const Shortlist& s
 // The instruction set for quantize and dequantize on a CPU.
 CpuIsa choose_isa(const DeviceInfo& device, const Shortlist& shortlist);
 
-// Dynamic shared memory of one block.
+// Such kernels differ in how they tile the output, and not in the bits that they give.
+bool sum_alike(const Kernel& a, const Kernel& b);
+
+// Whether x has to be quantized before the plan's kernel starts.
+bool quantizes_first(const Problem& problem, const Plan& plan);
+
+// Shared memory of one block.
 int shared_bytes(const Kernel& kernel);
 
 // Of its pipeline, or 0.
