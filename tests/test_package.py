@@ -17,7 +17,7 @@ OPERATORS = sorted(
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("mirgemm::") and not name.startswith("mirgemm::_")
 )
-PYTHON_NAMES = ["scaled_mm"]
+PYTHON_NAMES = ["Plan", "explain", "scaled_mm"]
 PACKAGE = Path(mirgemm.__file__).parent
 
 

@@ -4,10 +4,12 @@ Importing the package registers its operators under ``torch.ops.mirgemm``.
 """
 
 from mirgemm import _fakes
+from mirgemm._explain import explain
 from mirgemm._ops import dequantize, fp8_mm, quantize
+from mirgemm._plan import Plan
 from mirgemm._scaled_mm import scaled_mm
 
-__all__ = ["__version__", "dequantize", "fp8_mm", "quantize", "scaled_mm"]
+__all__ = ["Plan", "__version__", "dequantize", "explain", "fp8_mm", "quantize", "scaled_mm"]
 __version__ = "0.1.0"
 
 _fakes.register()

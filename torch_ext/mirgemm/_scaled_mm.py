@@ -1,6 +1,8 @@
 """A stand-in for ``torch._scaled_mm``, which translates its conventions to those of ``fp8_mm``."""
 
 import warnings
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +13,8 @@ from mirgemm._ops import Block, fp8_mm, quantize
 
 _BLOCK_SIZE = 128
 _SIZE_LIMIT = 2**31
+
+_Result = TypeVar("_Result")
 
 
 def scaled_mm(
@@ -43,6 +47,30 @@ def scaled_mm(
     Returns:
         ``out``, or else a new contiguous tensor, ``[M, N]``.
     """
+    y, dtype = run_as_fp8_mm(
+        fp8_mm, input, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out
+    )
+    if dtype in FP8_TYPES:
+        y = _saturate(y, dtype)
+    return y if out is None else _copy_out(y, out)
+
+
+def run_as_fp8_mm(
+    product: Callable[..., _Result],
+    input: Tensor,
+    mat2: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    out_dtype: torch.dtype | None,
+    use_fast_accum: bool,
+    out: Tensor | None,
+) -> tuple[_Result, torch.dtype]:
+    """Checks a call, and gives ``product`` the arguments that it means to ``fp8_mm``.
+
+    Returns what that returns, and the dtype that the result has yet to get.
+    """
     _check_tensors(input, mat2, scale_a, scale_b, bias, scale_result, out)
     m, k = _matrix_shape("input", input)
     mat2_k, n = _matrix_shape("mat2", mat2)
@@ -53,7 +81,7 @@ def scaled_mm(
     _check_epilogue(bias, scale_result, n)
     dtype = _result_dtype(input, out_dtype, out)
 
-    y = fp8_mm(
+    y = product(
         input,
         mat2.t(),
         scale_a,
@@ -65,9 +93,7 @@ def scaled_mm(
         out_dtype=torch.float32 if dtype in FP8_TYPES else dtype,
         accum="fast" if use_fast_accum else "precise",
     )
-    if dtype in FP8_TYPES:
-        y = _saturate(y, dtype)
-    return y if out is None else _copy_out(y, out)
+    return y, dtype
 
 
 def _check_tensors(input: Tensor, *others: Tensor | None) -> None:
