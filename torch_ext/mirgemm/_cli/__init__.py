@@ -1,0 +1,27 @@
+"""The ``mirgemm`` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from mirgemm._cli import explain, info
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Prints one subcommand's report. Bad input exits with a message and status 2."""
+    parser = argparse.ArgumentParser(
+        prog="mirgemm", description="FP8 matrix products for PyTorch.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    explain.add_arguments(add_command("explain", "say what fp8_mm would run for a size, and why"))
+    add_command("info", "show versions, built architectures and each device's back end")
+
+    options = parser.parse_args(argv)
+    try:
+        print(explain.report(options) if options.command == "explain" else info.report())
+    except RuntimeError as error:
+        message = str(error).removeprefix("mirgemm: ")
+        parser.exit(2, f"mirgemm {options.command}: error: {message}\n")
