@@ -32,6 +32,10 @@ def dequantize(**changes):
 
 # Each call, and its message, in which * stands for any text.
 BAD_CALLS = [
+    (weight_only(x=None), "x must be a tensor, got None"),
+    (weight_only(w=None), "w must be a tensor, got None"),
+    (quantize(x=None, scale=ONE), "x must be a tensor, got None"),
+    (dequantize(q=None, scale=ONE), "q must be a tensor, got None"),
     (weight_only(x=Sketch((1, 128), F64)), "x must be *float32, got torch.float64"),
     (weight_only(x=Sketch((1, 128), E8M0)), "x must be *, got torch.float8_e8m0fnu"),
     (weight_only(w=Sketch((64, 128), BF16)), "w must be *float8_e5m2, got torch.bfloat16"),

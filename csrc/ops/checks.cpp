@@ -17,6 +17,10 @@ bool is_row_scale(ShapeView scale, ShapeView values) {
 
 }  // namespace
 
+void check_given(std::string_view name, const Tensor& tensor) {
+  if (!tensor.defined()) fail(name, " must be a tensor, got None");
+}
+
 void check_dtype(std::string_view name, ScalarType type, const DTypeSet& allowed) {
   const std::optional<DType> dtype = find_dtype(type);
   if (!dtype || !allowed.contains(*dtype)) {

@@ -20,6 +20,9 @@ struct DTypeSet {
 inline constexpr DTypeSet kFp8Types{is_fp8, "float8_e4m3fn or float8_e5m2"};
 inline constexpr DTypeSet kFloatTypes{is_float, "bfloat16, float16 or float32"};
 
+// PyTorch lets None pass for a tensor that is not optional.
+void check_given(std::string_view name, const Tensor& tensor);
+
 void check_dtype(std::string_view name, ScalarType type, const DTypeSet& allowed);
 
 // At least one dimension, and fewer than 2^31 rows and columns.

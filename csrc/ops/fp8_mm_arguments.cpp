@@ -30,6 +30,8 @@ Accum parse_accum(std::string_view name) {
 }
 
 void check_operands(const Fp8MmArguments& args) {
+  check_given("x", args.x);
+  check_given("w", args.w);
   check_same_device("w", args.w, "x", args.x);
   check_same_device("x_scale", args.x_scale, "x", args.x);
   check_same_device("w_scale", args.w_scale, "x", args.x);

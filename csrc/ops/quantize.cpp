@@ -24,6 +24,7 @@ struct Quantized {
 };
 
 void check_quantize(const Tensor& x, const QuantizeOptions& options) {
+  check_given("x", x);
   check_same_device("scale", options.scale, "x", x);
   check_dtype("x", x.scalar_type(), kFloatTypes);
   check_rows_and_columns("x", x);
@@ -116,6 +117,7 @@ void dequantize_op(Stack stack) {
   const auto scale = stack.pop<std::optional<Tensor>>();
   const auto block = stack.pop<Block>();
   const ScalarType type = stack.pop<std::optional<ScalarType>>().value_or(ScalarType::BFloat16);
+  check_given("q", q);
   check_same_device("scale", scale, "q", q);
   check_dtype("q", q.scalar_type(), kFp8Types);
   check_rows_and_columns("q", q);

@@ -42,6 +42,11 @@ def _same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     return same
 
 
+def check_given(name: str, tensor: Tensor | None) -> None:
+    if tensor is None:
+        fail(f"{name} must be a tensor, got None")
+
+
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
     if dtype not in allowed:
         names = [str(choice).removeprefix("torch.") for choice in allowed]

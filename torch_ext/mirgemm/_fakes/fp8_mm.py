@@ -29,6 +29,8 @@ def fake_fp8_mm(
     out_dtype: torch.dtype | None = None,
     accum: str = "precise",
 ) -> Tensor:
+    checks.check_given("x", x)
+    checks.check_given("w", w)
     for name, tensor in ("w", w), ("x_scale", x_scale), ("w_scale", w_scale), ("bias", bias):
         checks.check_same_device(name, tensor, "x", x)
     _check_operands(x, w, bias, out_dtype)

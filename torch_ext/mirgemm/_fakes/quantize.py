@@ -18,6 +18,7 @@ def fake_quantize(
     amax_limit: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     dtype = dtype or torch.float8_e4m3fn
+    checks.check_given("x", x)
     checks.check_same_device("scale", scale, "x", x)
     checks.check_dtype("x", x.dtype, FLOAT_TYPES)
     checks.check_rows_and_columns("x", x)
@@ -51,6 +52,7 @@ def fake_dequantize(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     dtype = dtype or torch.bfloat16
+    checks.check_given("q", q)
     checks.check_same_device("scale", scale, "q", q)
     checks.check_dtype("q", q.dtype, FP8_TYPES)
     checks.check_rows_and_columns("q", q)
