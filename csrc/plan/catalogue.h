@@ -99,7 +99,9 @@ constexpr void list_hopper_weight_only(auto add) {
   for (const DType x : {bf16, f16}) {
     for (const Scaling scaling : {epilogue, k_loop}) {
       for (const Shape shape : kNarrowShapes) add(swapped(scaling, shape, {.x = x}));
-      for (const int m : {64, 96, 128, 160}) add(swapped(scaling, {.m = m, .n = 128}, {.x = x}));
+      for (const int m : {64, 80, 96, 112, 128, 160}) {
+        add(swapped(scaling, {.m = m, .n = 128}, {.x = x}));
+      }
     }
     // These tiles leave no registers for a step's own sums.
     for (const int m : {192, 208, 256}) {
