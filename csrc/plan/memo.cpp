@@ -1,8 +1,6 @@
 #include "plan/memo.h"
 
-#include <array>
-#include <optional>
-#include <vector>
+#include <unordered_map>
 
 namespace mirgemm::plan {
 namespace {
@@ -13,11 +11,6 @@ struct Question {
   DeviceInfo device;
 
   bool operator==(const Question&) const = default;
-};
-
-struct Entry {
-  Question question;
-  Plan plan;
 };
 
 // Keeps only whether the address is null, and its alignment.
@@ -36,27 +29,31 @@ Problem without_addresses(Problem problem) {
   return problem;
 }
 
-constexpr int kIndexBits = 7;
-
-size_t index_of(const Problem& problem) {
-  constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
-  uint64_t hash = 0;
-  for (const int64_t size : {problem.m(), problem.n(), problem.k()}) {
-    hash = (hash + size) * kGoldenRatio;
+// Few calls of one size differ in anything else.
+struct HashOfSizes {
+  size_t operator()(const Question& question) const {
+    constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+    const Problem& problem = question.problem;
+    uint64_t hash = 0;
+    for (const int64_t size : {problem.m(), problem.n(), problem.k()}) {
+      hash = (hash + size) * kGoldenRatio;
+    }
+    return hash;
   }
-  return hash >> (64 - kIndexBits);
-}
+};
 
 }  // namespace
 
 Plan choose_or_recall(const Problem& problem, const DeviceInfo& device) {
-  thread_local std::vector<std::optional<Entry>> entries(size_t{1} << kIndexBits);
+  constexpr size_t kMostAnswers = 2048;  // about a megabyte
+  thread_local std::unordered_map<Question, Plan, HashOfSizes> answers;
+
   const Question question{.problem = without_addresses(problem), .device = device};
-  std::optional<Entry>& entry = entries[index_of(problem)];
-  if (!entry || entry->question != question) {
-    entry = Entry{.question = question, .plan = choose(question.problem, device, Shortlist::all())};
-  }
-  return entry->plan;
+  if (const auto known = answers.find(question); known != answers.end()) return known->second;
+  if (answers.size() == kMostAnswers) answers.clear();
+  const Plan plan = choose(question.problem, device, Shortlist::all());
+  answers.emplace(question, plan);
+  return plan;
 }
 
 }  // namespace mirgemm::plan
