@@ -224,6 +224,14 @@ class TestOtherModes:
         )
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
 
+    def test_a_tangent_shares_no_memory_with_that_of_the_bias(self):
+        x, w, bias = torch.ones(1, 16), normal((8, 16), E4M3, "cpu"), torch.zeros(8)
+
+        def model(bias):
+            return mirgemm.fp8_mm(x, w, bias=bias).mul_(2) + bias
+
+        assert func.jvp(model, (bias,), (torch.ones(8),))[1].eq(3).all()
+
     def test_backward_through_vmap(self):
         ours, plain, x, bias = product()
         x.requires_grad_()
@@ -286,6 +294,28 @@ class TestRefusal:
         assert_same_bits(y, through_quantize(x, w))
         with pytest.raises(RuntimeError, match=r"^mirgemm: fp8_mm has no gradient for x"):
             y.backward(torch.ones_like(y))
+
+    @pytest.mark.parametrize("is_leaf", [True, False])
+    def test_only_a_pass_that_asks_for_the_gradient_raises(self, is_leaf):
+        x, w = torch.ones(2, 16, requires_grad=True), normal((8, 16), E4M3, "cpu")
+        leaf = torch.ones(8, requires_grad=True)
+        scale = leaf if is_leaf else leaf + 0
+
+        def loss():
+            return mirgemm.fp8_mm(x, w, None, scale).sum()
+
+        expected = w.float().sum(0).expand(2, 16)
+        assert_near(torch.autograd.grad(loss(), x)[0], expected)
+        loss().backward(inputs=[x])
+        assert_near(x.grad, expected)
+        for ask in (
+            lambda: loss().backward(),
+            lambda: loss().backward(inputs=[x, scale]),
+            lambda: torch.autograd.grad(loss(), scale),
+            lambda: torch.autograd.grad(loss(), [x, leaf]),
+        ):
+            with pytest.raises(RuntimeError, match="no gradient for w_scale"):
+                ask()
 
     def test_the_message_says_what_to_do(self):
         w, scale = mirgemm.quantize(torch.nn.Linear(32, 8).weight)

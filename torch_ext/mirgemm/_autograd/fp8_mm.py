@@ -35,7 +35,8 @@ def _sum_rows(call: Call, rows: Tensor, result: TensorType) -> Tensor:
 
 
 def _repeat_row(call: Call, row: Tensor, result: TensorType) -> Tensor:
-    return row.to(result.dtype).expand(result.shape)
+    # A view would let a change to the result in place reach the tangent of the bias.
+    return row.expand(result.shape).to(result.dtype, copy=True)
 
 
 OF_PRODUCT = {

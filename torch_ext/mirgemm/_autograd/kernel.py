@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.graph import Node
 
 from mirgemm._autograd.refusal import refuse
 from mirgemm._fakes.checks import FLOAT_TYPES
@@ -72,6 +73,14 @@ class _Record:
         return refuse(incoming, result.shape, result.dtype, message)
 
 
+def _is_wanted(node: Node) -> bool:
+    """Whether the running backward pass, which may be for chosen inputs only, goes on to a node."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # as for a leaf that torch.autograd.grad was asked about
+        return True
+
+
 # The dispatcher calls the kernel once for each level of torch.func, as it does PyTorch's own.
 # torch.autograd.Function would try to walk those levels itself.
 class MirgemmOperator(_SingleLevelFunction):
@@ -99,14 +108,15 @@ class MirgemmOperator(_SingleLevelFunction):
         call = record.call(ctx.saved_tensors)
         grad = next((grad for grad in grads if grad is not None), None)
 
-        def gradient(name: str, is_needed: bool) -> Tensor | None:
+        def gradient(name: str, is_needed: bool, edge: tuple[Node, int]) -> Tensor | None:
             if grad is None or not is_needed:
                 return None
-            if name not in record.derivatives:
-                return record.refusal(name, grad, record.inputs[name])
-            return record.derivatives[name].backward(call, grad, record.inputs[name])
+            if name in record.derivatives:
+                return record.derivatives[name].backward(call, grad, record.inputs[name])
+            return record.refusal(name, grad, record.inputs[name]) if _is_wanted(edge[0]) else None
 
-        return None, None, *map(gradient, record.inputs, ctx.needs_input_grad[2:])
+        needs = ctx.needs_input_grad[2:]
+        return None, None, *map(gradient, record.inputs, needs, ctx.next_functions)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Results:
