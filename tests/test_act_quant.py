@@ -132,6 +132,14 @@ def test_a_quantizing_kernel_follows_the_rule_at_its_edges(kernel, x, act_quant)
     assert_same_bits(y + 0.0, expected + 0.0)  # -0 is 0
 
 
+@each_kernel(quantizing=True)
+def test_a_static_scale_of_zero_leaves_a_partial_step_finite(kernel):
+    x, w = torch.ones(2, 144, dtype=BF16, device="cuda"), normal((8, 144), E4M3, "cuda")
+    with _kernels.forced(kernel.name):
+        y = multiply(x, w, torch.zeros((), device="cuda"), act_quant="static")
+    assert y.eq(0).all()
+
+
 @pytest.mark.parametrize("recipe", ["token", "group with block weights", "tensor", "static"])
 class TestEachMode:
     def test_nan_and_infinity_stay_in_their_row(self, device, recipe):

@@ -44,7 +44,7 @@ class Quantizer {
 #pragma unroll 1
       for (uint32_t top = 0; top < params_.m && turn < turns; top += kRowsAtOnce) {
         const Run next_rows = load(top + kRowsAtOnce + first_row_, k);
-        encode(run, top + first_row_, ring.slot());
+        encode(run, top + first_row_, k, ring.slot());
         run = next_rows;
       }
       cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
@@ -149,7 +149,7 @@ class Quantizer {
     row_inverses_ = 1.0F / scale;
   }
 
-  __device__ void encode(const Run& run, uint32_t row, uint32_t slot) const {
+  __device__ void encode(const Run& run, uint32_t row, uint32_t k, uint32_t slot) const {
     Values values;
     float amax = decode(run, values);
     float inverse = __shfl_sync(ptx::kAllLanes, row_inverses_, row);
@@ -165,6 +165,8 @@ class Quantizer {
       }
       if (chunk_ == 0) shared_.quantizer.loop_scales[slot][row] = scale;
     }
+    if (k >= source_.values.cols)
+      inverse = 0;  // a given scale of 0 must not make NaN of the padding
 #pragma unroll
     for (float& value : values) value *= inverse;
     using Encoded = gpu::Packet<C::kXType, kRunSize>;
