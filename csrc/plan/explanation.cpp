@@ -65,11 +65,14 @@ Finding find_waves(const Rehearsal& call) {
   const int64_t tiles = int64_t{plan.schedule.tiles_m} * plan.schedule.tiles_n;
   const int64_t places = wave_tiles(plan, call.device, call.blocks_per_sm);
   const int64_t waves = ceil_div(tiles, places);
+  if (waves == 1) {
+    return {"1", words("All blocks run at once: ", plan.blocks, " of them, for ",
+                       call.device.processors, " SMs.")};
+  }
   const int pair = plan.candidate.sharing_blocks;
   return {std::to_string(waves),
-          words("The GPU has room for ", places * pair, " tiles at a time, and there ",
-                tiles * pair == 1 ? "is " : "are ", tiles * pair, ", so the ",
-                waves == 1 ? "only" : "last", " wave is ",
+          words("The GPU has room for ", places * pair, " tiles at a time, and there are ",
+                tiles * pair, ", so the last wave is ",
                 ceil_div(100 * (tiles - ((waves - 1) * places)), places), "% full.")};
 }
 

@@ -4,7 +4,8 @@
 
 namespace mirgemm::ptx {
 
-// Returns once earlier kernels have ended. No global memory may be touched before it.
+// Returns once earlier kernels have ended. Before it, a kernel may prefetch global memory into L2,
+// and neither read nor write it.
 __device__ inline void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

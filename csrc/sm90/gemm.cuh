@@ -49,7 +49,8 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
   }
   __syncthreads();
 
-  // A pair signals each other from the start. Blocks that split K wait in their epilogue.
+  // A pair signals each other from the start. Where K is split only the consumers wait, as they set
+  // up their epilogue.
   if (params.sharing_blocks * params.split.parts() > 1) cp::barrier_cluster_arrive(cp::sem_relaxed);
   if (params.sharing_blocks > 1) cp::barrier_cluster_wait();
 }

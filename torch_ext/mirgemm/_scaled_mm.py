@@ -195,7 +195,7 @@ def _saturate(y: Tensor, dtype: torch.dtype) -> Tensor:
     # Hopper's conversion saturates infinities too, which quantize alone would turn into NaN.
     # Unlike a cast, quantize also compiles for GPUs that have no FP8 instructions.
     limit = torch.finfo(dtype).max
-    return quantize(y.clamp_(-limit, limit), scale=y.new_ones(()), dtype=dtype)[0]
+    return quantize(y.clamp(-limit, limit), scale=y.new_ones(()), dtype=dtype)[0]
 
 
 def _copy_out(y: Tensor, out: Tensor) -> Tensor:
