@@ -27,8 +27,9 @@ struct Shape {
 // A warp for every 16 rows of wgmma's first operand, and four that load.
 constexpr Kernel hopper(Family family, Scaling scaling, Shape shape, Types types) {
   const bool is_swapped = family == Family::sm90_swapped;
-  // Whole K steps of a wide 16-bit x would leave room for too few stages.
-  const bool halves_steps = !is_fp8(types.x) && scaling != k_loop && shape.m >= 128;
+  // Whole K steps of a large tile with a 16-bit x would leave room for too few stages.
+  const bool halves_steps =
+      !is_fp8(types.x) && scaling != k_loop && (shape.m >= 128 || (shape.m > 64 && shape.n > 128));
   return {.family = family,
           .x = types.x,
           .w = types.w,
@@ -78,6 +79,11 @@ inline constexpr std::array kNarrowShapes{
     Shape{.m = 16, .n = 64}, Shape{.m = 16, .n = 64, .blocks_per_sm = 2},
     Shape{.m = 32, .n = 64, .blocks_per_sm = 2}, Shape{.m = 64, .n = 64}};
 
+// These leave no room for a K step's own sums.
+inline constexpr std::array kWideShapes{Shape{.m = 192, .n = 128}, Shape{.m = 208, .n = 128},
+                                        Shape{.m = 256, .n = 128}, Shape{.m = 96, .n = 192},
+                                        Shape{.m = 128, .n = 192}, Shape{.m = 192, .n = 192}};
+
 constexpr void list_hopper_fp8(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     for (const int n : {256, 224, 192, 176, 160, 144, 128, 96, 64}) {
@@ -102,11 +108,11 @@ constexpr void list_hopper_weight_only(auto add) {
       for (const int m : {64, 80, 96, 112, 128, 160}) {
         add(swapped(scaling, {.m = m, .n = 128}, {.x = x}));
       }
+      for (const int m : {32, 64}) add(swapped(scaling, {.m = m, .n = 192}, {.x = x}));
     }
-    // These tiles leave no registers for a step's own sums.
-    for (const int m : {192, 208, 256}) {
-      add(swapped(epilogue, {.m = m, .n = 128}, {.x = x}));
-      if (x == bf16) add(swapped(operand, {.m = m, .n = 128}, {.x = x}));
+    for (const Shape shape : kWideShapes) {
+      add(swapped(epilogue, shape, {.x = x}));
+      if (x == bf16) add(swapped(operand, shape, {.x = x}));
     }
     const Types rare{.x = x, .w = e5m2};
     add(swapped(k_loop, {.m = 16, .n = 64, .blocks_per_sm = 2}, rare));

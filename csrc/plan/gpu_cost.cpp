@@ -45,9 +45,14 @@ Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
     if (is_alone) return is_scaled ? Pace{187, 2.17} : Pace{205, 0.69};
     return {138, 3.0};
   }
-  if (is_alone) return is_scaled ? Pace{467, 2.23} : Pace{357, 2.0};
-  if (kernel.scaling == Scaling::operand) return {1160, 3.3};
-  return is_scaled ? Pace{619, 5.18} : Pace{601, 4.13};
+  if (is_alone) return is_scaled ? Pace{404, 2.66} : Pace{394, 0.8};
+  const bool is_rounded = kernel.scaling == Scaling::operand;
+  if (layout.consumer_warps == 2 * sm90::kGroupWarps) {
+    if (is_rounded) return {1160, 3.3};
+    return is_scaled ? Pace{593, 5.33} : Pace{504, 4.6};
+  }
+  if (is_rounded) return {1233, 6.8};
+  return is_scaled ? Pace{923, 6.29} : Pace{659, 8.93};
   // NOLINTEND(modernize-use-designated-initializers)
 }
 
@@ -112,7 +117,7 @@ double sm_cycles(const Plan& plan, const KernelCost& cost, const Problem& proble
                  const DeviceInfo& device) {
   // The GPU is power-limited, so a wave that leaves SMs idle runs the others a little faster.
   constexpr double kIdleSmRefund = 0.123;
-  constexpr double kSharedSmSlowdown = 1.54;
+  constexpr double kFreshWaveCycles = 8000;
   constexpr double kAmaxCyclesPerValue = 0.138;
 
   const Candidate& candidate = plan.candidate;
@@ -125,10 +130,11 @@ double sm_cycles(const Plan& plan, const KernelCost& cost, const Problem& proble
   const int64_t wave_tiles = int64_t{places} * blocks_per_sm;
   const double waves = real(ceil_div(tiles, wave_tiles));
 
+  const double sharing_slowdown = is_fp8(kernel.x) ? 1.54 : 1.37;  // of two blocks on one SM
   const int64_t steps = ceil_div(ceil_div(problem.k(), kernel.tile.k), candidate.split_k);
-  const double loop = real(steps) * cost.k_step * (blocks_per_sm > 1 ? kSharedSmSlowdown : 1);
-  // A cluster that splits K has one tile, so each wave starts afresh.
-  const double between_waves = cost.epilogue + (is_split ? cost.launch : 0);
+  const double loop = real(steps) * cost.k_step * (blocks_per_sm > 1 ? sharing_slowdown : 1);
+  // A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.
+  const double between_waves = cost.epilogue + (is_split ? kFreshWaveCycles : 0);
   double cycles = (std::lerp(waves, real(tiles) / real(wave_tiles), kIdleSmRefund) * loop) +
                   ((waves - 1) * between_waves);
 

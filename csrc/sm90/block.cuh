@@ -13,7 +13,7 @@
 namespace mirgemm::sm90 {
 
 inline constexpr int kScaleWarps = kProducerWarps - 1;
-inline constexpr int kQuantizerGroup = 2;  // for ptx::sync_warpgroup, after the consumers'
+inline constexpr int kQuantizerGroup = 2;  // for ptx::sync_warpgroup, beside one of consumers
 
 // A catalogue entry as compile-time constants.
 template <int kId>

@@ -2,7 +2,7 @@
 //
 //   warp 0       one thread loads tiles of x and w by TMA           tile_loader.cuh
 //   warps 1-3    load scales and bias                               scale_loader.cuh
-//   then         one or two warpgroups multiply and store           straight/ or swapped/
+//   then         one to three warpgroups multiply and store         straight/ or swapped/
 //   last         in some kernels, four warps quantize x             quantizer.cuh
 //
 // A consumer warpgroup takes 64 rows of one operand and all of the other's tile. In a straight
@@ -31,10 +31,13 @@
 
 namespace mirgemm::sm90 {
 
-// Two consumer warpgroups need more registers than a third of the SM's. 128 threads with 40 and 256
-// with 232 fill the 168 each that the block starts with.
+// An SM has 512 registers for each of a warpgroup's 128 threads. Several consumer warpgroups need
+// more than an even share, and get what the producers can spare.
 inline constexpr int kProducerRegisters = 40;
-inline constexpr int kConsumerRegisters = 232;
+
+template <typename C>
+inline constexpr int kConsumerRegisters =
+    (512 - kProducerRegisters) / (C::kConsumerWarps / kGroupWarps) / 8 * 8;
 
 template <typename C>
 __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
@@ -95,7 +98,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   } else if (C::kQuantizes && warp >= kProducerWarps + C::kConsumerWarps) {
     if constexpr (C::kQuantizes) quantize_x(params, shared, warp % kQuantizerWarps);
   } else {
-    if constexpr (kMovesRegisters) ptx::grow_registers_to<kConsumerRegisters>();
+    if constexpr (kMovesRegisters) ptx::grow_registers_to<kConsumerRegisters<C>>();
     consume(params, shared, warp - kProducerWarps);
   }
 }
