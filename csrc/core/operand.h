@@ -52,6 +52,8 @@ struct Matrix {
            pitch_bytes() % kVectorBytes == 0;
   }
 
+  [[nodiscard]] MIRGEMM_HD bool has_aligned_cols() const { return transposed().has_aligned_rows(); }
+
   bool operator==(const Matrix&) const = default;
 };
 
@@ -104,7 +106,26 @@ struct ScaleGrid {
 // values x scale
 struct Operand {
   Matrix values;
-  ScaleGrid scale;
+  ScaleGrid scale{};
+  int64_t batch_stride = 0;  // from one product's values to the next one's; 0 if they share them
+
+  [[nodiscard]] MIRGEMM_HD int64_t batch_bytes() const {
+    return batch_stride * bytes_of(values.dtype);
+  }
+
+  [[nodiscard]] MIRGEMM_HD Matrix values_of(int64_t batch) const {
+    Matrix matrix = values;
+    matrix.data = static_cast<const uint8_t*>(values.data) + (batch * batch_bytes());
+    return matrix;
+  }
+
+  // As Matrix's, but in every batch.
+  [[nodiscard]] MIRGEMM_HD bool has_aligned_rows() const {
+    return values.has_aligned_rows() && batch_bytes() % kVectorBytes == 0;
+  }
+  [[nodiscard]] MIRGEMM_HD bool has_aligned_cols() const {
+    return values.has_aligned_cols() && batch_bytes() % kVectorBytes == 0;
+  }
 
   bool operator==(const Operand&) const = default;
 };

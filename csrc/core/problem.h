@@ -1,4 +1,4 @@
-// One checked call of fp8_mm, as the planner and the kernels see it.
+// One checked call of fp8_mm or tiled_mm, as the planner and the kernels see it.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,9 @@
 namespace mirgemm {
 
 enum class Accum : uint8_t { precise, fast, invariant };
+
+// Of float32 operands: whether they may be rounded to TF32.
+enum class Precision : uint8_t { fp32, tf32 };
 
 enum class ActQuant : uint8_t { none, token, group, tensor, given };
 
@@ -23,9 +26,13 @@ struct XSource {
 
 // y[m, n] = sum over k of X[m, k] * W[n, k], plus bias[n].
 //
-// M and N are positive. K may be 0, and then neither operand has a scale. x is FP8, or float with
-// no scale, and always has aligned rows: the operator copies or quantizes it where needed. w is
-// the caller's memory, with any strides and alignment.
+// M and N are positive. K may be 0, and then neither operand has a scale.
+//
+// In fp8_mm, w is FP8 and the caller's memory, with any strides and alignment. x is FP8, or float
+// with no scale, and always has aligned rows: the operator copies or quantizes it where needed.
+//
+// In tiled_mm, x and w are a and b: of one float type, with any strides, and with no scale or bias.
+// There may be several such products, whose results follow one another in y.
 //
 // While `x_source` has a mode, x has sizes and a form of scale, but no data except a given scale.
 // Only the planner and the kernels that quantize see such a problem.
@@ -36,6 +43,10 @@ struct Problem {
   Bias bias;
   Output y;
   Accum accum = Accum::precise;
+  Precision precision = Precision::fp32;
+  int64_t batches = 1;
+
+  [[nodiscard]] MIRGEMM_HD bool has_fp8_weights() const { return is_fp8(w.values.dtype); }
 
   [[nodiscard]] MIRGEMM_HD int64_t m() const { return x.values.rows; }
   [[nodiscard]] MIRGEMM_HD int64_t n() const { return w.values.rows; }

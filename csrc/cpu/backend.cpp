@@ -52,7 +52,7 @@ CpuIsa best_isa() {
   return isa;
 }
 
-void fp8_mm(const Problem& problem, const Kernel& kernel, Runtime& runtime) {
+void multiply(const Problem& problem, const Kernel& kernel, Runtime& runtime) {
   const Routines& routines = routines_for(kernel.isa);
   (kernel.family == Family::cpu_dot ? routines.dot_mm : routines.panel_mm)(problem, runtime);
 }

@@ -12,7 +12,7 @@ namespace mirgemm::cpu {
 // The widest instruction set that both this processor and this build have.
 CpuIsa best_isa();
 
-void fp8_mm(const Problem& problem, const Kernel& kernel, Runtime& runtime);
+void multiply(const Problem& problem, const Kernel& kernel, Runtime& runtime);
 void quantize(const QuantizeProblem& problem, CpuIsa isa, Runtime& runtime);
 void dequantize(const DequantizeProblem& problem, CpuIsa isa, Runtime& runtime);
 

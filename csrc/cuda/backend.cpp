@@ -77,10 +77,10 @@ int blocks_per_sm(int kernel_id) {
              : portable::mma_blocks_per_sm<Scaling::k_loop>(kernel_id);
 }
 
-void fp8_mm(const Problem& problem, const Plan& plan, Runtime& runtime) {
+void multiply(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const Kernel& kernel = plan.candidate.kernel();
   if (kernel.is_hopper()) {
-    if constexpr (kWithSm90) sm90::fp8_mm(problem, plan, runtime);
+    if constexpr (kWithSm90) sm90::multiply(problem, plan, runtime);
   } else if (kernel.family == Family::portable_fma) {
     portable::launch_fma(problem, plan, runtime);
   } else if (kernel.family == Family::portable_stream) {

@@ -22,7 +22,7 @@ int toolkit_version();
 // The CUDA runtime's count of a kernel's blocks on one SM of the active device.
 int blocks_per_sm(int kernel_id);
 
-void fp8_mm(const Problem& problem, const Plan& plan, Runtime& runtime);
+void multiply(const Problem& problem, const Plan& plan, Runtime& runtime);
 void quantize(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime);
 void dequantize(const DequantizeProblem& problem, Runtime& runtime);
 

@@ -80,9 +80,9 @@ Plan Call::plan(const Problem& problem) const {
 
 void Call::run(const Problem& problem, const Plan& plan) {
   if (!device_.is_cuda) {
-    cpu::fp8_mm(problem, plan.candidate.kernel(), *this);
+    cpu::multiply(problem, plan.candidate.kernel(), *this);
   } else if constexpr (kWithCuda) {
-    gpu::fp8_mm(problem, plan, *this);
+    gpu::multiply(problem, plan, *this);
   }
 }
 

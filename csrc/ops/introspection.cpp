@@ -7,6 +7,7 @@
 #include "cuda/backend.h"
 #include "ops/error.h"
 #include "ops/fp8_mm.h"
+#include "ops/tiled_mm.h"
 #include "plan/explanation.h"
 #include "plan/occupancy.h"
 #include "plan/report.h"
@@ -25,8 +26,12 @@ DeviceInfo target_device(const std::string& target, const Tensor& x) {
   return Call(x).device();
 }
 
-bool has_empty_output(const Fp8MmArguments& args) {
-  return row_count(shape_of(args.x)) == 0 || args.w.size(0) == 0;
+// The tensors that become a Problem's x and w.
+std::pair<Tensor, Tensor> operands(const Fp8MmArguments& args) { return {args.x, args.w}; }
+std::pair<Tensor, Tensor> operands(const TiledMmArguments& args) { return {args.a, args.b}; }
+
+bool has_empty_output(const Tensor& x, const Tensor& w) {
+  return row_count(shape_of(x)) == 0 || row_count(shape_of(w)) == 0;
 }
 
 // A GPU that is there is asked, as registers vary with the architecture and the toolkit.
@@ -46,13 +51,15 @@ void force_kernel_op(Stack stack) {
   stack.push(std::exchange(forced_kernels(), plan::Shortlist(stack.pop<std::string>())).pattern());
 }
 
-void plan_fp8_mm_op(Stack stack) {
-  Fp8MmArguments args(stack);
+template <typename Arguments>
+void plan_op(Stack stack) {
+  Arguments args(stack);
   const auto target = stack.pop<std::string>();
   args.check();
 
-  Call rehearsal(args.x, target_device(target, args.x));
-  if (has_empty_output(args)) {
+  const auto [x, w] = operands(args);
+  Call rehearsal(x, target_device(target, x));
+  if (has_empty_output(x, w)) {
     stack.push(plan::empty_plan_json());
   } else {
     const Problem problem = prepare_product(rehearsal, args);
@@ -60,16 +67,18 @@ void plan_fp8_mm_op(Stack stack) {
   }
 }
 
-void explain_fp8_mm_op(Stack stack) {
-  Fp8MmArguments args(stack);
+template <typename Arguments>
+void explain_op(Stack stack) {
+  Arguments args(stack);
   const auto place = stack.pop<std::optional<Tensor>>();
   args.check();
 
   std::optional<Call> on_device;  // keeps it current
   if (place) on_device.emplace(*place);
-  if (has_empty_output(args)) return stack.push(plan::empty_explanation_json());
+  const auto [x, w] = operands(args);
+  if (has_empty_output(x, w)) return stack.push(plan::empty_explanation_json());
 
-  Call call(args.x, on_device ? on_device->device() : kH100);
+  Call call(x, on_device ? on_device->device() : kH100);
   const Problem problem = prepare_product(call, args);
   const Plan plan = call.plan(problem);
   stack.push(
@@ -77,9 +86,14 @@ void explain_fp8_mm_op(Stack stack) {
                               .device = call.device(),
                               .plan = plan,
                               .blocks_per_sm = blocks_per_sm(plan.candidate, on_device.has_value()),
-                              .copies_x = call.would_copy(args.x)},
+                              .copies_x = call.would_copy(x)},
                              forced_kernels()));
 }
+
+template void plan_op<Fp8MmArguments>(Stack);
+template void plan_op<TiledMmArguments>(Stack);
+template void explain_op<Fp8MmArguments>(Stack);
+template void explain_op<TiledMmArguments>(Stack);
 
 void build_info_op(Stack stack) {
   namespace json = plan::json;

@@ -11,12 +11,14 @@ void catalogue_op(Stack stack);
 // Sets this thread's glob over kernel names, and returns the one before.
 void force_kernel_op(Stack stack);
 
-// What fp8_mm would run, and the verdict on every candidate, as JSON.
-void plan_fp8_mm_op(Stack stack);
+// What a product would run, and the verdict on every candidate, as JSON.
+template <typename Arguments>
+void plan_op(Stack stack);
 
-// The fields of fp8_mm's mirgemm.Plan, as JSON. The last argument is a tensor on the device to plan
-// for, or None for an H100.
-void explain_fp8_mm_op(Stack stack);
+// The fields of a product's mirgemm.Plan, as JSON. The last argument is a tensor on the device to
+// plan for, or None for an H100.
+template <typename Arguments>
+void explain_op(Stack stack);
 
 // The CUDA version and architectures of this build, as JSON.
 void build_info_op(Stack stack);

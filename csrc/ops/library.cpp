@@ -4,12 +4,16 @@
 #include "ops/fp8_mm.h"
 #include "ops/introspection.h"
 #include "ops/quantize.h"
+#include "ops/tiled_mm.h"
 
 #define MIRGEMM_FP8_MM_PARAMETERS                                                          \
   "Tensor x, Tensor w, Tensor? x_scale=None, Tensor? w_scale=None, Tensor? bias=None, *, " \
   "int[]? x_block=None, int[]? w_block=None, bool w_scale_divides=False, "                 \
   "str act_quant=\"none\", bool act_pow2=False, float? act_amax_limit=None, "              \
   "ScalarType? out_dtype=None, str accum=\"precise\""
+
+#define MIRGEMM_TILED_MM_PARAMETERS \
+  "Tensor a, Tensor b, *, str precision=\"fp32\", ScalarType? out_dtype=None"
 
 namespace mirgemm::ops {
 namespace {
@@ -28,6 +32,7 @@ void define_operators(Library& library) {
   library.def(
       "dequantize(Tensor q, Tensor? scale=None, int[]? block=None, *, ScalarType? dtype=None) "
       "-> Tensor");
+  library.def("tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ") -> Tensor");
 }
 
 template <typename Library>
@@ -35,6 +40,7 @@ void register_kernels(Library& library) {
   library.impl("fp8_mm", boxed<fp8_mm_op>);
   library.impl("quantize", boxed<quantize_op>);
   library.impl("dequantize", boxed<dequantize_op>);
+  library.impl("tiled_mm", boxed<tiled_mm_op>);
 }
 
 }  // namespace
@@ -46,6 +52,8 @@ STABLE_TORCH_LIBRARY(mirgemm, library) {
   library.def("_force_kernel(str pattern) -> str");
   library.def("_plan_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", str target=\"\") -> str");
   library.def("_explain_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", Tensor? place=None) -> str");
+  library.def("_plan_tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ", str target=\"\") -> str");
+  library.def("_explain_tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ", Tensor? place=None) -> str");
   library.def("_build_info() -> str");
   library.def("_back_end(Tensor place) -> str");
 }
@@ -58,8 +66,10 @@ STABLE_TORCH_LIBRARY_IMPL(mirgemm, CUDA, library) { register_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
   library.impl("_catalogue", boxed<catalogue_op>);
   library.impl("_force_kernel", boxed<force_kernel_op>);
-  library.impl("_plan_fp8_mm", boxed<plan_fp8_mm_op>);
-  library.impl("_explain_fp8_mm", boxed<explain_fp8_mm_op>);
+  library.impl("_plan_fp8_mm", boxed<plan_op<Fp8MmArguments>>);
+  library.impl("_explain_fp8_mm", boxed<explain_op<Fp8MmArguments>>);
+  library.impl("_plan_tiled_mm", boxed<plan_op<TiledMmArguments>>);
+  library.impl("_explain_tiled_mm", boxed<explain_op<TiledMmArguments>>);
   library.impl("_build_info", boxed<build_info_op>);
   library.impl("_back_end", boxed<back_end_op>);
 }

@@ -54,6 +54,17 @@ int32_t device_type_of(const Tensor& tensor) {
   return type;
 }
 
+// A dimension of size 1 may have any stride, so it gets the one that suits the kernels.
+Matrix view_rows(const Tensor& tensor, int64_t rows, int64_t row_stride) {
+  const int64_t cols = shape_of(tensor).back();
+  return {.data = address_of(tensor),
+          .dtype = dtype_of(tensor),
+          .rows = rows,
+          .cols = cols,
+          .row_stride = rows == 1 ? round_up(cols, kVectorBytes) : row_stride,
+          .col_stride = cols <= 1 ? 1 : strides_of(tensor).back()};
+}
+
 }  // namespace
 
 std::optional<DType> find_dtype(ScalarType type) {
@@ -135,15 +146,16 @@ std::optional<Matrix> view_as_matrix(const Tensor& tensor) {
   const ShapeView shape = shape_of(tensor);
   const std::optional<int64_t> row_stride = merged_stride(tensor, shape.size() - 1);
   if (!row_stride) return std::nullopt;
-  const int64_t rows = row_count(shape);
-  const int64_t cols = shape.back();
-  // A dimension of size 1 may have any stride, so it gets the one that suits the kernels.
-  return Matrix{.data = address_of(tensor),
-                .dtype = dtype_of(tensor),
-                .rows = rows,
-                .cols = cols,
-                .row_stride = rows == 1 ? round_up(cols, kVectorBytes) : *row_stride,
-                .col_stride = cols <= 1 ? 1 : strides_of(tensor).back()};
+  return view_rows(tensor, row_count(shape), *row_stride);
+}
+
+std::optional<Operand> view_as_matrices(const Tensor& tensor) {
+  const size_t row_dim = shape_of(tensor).size() - 2;
+  const std::optional<int64_t> batch_stride = merged_stride(tensor, row_dim);
+  if (!batch_stride) return std::nullopt;
+  return Operand{
+      .values = view_rows(tensor, shape_of(tensor)[row_dim], strides_of(tensor)[row_dim]),
+      .batch_stride = *batch_stride};
 }
 
 Tensor allocate(const Tensor& like, ShapeView shape, DType dtype, int row_bytes) {

@@ -45,6 +45,9 @@ std::optional<int64_t> merged_stride(const Tensor& tensor, size_t dims);
 // The tensor as [rows, last size], if its strides allow that.
 std::optional<Matrix> view_as_matrix(const Tensor& tensor);
 
+// The same as [matrices, the last two sizes], for a tensor that has at least two.
+std::optional<Operand> view_as_matrices(const Tensor& tensor);
+
 // Uninitialised, on the device of `like`, with each row padded to a multiple of `row_bytes`.
 Tensor allocate(const Tensor& like, ShapeView shape, DType dtype, int row_bytes = 1);
 Tensor copy_of(const Tensor& tensor, DType dtype, int row_bytes = 1);

@@ -17,6 +17,7 @@ const char* name_of(Family family) {
 
 const char* name_of(Scaling scaling) {
   switch (scaling) {
+    case Scaling::none: return "none";
     case Scaling::epilogue: return "epilogue";
     case Scaling::k_loop: return "k_loop";
     case Scaling::operand: return "operand";
@@ -42,7 +43,9 @@ std::string Candidate::name() const {
   std::string name = name_of(entry.family);
   const auto append = [&](const std::string& part) { name += '_' + part; };
   append(std::to_string(entry.tile.m) + 'x' + std::to_string(entry.tile.n));
-  if (entry.uses_tensor_cores()) {
+  if (entry.scaling == Scaling::none) {
+    append(entry.rounds_to_tf32() ? "tf32" : name_of(entry.w));
+  } else if (entry.uses_tensor_cores()) {
     append(entry.quantizes ? "float" : name_of(entry.x));
     append(name_of(entry.w));
     append(name_of(entry.scaling));

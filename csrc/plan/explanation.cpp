@@ -62,7 +62,7 @@ Finding find_split(const Rehearsal& call) {
 Finding find_waves(const Rehearsal& call) {
   const Plan& plan = call.plan;
   if (!call.device.is_cuda) return {.value = "0"};
-  const int64_t tiles = int64_t{plan.schedule.tiles_m} * plan.schedule.tiles_n;
+  const int64_t tiles = plan.schedule.count();
   const int64_t places = wave_tiles(plan, call.device, call.blocks_per_sm);
   const int64_t waves = ceil_div(tiles, places);
   if (waves == 1) {

@@ -123,7 +123,7 @@ double sm_cycles(const Plan& plan, const KernelCost& cost, const Problem& proble
   const Candidate& candidate = plan.candidate;
   const Kernel& kernel = candidate.kernel();
   const bool is_split = candidate.split_k > 1;
-  const int64_t tiles = int64_t{plan.schedule.tiles_m} * plan.schedule.tiles_n;
+  const int64_t tiles = plan.schedule.count();
   const int places =
       kernel.is_hopper() ? device.resident_clusters.at(candidate.cluster()) : device.processors;
   const int blocks_per_sm = is_split && tiles > places ? kernel.blocks_per_sm : 1;

@@ -18,8 +18,9 @@ enum class Family : uint8_t {
   cpu_panel,        // w is decoded a cache-sized panel at a time
 };
 
-// Where a kernel applies scales that vary along K. Every kernel applies the others in its epilogue.
+// Where a kernel applies scales that vary along K. The others wait for its epilogue.
 enum class Scaling : uint8_t {
+  none,      // it takes no scales or bias at all, as both operands are floats
   epilogue,  // nowhere
   k_loop,    // to each step's sums
   operand,   // to w as it is converted, which rounds it to bfloat16
@@ -44,6 +45,7 @@ struct Kernel {
   int stages = 0;          // of a portable kernel; sm90::Layout works out a Hopper kernel's
   int blocks_per_sm = 1;   // that a Hopper kernel leaves room for
   bool quantizes = false;  // makes its FP8 x from a float one
+  bool splits = false;     // float32 operands, into three bfloat16 parts each
 
   CpuIsa isa = CpuIsa::generic;
 
@@ -56,6 +58,10 @@ struct Kernel {
   [[nodiscard]] constexpr bool uses_tensor_cores() const {
     return is_cuda() && family != Family::portable_fma;
   }
+  [[nodiscard]] constexpr bool scales_in_loop() const {
+    return scaling == Scaling::k_loop || scaling == Scaling::operand;
+  }
+  [[nodiscard]] constexpr bool rounds_to_tf32() const { return w == DType::f32 && !splits; }
 };
 
 }  // namespace mirgemm

@@ -118,8 +118,8 @@ Plan lay_out(const Candidate& candidate, const Problem& problem, const DeviceInf
     return plan;
   }
   const Tile tile = candidate.cluster_tile();
-  plan.schedule = TileSchedule::cover(problem.m(), problem.n(), tile.m, tile.n);
-  int64_t clusters = int64_t{plan.schedule.tiles_m} * plan.schedule.tiles_n;
+  plan.schedule = TileSchedule::cover(problem.m(), problem.n(), tile.m, tile.n, problem.batches);
+  int64_t clusters = plan.schedule.count();
   if (candidate.is_persistent()) {
     clusters = std::min<int64_t>(clusters, device.resident_clusters.at(candidate.cluster()));
   }

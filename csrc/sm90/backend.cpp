@@ -75,7 +75,7 @@ auto visit_unit(const Kernel& kernel, const Visit& visit) {
 
 }  // namespace
 
-void fp8_mm(const Problem& problem, const Plan& plan, const Runtime& runtime) {
+void multiply(const Problem& problem, const Plan& plan, const Runtime& runtime) {
   const Candidate& candidate = plan.candidate;
   const Kernel& kernel = candidate.kernel();
   const Tile& tile = kernel.tile;
