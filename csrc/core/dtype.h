@@ -22,6 +22,9 @@ MIRGEMM_HD constexpr int bytes_of(DType dtype) {
   return is_float(dtype) ? 2 : 1;
 }
 
+// Tensor cores take a float32 as the sum of this many bfloat16 values.
+inline constexpr int kFloatParts = 3;
+
 // The largest finite value of an FP8 format.
 MIRGEMM_HD constexpr float fp8_max(DType dtype) { return dtype == DType::e4m3 ? 448.0F : 57344.0F; }
 

@@ -66,30 +66,17 @@ const char* built_architectures() { return MIRGEMM_CUDA_ARCHS; }
 int toolkit_version() { return CUDART_VERSION; }
 
 int blocks_per_sm(int kernel_id) {
-  const Kernel& kernel = kKernels.at(kernel_id);
   if constexpr (kWithSm90) {
-    if (kernel.is_hopper()) return sm90::blocks_per_sm(kernel_id);
+    if (kKernels.at(kernel_id).is_hopper()) return sm90::blocks_per_sm(kernel_id);
   }
-  if (kernel.family == Family::portable_fma) return portable::fma_blocks_per_sm(kernel_id);
-  if (kernel.family == Family::portable_stream) return portable::stream_blocks_per_sm(kernel_id);
-  return kernel.scaling == Scaling::epilogue
-             ? portable::mma_blocks_per_sm<Scaling::epilogue>(kernel_id)
-             : portable::mma_blocks_per_sm<Scaling::k_loop>(kernel_id);
+  return portable::blocks_per_sm(kernel_id);
 }
 
 void multiply(const Problem& problem, const Plan& plan, Runtime& runtime) {
-  const Kernel& kernel = plan.candidate.kernel();
-  if (kernel.is_hopper()) {
-    if constexpr (kWithSm90) sm90::multiply(problem, plan, runtime);
-  } else if (kernel.family == Family::portable_fma) {
-    portable::launch_fma(problem, plan, runtime);
-  } else if (kernel.family == Family::portable_stream) {
-    portable::launch_stream(problem, plan, runtime);
-  } else if (kernel.scaling == Scaling::epilogue) {
-    portable::launch_mma<Scaling::epilogue>(problem, plan, runtime);
-  } else {
-    portable::launch_mma<Scaling::k_loop>(problem, plan, runtime);
+  if constexpr (kWithSm90) {
+    if (plan.candidate.kernel().is_hopper()) return sm90::multiply(problem, plan, runtime);
   }
+  portable::multiply(problem, plan, runtime);
 }
 
 }  // namespace mirgemm::gpu

@@ -26,4 +26,10 @@ void multiply(const Problem& problem, const Plan& plan, Runtime& runtime);
 void quantize(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime);
 void dequantize(const DequantizeProblem& problem, Runtime& runtime);
 
+// Copies matrices whose columns are dense into ones whose rows are, several times as fast as
+// PyTorch does.
+bool is_worth_transposing(const Matrix& matrix);
+void transpose(const Operand& from, const Operand& to, int64_t batches, const DeviceInfo& device,
+               Runtime& runtime);
+
 }  // namespace mirgemm::gpu

@@ -58,9 +58,24 @@ Call::Call(Tensor first, const DeviceInfo& device)
 Tensor Call::keep(Tensor tensor) { return temporaries_.emplace_back(std::move(tensor)); }
 
 Tensor Call::dense_copy(const Tensor& tensor, int row_bytes) {
-  if (!is_rehearsal_) return keep(copy_of(tensor, dtype_of(tensor), row_bytes));
-  skipped_copies_.push_back(tensor.get());
-  return keep(allocate(tensor, shape_of(tensor), dtype_of(tensor), row_bytes));
+  Tensor copy = keep(allocate(tensor, shape_of(tensor), dtype_of(tensor), row_bytes));
+  if (is_rehearsal_) {
+    skipped_copies_.push_back(tensor.get());
+  } else if (!transpose(tensor, copy)) {
+    copy_into(copy, tensor);
+  }
+  return copy;
+}
+
+bool Call::transpose(const Tensor& from, const Tensor& to) {
+  if constexpr (kWithCuda) {
+    if (!device_.is_cuda || from.dim() < 2 || from.numel() == 0) return false;
+    const std::optional<Operand> source = view_as_matrices(from);
+    if (!source || !gpu::is_worth_transposing(source->values)) return false;
+    const int64_t batches = row_count(shape_of(from)) / source->values.rows;
+    gpu::transpose(*source, view_as_matrices(to).value_or(Operand{}), batches, device_, *this);
+  }
+  return kWithCuda;
 }
 
 bool Call::would_copy(const Tensor& tensor) const {

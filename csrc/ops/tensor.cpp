@@ -176,10 +176,14 @@ Tensor allocate(const Tensor& like, ShapeView shape, DType dtype, int row_bytes)
   return Tensor(handle);
 }
 
-Tensor copy_of(const Tensor& tensor, DType dtype, int row_bytes) {
-  Tensor copy = allocate(tensor, shape_of(tensor), dtype, row_bytes);
-  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), tensor.get(), /*non_blocking=*/1));
+Tensor copy_of(const Tensor& tensor, DType dtype) {
+  Tensor copy = allocate(tensor, shape_of(tensor), dtype);
+  copy_into(copy, tensor);
   return copy;
+}
+
+void copy_into(const Tensor& to, const Tensor& from) {
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(to.get(), from.get(), /*non_blocking=*/1));
 }
 
 void fill(const Tensor& tensor, float value) {

@@ -53,6 +53,20 @@ constexpr Kernel quantizing(Kernel kernel) {
   return kernel;
 }
 
+// For two float operands. A K step is one swizzled row of each.
+constexpr Kernel unscaled(Family family, Shape shape, DType dtype) {
+  Kernel kernel = hopper(family, none, shape, {.x = dtype, .w = dtype});
+  kernel.tile.k = sm90::kSwizzleBytes / bytes_of(dtype);
+  return kernel;
+}
+
+constexpr Kernel splitting(Family family, Shape shape) {
+  Kernel kernel = unscaled(family, shape, f32);
+  kernel.splits = true;
+  kernel.warps += sm90::kSplitterWarps;
+  return kernel;
+}
+
 constexpr Kernel mma(Scaling scaling, Types types) {
   // Scaling in the K loop needs a second set of accumulators, and so a smaller tile.
   return {.family = Family::portable_mma,
@@ -62,6 +76,14 @@ constexpr Kernel mma(Scaling scaling, Types types) {
           .tile = {.m = 128, .n = scaling == epilogue ? 256 : 128, .k = 64},
           .warps = 8,
           .stages = types.x == f32 ? 2 : 3};
+}
+
+// The stages fit the GPUs with the least shared memory.
+constexpr Kernel unscaled_mma(DType dtype) {
+  Kernel kernel = mma(none, {.x = dtype, .w = dtype});
+  kernel.splits = dtype == f32;
+  kernel.tile.n = kernel.splits ? 64 : 128;
+  return kernel;
 }
 
 constexpr Kernel stream(Types types) {
@@ -121,11 +143,26 @@ constexpr void list_hopper_weight_only(auto add) {
   }
 }
 
+constexpr void list_hopper_floats(auto add) {
+  constexpr std::array kSwappedShapes{Shape{.m = 64, .n = 64}, Shape{.m = 64, .n = 128},
+                                      Shape{.m = 128, .n = 128}};
+  for (const DType dtype : {bf16, f16, f32}) {
+    for (const int n : {256, 192, 128, 64}) add(unscaled(Family::sm90, {.m = 128, .n = n}, dtype));
+    add(unscaled(Family::sm90_swapped, {.m = 16, .n = 64}, dtype));
+    add(unscaled(Family::sm90_swapped, {.m = 32, .n = 64, .blocks_per_sm = 2}, dtype));
+    for (const Shape shape : kSwappedShapes) add(unscaled(Family::sm90_swapped, shape, dtype));
+  }
+  for (const int n : {128, 64}) add(splitting(Family::sm90, {.m = 128, .n = n}));
+  add(splitting(Family::sm90_swapped, {.m = 32, .n = 64}));
+  for (const Shape shape : kSwappedShapes) add(splitting(Family::sm90_swapped, shape));
+}
+
 constexpr void list_portable(auto add) {
   for (const DType x : {e4m3, bf16, f16}) add(mma(epilogue, {.x = x}));
   for (const DType w : {e4m3, e5m2}) {
     for (const DType x : {e4m3, e5m2, bf16, f16, f32}) add(mma(k_loop, {.x = x, .w = w}));
   }
+  for (const DType dtype : {bf16, f16, f32}) add(unscaled_mma(dtype));
   for (const DType x : {e4m3, bf16, f16, f32}) add(stream({.x = x}));
   for (const DType x : {bf16, f16}) add(stream({.x = x, .w = e5m2}));
   add(Kernel{.family = Family::portable_fma, .tile = {.m = 64, .n = 64, .k = 16}, .warps = 8});
@@ -135,6 +172,7 @@ constexpr void list_portable(auto add) {
 constexpr void list_all(auto add) {
   list_hopper_fp8(add);
   list_hopper_weight_only(add);
+  list_hopper_floats(add);
   list_portable(add);
   for (const Family family : {Family::cpu_panel, Family::cpu_dot}) {
     for (const CpuIsa isa : {CpuIsa::avx512, CpuIsa::avx2, CpuIsa::generic}) add(cpu(family, isa));
@@ -178,6 +216,13 @@ struct Candidate {
   [[nodiscard]] constexpr Tile cluster_tile() const {
     Tile tile = kernel().tile;
     (kernel().family == Family::sm90_swapped ? tile.n : tile.m) *= sharing_blocks;
+    return tile;
+  }
+
+  // The rows of x and of w that one block loads. A pair shares the other operand.
+  [[nodiscard]] constexpr Tile loaded_tile() const {
+    Tile tile = kernel().tile;
+    (kernel().family == Family::sm90_swapped ? tile.m : tile.n) /= sharing_blocks;
     return tile;
   }
 

@@ -56,6 +56,12 @@ Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
   // NOLINTEND(modernize-use-designated-initializers)
 }
 
+// Cycles for one K step of two float operands.
+double float_step(const Kernel& kernel, const sm90::Layout& layout) {
+  const double tensor = (kernel.splits ? 1.5 : 0.5) * layout.sum_cols * layout.consumer_warps;
+  return std::max(tensor + (kernel.splits ? 200 : 0), layout.stage_bytes / 55.0);
+}
+
 double hopper_step(const Kernel& kernel, const sm90::Layout& layout, const Problem& problem) {
   constexpr double kCyclesPerSegment = 6;
   constexpr double kWideTensorCyclesPerColumn = 1;  // for each warp, with 16-bit operands
@@ -63,6 +69,7 @@ double hopper_step(const Kernel& kernel, const sm90::Layout& layout, const Probl
   constexpr double kGroupCycles = 96;
   constexpr double kGroupCyclesPerFourRows = 164;
 
+  if (is_float(kernel.w)) return float_step(kernel, layout);
   const Pace pace = pace_of(kernel, layout);
   double cycles = pace.fixed + (pace.per_column * layout.sum_cols);
   if (!layout.is_swapped && kernel.scaling == Scaling::k_loop) {
@@ -160,10 +167,13 @@ double quantizing_cycles(const Kernel& kernel, const Problem& problem, const Dev
 }
 
 double x_bytes(const Problem& problem) {
-  return real(problem.m() * problem.k()) * bytes_of(problem.x.values.dtype);
+  return real(problem.m() * problem.k()) * real(problem.batches) * bytes_of(problem.x.values.dtype);
 }
 
-double w_bytes(const Problem& problem) { return real(problem.n() * problem.k()); }
+double w_bytes(const Problem& problem) {
+  const int64_t matrices = problem.w.batch_stride != 0 ? problem.batches : 1;
+  return real(problem.n() * problem.k()) * real(matrices) * bytes_of(problem.w.values.dtype);
+}
 
 }  // namespace
 
@@ -173,7 +183,8 @@ Load gpu_load(const Plan& plan, const Problem& problem, const DeviceInfo& device
   constexpr double kPrefetchedCycles = 1560;
 
   const Kernel& kernel = plan.candidate.kernel();
-  const double y_bytes = real(problem.m() * problem.n()) * bytes_of(problem.y.dtype);
+  const double y_bytes =
+      real(problem.m() * problem.n()) * real(problem.batches) * bytes_of(problem.y.dtype);
   const double memory =
       std::max(0.0, (kMemoryWeight * (x_bytes(problem) + w_bytes(problem) + y_bytes) /
                      device.memory_bytes_per_cycle) -

@@ -62,6 +62,9 @@ struct Kernel {
     return scaling == Scaling::k_loop || scaling == Scaling::operand;
   }
   [[nodiscard]] constexpr bool rounds_to_tf32() const { return w == DType::f32 && !splits; }
+
+  // Of a Hopper kernel: whether it can also read an operand whose columns are the dense ones.
+  [[nodiscard]] constexpr bool takes_transposed() const { return is_float(w) && !rounds_to_tf32(); }
 };
 
 }  // namespace mirgemm

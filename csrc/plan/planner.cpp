@@ -23,11 +23,28 @@ const char* quantizer_obstacle(const Kernel& kernel, const Problem& problem) {
   return nullptr;
 }
 
-const char* sm90_obstacle(const Kernel& kernel, const Problem& problem) {
-  constexpr int64_t kTmaPitchLimit = int64_t{1} << 40;
-  if (!problem.w.values.has_aligned_rows() || problem.w.values.pitch_bytes() >= kTmaPitchLimit) {
-    return "TMA needs the rows of w dense and aligned to 16 bytes";
+// Whether TMA can load an operand, if one block takes `box_rows` of it.
+const char* tma_obstacle(const Kernel& kernel, const Operand& operand, int box_rows) {
+  constexpr int64_t kPitchLimit = int64_t{1} << 40;
+  const Matrix& matrix = operand.values;
+  if (std::max({matrix.pitch_bytes(), matrix.transposed().pitch_bytes(), operand.batch_bytes()}) >=
+      kPitchLimit) {
+    return "TMA needs strides below 2^40 bytes";
   }
+  if (operand.has_aligned_rows()) return nullptr;
+  if (!kernel.takes_transposed()) return "TMA needs rows that are dense and aligned to 16 bytes";
+  if (!operand.has_aligned_cols())
+    return "TMA needs rows or columns that are dense and aligned to 16 bytes";
+  return box_rows % sm90::panel_width(matrix.dtype) == 0
+             ? nullptr
+             : "the tile does not divide into transposed panels";
+}
+
+const char* sm90_obstacle(const Candidate& candidate, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
+  const Tile box = candidate.loaded_tile();
+  if (const char* reason = tma_obstacle(kernel, problem.w, box.n)) return reason;
+  if (const char* reason = tma_obstacle(kernel, problem.x, box.m)) return reason;
   if (!problem.scales_hold_for(kernel.tile.k)) return "a scale changes within a K step";
   if (kernel.scaling == Scaling::operand && problem.y.dtype != DType::bf16) {
     return "only a bfloat16 result has room for rounding w";
@@ -39,15 +56,17 @@ const char* sm90_obstacle(const Kernel& kernel, const Problem& problem) {
   return kernel.quantizes ? quantizer_obstacle(kernel, problem) : nullptr;
 }
 
-const char* tensor_core_obstacle(const Kernel& kernel, const Problem& problem) {
+const char* tensor_core_obstacle(const Candidate& candidate, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
   if (kernel.x != problem.x.values.dtype || kernel.w != problem.w.values.dtype) {
     return "compiled for other operand types";
   }
+  if (kernel.rounds_to_tf32() && problem.precision != Precision::tf32) return "rounds to TF32";
   if (problem.k() == 0) return "K is 0";
   if (kernel.scaling == Scaling::epilogue && problem.scales_vary_along_k()) {
     return "scales vary along K";
   }
-  if (kernel.is_hopper()) return sm90_obstacle(kernel, problem);
+  if (kernel.is_hopper()) return sm90_obstacle(candidate, problem);
   if (kernel.family == Family::portable_mma) {
     return problem.scales_hold_for(portable::kChunkK) ? nullptr
                                                       : "block widths must be multiples of 32";
@@ -97,7 +116,7 @@ const char* obstacle(const Candidate& candidate, const Problem& problem, const D
     return "needs a Hopper GPU and a build for sm_90a";
   }
   if (kernel.uses_tensor_cores()) {
-    if (const char* reason = tensor_core_obstacle(kernel, problem)) return reason;
+    if (const char* reason = tensor_core_obstacle(candidate, problem)) return reason;
   }
   if (shared_bytes(kernel) > device.shared_bytes_per_block) return "needs more shared memory";
   if (kernel.is_hopper() && device.resident_clusters.at(candidate.cluster()) == 0) {

@@ -31,6 +31,7 @@ std::string catalogue_json() {
          {"cluster", number(candidate.cluster())},
          {"split_k", number(candidate.split_k)},
          {"quantizes", boolean(kernel.quantizes)},
+         {"splits", boolean(kernel.splits)},
          {"stages", number(stages(kernel))},
          {"shared_bytes", number(shared_bytes(kernel))},
          {"isa", text_or_null(kernel.is_cuda() ? nullptr : name_of(kernel.isa))}});

@@ -7,15 +7,7 @@
 
 namespace mirgemm::portable {
 
-// Each is a translation unit of its own, or one for each scaling.
-template <Scaling kScaling>
-void launch_mma(const Problem& problem, const Plan& plan, const Runtime& runtime);
-void launch_stream(const Problem& problem, const Plan& plan, const Runtime& runtime);
-void launch_fma(const Problem& problem, const Plan& plan, const Runtime& runtime);
-
-template <Scaling kScaling>
-int mma_blocks_per_sm(int kernel_id);
-int stream_blocks_per_sm(int kernel_id);
-int fma_blocks_per_sm(int kernel_id);
+void multiply(const Problem& problem, const Plan& plan, const Runtime& runtime);
+int blocks_per_sm(int kernel_id);
 
 }  // namespace mirgemm::portable

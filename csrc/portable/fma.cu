@@ -3,12 +3,10 @@
 // One block for each tile. Shared memory holds one step of x and w, already multiplied by the
 // scales that vary along K and stored K-major. One __syncthreads ends the loading of a step, and
 // another its use.
-#include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
-#include "portable/backend.h"
 #include "portable/config.cuh"
 #include "portable/layout.h"
-#include "portable/params.h"
+#include "portable/unit.cuh"
 
 namespace mirgemm::portable {
 namespace {
@@ -44,8 +42,8 @@ __global__ void __launch_bounds__(C::kThreads) fma_gemm(const __grid_constant__ 
 
   float sums[kSquare][kSquare]{};
   for (uint32_t first_k = 0; first_k < params.k; first_k += C::kTileK) {
-    x.load(params.x, params.scales.x_loop, tile.m * C::kTileM, first_k);
-    w.load(params.w, params.scales.w_loop, tile.n * C::kTileN, first_k);
+    x.load(params.x.values_of(tile.batch), params.scales.x_loop, tile.m * C::kTileM, first_k);
+    w.load(params.w.values_of(tile.batch), params.scales.w_loop, tile.n * C::kTileN, first_k);
     __syncthreads();
     // Summing each step apart keeps long sums of like-signed terms accurate.
     float partials[kSquare][kSquare]{};
@@ -77,15 +75,18 @@ __global__ void __launch_bounds__(C::kThreads) fma_gemm(const __grid_constant__ 
     float y[kSquare];
 #pragma unroll
     for (int j = 0; j < kSquare; ++j) y[j] = fmaf(sums[i][j] * w_scales[j], x_scale, bias[j]);
-    gpu::store_floats(params.y, int64_t{row} * params.n + col, y, params.n - col);
+    gpu::store_floats(params.y, params.y_index(tile.batch, row, col), y, params.n - col);
   }
 }
 
+}  // namespace
+
 template <int kId>
-struct Launcher {
-  static void run(const Problem& problem, const Plan& plan, const Runtime& runtime) {
+  requires(kKernels[kId].family == Family::portable_fma)
+struct Launcher<kId> {
+  static void run(const Params& params, const Plan& plan, const Runtime& runtime) {
     gpu::launch<fma_gemm<Config<kId>>>({.blocks = plan.blocks, .threads = Config<kId>::kThreads},
-                                       runtime, Params(problem, plan));
+                                       runtime, params);
   }
 
   static int blocks_per_sm() {
@@ -93,15 +94,6 @@ struct Launcher {
   }
 };
 
-}  // namespace
-
-void launch_fma(const Problem& problem, const Plan& plan, const Runtime& runtime) {
-  gpu::dispatch<Launcher, Family::portable_fma, Scaling::k_loop>(plan.candidate.kernel_id, problem,
-                                                                 plan, runtime);
-}
-
-int fma_blocks_per_sm(int kernel_id) {
-  return gpu::blocks_per_sm<Launcher, Family::portable_fma, Scaling::k_loop>(kernel_id);
-}
+template struct Unit<Family::portable_fma, Scaling::k_loop>;
 
 }  // namespace mirgemm::portable

@@ -13,7 +13,8 @@ constexpr int mma_shared_bytes(const Kernel& kernel) {
   const Tile& tile = kernel.tile;
   const int scales = kernel.scaling == Scaling::k_loop ? tile.k / kChunkK * (tile.m + tile.n) : 0;
   const int stage_bytes =
-      ((tile.m * bytes_of(kernel.x) + tile.n) * tile.k) + (scales * kFloatBytes);
+      (((tile.m * bytes_of(kernel.x)) + (tile.n * bytes_of(kernel.w))) * tile.k) +
+      (scales * kFloatBytes);
   return (kernel.stages * stage_bytes) + ((tile.m + (2 * tile.n)) * kFloatBytes);
 }
 

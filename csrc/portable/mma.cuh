@@ -5,12 +5,10 @@
 // multiplies. One __syncthreads for each step publishes the next stage and frees the last.
 #pragma once
 
-#include "cuda/launch.cuh"
-#include "portable/backend.h"
 #include "portable/config.cuh"
 #include "portable/layout.h"
-#include "portable/params.h"
 #include "portable/shared_tile.cuh"
+#include "portable/unit.cuh"
 #include "portable/warp_tile.cuh"
 
 namespace mirgemm::portable {
@@ -18,9 +16,11 @@ namespace mirgemm::portable {
 template <typename C>
 class MmaBlock {
   // Widening a weight to bf16 takes four times the work of fp16, so there no two warps share one.
-  static constexpr int kWarpsAcross =
-      C::kXType == DType::bf16 && !C::kScalesInLoop ? C::kWarps : C::kWarps / 2;
-  static constexpr int kXBlocks = C::kTileM / (C::kWarps / kWarpsAcross) / 8;
+  // Where both operands are split, a square share has the fewest values to split.
+  static constexpr bool kWidensToBf16 = is_fp8(C::kWType) && C::kXType == DType::bf16;
+  static constexpr int kWarpsDown = C::kSplits ? 4 : kWidensToBf16 && !C::kScalesInLoop ? 1 : 2;
+  static constexpr int kWarpsAcross = C::kWarps / kWarpsDown;
+  static constexpr int kXBlocks = C::kTileM / kWarpsDown / 8;
   static constexpr int kRun = C::kTileN / kWarpsAcross / 8;
   static constexpr int kChunks = C::kTileK / kChunkK;
   static_assert(!C::kScalesInLoop || C::kThreads == C::kTileM + C::kTileN);
@@ -54,7 +54,11 @@ class MmaBlock {
   };
 
   __device__ MmaBlock(const Params& params, TileIndex tile, Shared& shared)
-      : params_(params), shared_(shared), row_(tile.m * C::kTileM), col_(tile.n * C::kTileN) {}
+      : params_(params),
+        shared_(shared),
+        batch_(tile.batch),
+        row_(tile.m * C::kTileM),
+        col_(tile.n * C::kTileN) {}
 
   __device__ void run() {
     const uint32_t steps = ceil_div(params_.k, C::kTileK);
@@ -64,13 +68,14 @@ class MmaBlock {
     load_epilogue_scales();
 
     Sums sums;
+    Sums partial;
     uint32_t slot = 0;
     uint32_t free_slot = C::kStages - 1;
     for (uint32_t step = 0; step < steps; ++step) {
       ptx::cp_async_wait<C::kStages - 2>();
       __syncthreads();
       const PendingScales pending = start_stage(free_slot, step + C::kStages - 1);
-      multiply(sums, shared_.stages[slot]);
+      multiply(sums, partial, shared_.stages[slot]);
       finish_stage(free_slot, pending);
       free_slot = slot;
       slot = slot + 1 == C::kStages ? 0 : slot + 1;
@@ -100,7 +105,7 @@ class MmaBlock {
     PendingScales pending{};
     const uint32_t k = step * C::kTileK;
     if (k < params_.k) {
-      x_loader_.load(shared_.stages[slot].x, k, /*has_aligned_rows=*/true);
+      x_loader_.load(shared_.stages[slot].x, k, is_fp8(C::kWType) || params_.x_is_aligned);
       w_loader_.load(shared_.stages[slot].w, k, params_.w_is_aligned);
       const uint32_t row = fetches_for_x() ? row_ + threadIdx.x : col_ + threadIdx.x - C::kTileM;
 #pragma unroll
@@ -134,8 +139,8 @@ class MmaBlock {
     }
   }
 
-  __device__ void multiply(Sums& sums, const Stage& stage) const {
-    Sums partial;
+  __device__ void multiply(Sums& sums, Sums& partial, const Stage& stage) const {
+    if constexpr (!C::kSplits) partial = {};
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const uint32_t k = chunk * kChunkK + ptx::lane_index() % 4 * gpu::kPacketSize;
@@ -147,7 +152,10 @@ class MmaBlock {
       for (int j = 0; j < kXBlocks; ++j) {
         x[j] = stage.x.packet(first_x_ + j * 8 + ptx::lane_index() / 4, k);
       }
-      if constexpr (C::kScalesInLoop) {
+      if constexpr (C::kSplits) {
+        partial.multiply_parts(x, w);
+        sums.absorb_and_carry(partial);
+      } else if constexpr (C::kScalesInLoop) {
         partial.multiply(x, w);
         if (has_scales(chunk)) absorb(sums, partial, stage.scales[chunk]);
       } else {
@@ -188,17 +196,18 @@ class MmaBlock {
           y[i] = fmaf(sum * shared_.epilogue.w[first_w_ + i], shared_.epilogue.x[row],
                       shared_.bias[first_w_ + i]);
         }
-        gpu::store_floats(params_.y, int64_t{row_ + row} * params_.n + col, y, params_.n - col);
+        gpu::store_floats(params_.y, params_.y_index(batch_, row_ + row, col), y, params_.n - col);
       }
     }
   }
 
   const Params& params_;
   Shared& shared_;
+  const uint32_t batch_;
   const uint32_t row_;
   const uint32_t col_;
-  const TileLoader<XTile, C::kThreads> x_loader_{params_.x, row_};
-  const TileLoader<WTile, C::kThreads> w_loader_{params_.w, col_};
+  const TileLoader<XTile, C::kThreads> x_loader_{params_.x.values_of(batch_), row_};
+  const TileLoader<WTile, C::kThreads> w_loader_{params_.w.values_of(batch_), col_};
 
   // Within the tile: this warp's first row of x, and this thread's first row of w.
   const uint32_t first_x_ = threadIdx.x / ptx::kWarpSize / kWarpsAcross * (kXBlocks * 8);
@@ -213,29 +222,19 @@ __global__ void __launch_bounds__(C::kThreads, 1) mma_gemm(const __grid_constant
 }
 
 template <int kId>
-struct MmaLauncher {
+  requires(kKernels[kId].family == Family::portable_mma)
+struct Launcher<kId> {
   using C = Config<kId>;
   static constexpr int kSharedBytes = mma_shared_bytes(C::kKernel);
   static_assert(sizeof(typename MmaBlock<C>::Shared) == kSharedBytes);
 
-  static void run(const Problem& problem, const Plan& plan, const Runtime& runtime) {
+  static void run(const Params& params, const Plan& plan, const Runtime& runtime) {
     gpu::launch<mma_gemm<C>>(
         {.blocks = plan.blocks, .threads = C::kThreads, .shared_bytes = kSharedBytes}, runtime,
-        Params(problem, plan));
+        params);
   }
 
   static int blocks_per_sm() { return gpu::occupancy<mma_gemm<C>>(C::kThreads, kSharedBytes); }
 };
-
-template <Scaling kScaling>
-void launch_mma(const Problem& problem, const Plan& plan, const Runtime& runtime) {
-  gpu::dispatch<MmaLauncher, Family::portable_mma, kScaling>(plan.candidate.kernel_id, problem,
-                                                             plan, runtime);
-}
-
-template <Scaling kScaling>
-int mma_blocks_per_sm(int kernel_id) {
-  return gpu::blocks_per_sm<MmaLauncher, Family::portable_mma, kScaling>(kernel_id);
-}
 
 }  // namespace mirgemm::portable

@@ -2,7 +2,6 @@
 
 namespace mirgemm::portable {
 
-template void launch_mma<Scaling::epilogue>(const Problem&, const Plan&, const Runtime&);
-template int mma_blocks_per_sm<Scaling::epilogue>(int);
+template struct Unit<Family::portable_mma, Scaling::epilogue>;
 
 }  // namespace mirgemm::portable

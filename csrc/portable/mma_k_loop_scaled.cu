@@ -2,7 +2,6 @@
 
 namespace mirgemm::portable {
 
-template void launch_mma<Scaling::k_loop>(const Problem&, const Plan&, const Runtime&);
-template int mma_blocks_per_sm<Scaling::k_loop>(int);
+template struct Unit<Family::portable_mma, Scaling::k_loop>;
 
 }  // namespace mirgemm::portable

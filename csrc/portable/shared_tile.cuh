@@ -29,14 +29,14 @@ class SharedTile {
   }
 
  private:
-  static_assert(kCols == 64 && (is_fp8(kType) || kRowStep == 1));
+  static_assert(kCols == 64);
 
   __device__ static uint32_t offset(uint32_t row, uint32_t col) {
     const uint32_t plain = (row * kCols + col) * bytes_of(kType);
     if constexpr (is_fp8(kType)) {  // four rows of 32 bytes a cycle
       return plain ^ ((kRowStep == 1 ? row / 2 % 2 : row / kRowStep % 4) * 32);
     } else {  // two rows a cycle: 64 bytes of 16-bit values, or every other 16 bytes of float32
-      return plain ^ (row % 2 * (kType == DType::f32 ? 16 : 64));
+      return plain ^ (row / kRowStep % 2 * (kType == DType::f32 ? 16 : 64));
     }
   }
 
@@ -91,7 +91,7 @@ class TileLoader {
     }
   }
 
-  const Matrix& matrix_;
+  Matrix matrix_;
   uint32_t first_row_;
   int rows_left_;
   const uint8_t* source_;

@@ -4,11 +4,9 @@
 // global memory straight to registers, so a warp has a whole step in flight and meets no barrier.
 // Shared memory holds one tile of partial sums for each warp; after the one __syncthreads they are
 // added in a fixed order.
-#include "cuda/launch.cuh"
-#include "portable/backend.h"
 #include "portable/config.cuh"
 #include "portable/layout.h"
-#include "portable/params.h"
+#include "portable/unit.cuh"
 #include "portable/warp_tile.cuh"
 #include "ptx/load.cuh"
 
@@ -100,7 +98,7 @@ class StreamBlock {
     for (int i = 0; i < kRun; ++i) {
 #pragma unroll
       for (int part = 0; part < kLoads; ++part) {
-        load<kFullStep, true>(w[2 * part][i], w[2 * part + 1][i], params_.w,
+        load<kFullStep, true>(w[2 * part][i], w[2 * part + 1][i], params_.w.values,
                               w_row(group_ * kRun + i), k + part * kGroupK);
       }
     }
@@ -108,8 +106,8 @@ class StreamBlock {
     for (int part = 0; part < kLoads; ++part) {
 #pragma unroll
       for (int j = 0; j < kXBlocks; ++j) {
-        load<kFullStep, false>(x[2 * part][j], x[2 * part + 1][j], params_.x, x_row(j * 8 + group_),
-                               k + part * kGroupK);
+        load<kFullStep, false>(x[2 * part][j], x[2 * part + 1][j], params_.x.values,
+                               x_row(j * 8 + group_), k + part * kGroupK);
       }
     }
 
@@ -172,30 +170,24 @@ __global__ void __launch_bounds__(C::kThreads) stream_gemm(const __grid_constant
   StreamBlock<C>(params, params.schedule[blockIdx.x]).run(shared);
 }
 
+}  // namespace
+
 template <int kId>
-struct Launcher {
+  requires(kKernels[kId].family == Family::portable_stream)
+struct Launcher<kId> {
   using C = Config<kId>;
   static constexpr int kSharedBytes = stream_shared_bytes(C::kKernel);
   static_assert(sizeof(typename StreamBlock<C>::Shared) == kSharedBytes);
 
-  static void run(const Problem& problem, const Plan& plan, const Runtime& runtime) {
+  static void run(const Params& params, const Plan& plan, const Runtime& runtime) {
     gpu::launch<stream_gemm<C>>(
         {.blocks = plan.blocks, .threads = C::kThreads, .shared_bytes = kSharedBytes}, runtime,
-        Params(problem, plan));
+        params);
   }
 
   static int blocks_per_sm() { return gpu::occupancy<stream_gemm<C>>(C::kThreads, kSharedBytes); }
 };
 
-}  // namespace
-
-void launch_stream(const Problem& problem, const Plan& plan, const Runtime& runtime) {
-  gpu::dispatch<Launcher, Family::portable_stream, Scaling::k_loop>(plan.candidate.kernel_id,
-                                                                    problem, plan, runtime);
-}
-
-int stream_blocks_per_sm(int kernel_id) {
-  return gpu::blocks_per_sm<Launcher, Family::portable_stream, Scaling::k_loop>(kernel_id);
-}
+template struct Unit<Family::portable_stream, Scaling::k_loop>;
 
 }  // namespace mirgemm::portable

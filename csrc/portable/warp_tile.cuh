@@ -6,6 +6,7 @@
 // for free, and a 16-bit x goes in as it was loaded.
 #pragma once
 
+#include "cuda/float_parts.cuh"
 #include "cuda/packet.cuh"
 #include "ptx/mma.cuh"
 
@@ -42,6 +43,40 @@ struct WarpTile {
     }
   }
 
+  // The same for two float32 operands, by the method of cuda/float_parts.cuh.
+  __device__ void multiply_parts(const Packet<kX> (&x)[kXBlocks], const Packet<kW> (&w)[kRun]) {
+    Parts a[kRun];
+    Parts b[kXBlocks];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) a[i] = Parts(w[i]);
+#pragma unroll
+    for (int j = 0; j < kXBlocks; ++j) b[j] = Parts(x[j]);
+    gpu::for_each_product([&](int a_part, int b_part) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int j = 0; j < kXBlocks; ++j) {
+#pragma unroll
+          for (int i = 0; i < kRun; i += 2) {
+            ptx::mma<kMmaType>(sums[j][i], sums[j][i + 1], a[i].fours[a_part][half],
+                               a[i + 1].fours[a_part][half], b[j].fours[b_part][half]);
+          }
+        }
+      }
+    });
+  }
+
+  __device__ void absorb_and_carry(WarpTile& partial) {
+#pragma unroll
+    for (int j = 0; j < kXBlocks; ++j) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        gpu::add_and_carry(sums[j][i].x, partial.sums[j][i].x);
+        gpu::add_and_carry(sums[j][i].y, partial.sums[j][i].y);
+      }
+    }
+  }
+
   // Adds `partial` times its scales, one after the other as their product alone might underflow,
   // and clears it.
   __device__ void absorb(WarpTile& partial, const float2 (&x_scales)[kXBlocks],
@@ -61,7 +96,25 @@ struct WarpTile {
   static constexpr DType kMmaType =
       kX == DType::bf16 || kX == DType::f32 ? DType::bf16 : DType::f16;
 
-  // float32 goes in as the sum of two bf16 parts, which keep 16 bits of it and all of its range.
+  struct Parts {
+    Parts() = default;
+
+    __device__ explicit Parts(const Packet<DType::f32>& packet) {
+      float values[gpu::kPacketSize];
+      packet.decode(values);
+#pragma unroll
+      for (int part = 0; part < kFloatParts; ++part) {
+        const auto take = [&](int i) { return gpu::take_part(values[i], values[i + 1], part); };
+        fours[part][0] = {take(0), take(2)};
+        fours[part][1] = {take(4), take(6)};
+      }
+    }
+
+    uint2 fours[kFloatParts][2];
+  };
+
+  // Beside FP8 weights, float32 goes in as the sum of two bf16 parts, which keep 16 bits of it and
+  // all of its range.
   static constexpr int kXParts = kX == DType::f32 ? 2 : 1;
 
   __device__ static uint32_t bf16_part(uint32_t first, uint32_t second, int part) {

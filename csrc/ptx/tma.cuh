@@ -7,22 +7,34 @@
 
 namespace mirgemm::ptx {
 
-// Starts to copy one box of a 2-D tensor, which is the first thing that L2 will evict.
-__device__ inline void load_box_once(void* destination, const CUtensorMap* map, uint32_t col,
-                                     uint32_t row, uint64_t* barrier) {
+// Where a box starts in a stack of matrices, as cuda::ptx takes it.
+struct Corner {
+  __device__ Corner(uint32_t col, uint32_t row, uint32_t matrix)
+      : coordinates{static_cast<int32_t>(col), static_cast<int32_t>(row),
+                    static_cast<int32_t>(matrix)} {}
+
+  int32_t coordinates[3];
+};
+
+// Starts to copy one box, which is the first thing that L2 will evict.
+__device__ inline void load_box_once(void* destination, const CUtensorMap* map, Corner corner,
+                                     uint64_t* barrier) {
+  const auto [col, row, matrix] = corner.coordinates;
   asm volatile(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], policy; }" ::"r"(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(
           static_cast<uint32_t>(__cvta_generic_to_shared(destination))),
-      "l"(map), "r"(col), "r"(row), "r"(static_cast<uint32_t>(__cvta_generic_to_shared(barrier)))
+      "l"(map), "r"(col), "r"(row), "r"(matrix),
+      "r"(static_cast<uint32_t>(__cvta_generic_to_shared(barrier)))
       : "memory");
 }
 
 // Brings a box into L2. That cannot make a later load stale.
-__device__ inline void prefetch_box(const CUtensorMap* map, uint32_t col, uint32_t row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(col),
-               "r"(row));
+__device__ inline void prefetch_box(const CUtensorMap* map, Corner corner) {
+  const auto [col, row, matrix] = corner.coordinates;
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
+               "r"(col), "r"(row), "r"(matrix));
 }
 
 __device__ inline void prefetch_tensor_map(const CUtensorMap* map) {

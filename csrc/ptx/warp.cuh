@@ -19,6 +19,14 @@ __device__ inline uint32_t pinned(uint32_t value) {
 // The same for a value that all lanes agree on, which can then live in a uniform register.
 __device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Returns `array`, which must have an element to spare. Neither compiler can tell where the result
+// points, so the array stays out of the registers.
+__device__ inline float* in_local_memory(float* array) {
+  array += pinned(lane_index()) / kWarpSize;
+  asm volatile("" ::"l"(array) : "memory");
+  return array;
+}
+
 __device__ inline uint32_t warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // True in one lane of a converged warp, and always in the same one (sm_90). Unlike a test of the

@@ -8,13 +8,14 @@
 
 namespace mirgemm::ptx {
 
-// Names a K-major tile with 128-byte swizzled rows. Only the descriptor's low word depends on the
+// Names a tile with swizzled rows of 128 or 64 bytes. Only the descriptor's low word depends on the
 // address, so stepping through a tile costs one 32-bit add.
 class TileDescriptor {
  public:
-  // `tile` is aligned to 1024 bytes.
-  __device__ explicit TileDescriptor(const void* tile)
-      : low_((static_cast<uint32_t>(__cvta_generic_to_shared(tile)) & 0x3FFFF) >> 4) {}
+  // `tile` is aligned to 8 rows.
+  __device__ explicit TileDescriptor(const void* tile, uint32_t row_bytes = 128)
+      : low_((static_cast<uint32_t>(__cvta_generic_to_shared(tile)) & 0x3FFFF) >> 4),
+        high_((row_bytes == 128 ? 1U : 2U) << 30 | 8 * row_bytes >> 4) {}
 
   // `bytes` is a multiple of 16.
   __device__ TileDescriptor moved(int bytes) const {
@@ -23,14 +24,15 @@ class TileDescriptor {
     return result;
   }
 
-  __device__ uint64_t bits() const {
-    constexpr uint64_t kAtomPitch = uint64_t{1024 >> 4} << 32;
-    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    return kSwizzle128 | kAtomPitch | low_;
-  }
+  // For a transposed operand, whose tile has a row for each value of K. That row goes on in the
+  // next panel, `bytes` later.
+  __device__ TileDescriptor in_panels(int bytes) const { return moved(bytes << 16); }
+
+  __device__ uint64_t bits() const { return uint64_t{high_} << 32 | low_; }
 
  private:
   uint32_t low_;
+  uint32_t high_;
 };
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -64,22 +66,38 @@ inline constexpr char kWgmmaType[] = {name_of(kType)[0], name_of(kType)[1], name
                                       name_of(kType)[3], '\0'};
 template <>
 inline constexpr char kWgmmaType<DType::f16>[] = "f16";
+template <>
+inline constexpr char kWgmmaType<DType::f32>[] = "tf32";
 
-// d = a[64 x 32] * b[kN x 32]^T in FP8, plus d if `accumulate`. For each 8 columns a thread holds
-// four sums: two neighbours in row lane / 4 of its warp's 16, and the two 8 rows below.
-template <int kN, DType kA, DType kB>
+// Which operands lie transposed in shared memory. Only 16-bit ones can.
+struct Transposed {
+  bool a = false;
+  bool b = false;
+};
+
+template <int kElementBytes, bool kA, bool kB>
+inline constexpr char kWgmmaFlags[] = " ";
+template <bool kA, bool kB>
+inline constexpr char kWgmmaFlags<2, kA, kB>[] = {',', '0' + kA, ',', '0' + kB, '\0'};
+
+// d = a * b^T, plus d if `accumulate`, for 64 rows of a and kN of b. float32 is read as TF32. For
+// each 8 columns a thread holds four sums: two neighbours in row lane / 4 of its warp's 16, and the
+// two 8 rows below.
+template <int kN, DType kA, DType kB, Transposed kTransposed = Transposed{}>
 __device__ inline void wgmma(float (&d)[kN / 2], TileDescriptor a, TileDescriptor b,
                              bool accumulate) {
-  static_assert(kN % 16 == 0 && kN <= kWidestWgmma && is_fp8(kA) && is_fp8(kB));
-#define MIRGEMM_WGMMA(n, a_slot, b_slot, add_slot, a_type, b_type, ...)                          \
+  static_assert(kN % 16 == 0 && kN <= kWidestWgmma && (kA == kB || (is_fp8(kA) && is_fp8(kB))));
+  static_assert(bytes_of(kA) == 2 || (!kTransposed.a && !kTransposed.b));
+#define MIRGEMM_WGMMA(n, a_slot, b_slot, add_slot, k, a_type, b_type, flags)                     \
   if constexpr (kN == n)                                                                         \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, " add_slot                                  \
                  ", 0;\n"                                                                        \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32." a_type "." b_type             \
-                 " {" MIRGEMM_SLOTS_##n "}, " a_slot ", " b_slot ", add, 1, 1; }"                \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k" k ".f32." a_type "." b_type          \
+                 " {" MIRGEMM_SLOTS_##n "}, " a_slot ", " b_slot ", add, 1, 1" flags "; }"       \
                  : MIRGEMM_SUMS_##n                                                              \
-                 : "l"(a.bits()), "l"(b.bits()), "r"(uint32_t{accumulate}), "C"(kWgmmaType<kA>), \
-                   "C"(kWgmmaType<kB>));
+                 : "l"(a.bits()), "l"(b.bits()), "r"(uint32_t{accumulate}),                      \
+                   "n"(kWgmmaRowBytes / bytes_of(kA)), "C"(kWgmmaType<kA>), "C"(kWgmmaType<kB>), \
+                   "C"(kWgmmaFlags<bytes_of(kA), kTransposed.a, kTransposed.b>));
   MIRGEMM_FOR_EACH_WIDTH(MIRGEMM_WGMMA)
 #undef MIRGEMM_WGMMA
 }

@@ -1,5 +1,6 @@
 #include "sm90/backend.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "sm90/layout.h"
@@ -10,13 +11,31 @@
 namespace mirgemm::sm90 {
 namespace {
 
-OperandMaps map_operand(const Matrix& matrix, int tile_rows, int row_bytes, int sharing_blocks) {
-  const auto edge_rows = static_cast<int>(matrix.rows % tile_rows);
-  OperandMaps maps{};
-  if (matrix.rows >= tile_rows) {
-    maps.whole = map_swizzled_tiles(matrix, tile_rows / sharing_blocks, row_bytes);
+OperandForm form_of(const Operand& operand) {
+  return {.is_transposed = !operand.has_aligned_rows(), .is_batched = operand.batch_stride != 0};
+}
+
+OperandMaps map_operand(const Operand& operand, int64_t batches, const Kernel& kernel,
+                        int tile_rows, int box_rows) {
+  const OperandForm form = form_of(operand);
+  const Matrix& matrix = operand.values;
+  MatrixStack stack{.first = form.is_transposed ? matrix.transposed() : matrix,
+                    .rounds_to_tf32 = kernel.rounds_to_tf32()};
+  if (form.is_batched) {
+    stack.count = batches;
+    stack.pitch_bytes = operand.batch_bytes();
   }
-  if (edge_rows > 0) maps.edge = map_swizzled_tiles(matrix, edge_rows, row_bytes);
+  OperandMaps maps{};
+  if (form.is_transposed) {
+    maps.whole = map_swizzled_tiles(stack, kernel.tile.k, kSwizzleBytes);
+    return maps;
+  }
+  const int row_bytes = std::min(kernel.tile.k * bytes_of(matrix.dtype), kSwizzleBytes);
+  const auto edge_rows = static_cast<int>(matrix.rows % tile_rows);
+  if (matrix.rows >= tile_rows) {
+    maps.whole = map_swizzled_tiles(stack, box_rows, row_bytes);
+  }
+  if (edge_rows > 0) maps.edge = map_swizzled_tiles(stack, edge_rows, row_bytes);
   return maps;
 }
 
@@ -24,7 +43,10 @@ std::optional<CUtensorMap> map_output(const Problem& problem, const Candidate& c
                                       const Layout& layout) {
   if (choose_store(problem, candidate, layout) != Store::tma) return std::nullopt;
   const int rows = layout.is_swapped ? candidate.kernel().tile.m : kAtomRows;
-  return map_swizzled_tiles(output_matrix(problem), rows, kSwizzleBytes);
+  const Matrix y = output_matrix(problem);
+  MatrixStack stack{.first = y, .count = problem.batches};
+  if (stack.count > 1) stack.pitch_bytes = y.rows * y.pitch_bytes();
+  return map_swizzled_tiles(stack, rows, kSwizzleBytes);
 }
 
 struct SlabMap {
@@ -43,9 +65,10 @@ SlabMap map_x_scales(const Problem& problem, const Tile& tile) {
                      .cols = ceil_div(problem.k(), tile.k),
                      .row_stride = grid.row_stride,
                      .col_stride = grid.col_stride};
-  if (cells.has_aligned_rows()) return {.map = map_plain_tiles(cells, tile.m, kSlabSteps)};
-  if (!cells.transposed().has_aligned_rows()) return {};
-  return {.map = map_plain_tiles(cells.transposed(), kSlabSteps, tile.m),
+  if (cells.has_aligned_rows())
+    return {.map = map_plain_tiles({.first = cells}, tile.m, kSlabSteps)};
+  if (!cells.has_aligned_cols()) return {};
+  return {.map = map_plain_tiles({.first = cells.transposed()}, kSlabSteps, tile.m),
           .order = SlabOrder::step_major};
 }
 
@@ -54,9 +77,9 @@ SlabMap map_x_scales(const Problem& problem, const Tile& tile) {
 // start.
 uint32_t prefetch_steps(const Plan& plan) {
   constexpr int64_t kBytes = 6'000'000;
-  const Tile& tile = plan.candidate.kernel().tile;
+  const Kernel& kernel = plan.candidate.kernel();
   const int64_t bytes = kBytes / (int64_t{plan.schedule.tiles_m} * plan.candidate.sharing_blocks);
-  const int64_t step_bytes = plan.blocks * tile.n * tile.k;
+  const int64_t step_bytes = plan.blocks * kernel.tile.n * kernel.tile.k * bytes_of(kernel.w);
   return static_cast<uint32_t>((bytes + (step_bytes / 2)) / step_bytes);
 }
 
@@ -65,9 +88,11 @@ template <typename Visit>
 auto visit_unit(const Kernel& kernel, const Visit& visit) {
   using enum Scaling;
   if (kernel.family == Family::sm90) {
+    if (kernel.scaling == none) return visit(Unit<Family::sm90, none>{});
     if (kernel.scaling == epilogue) return visit(Unit<Family::sm90, epilogue>{});
     return visit(Unit<Family::sm90, k_loop>{});
   }
+  if (kernel.scaling == none) return visit(Unit<Family::sm90_swapped, none>{});
   if (kernel.scaling == epilogue) return visit(Unit<Family::sm90_swapped, epilogue>{});
   if (kernel.scaling == k_loop) return visit(Unit<Family::sm90_swapped, k_loop>{});
   return visit(Unit<Family::sm90_swapped, operand>{});
@@ -80,17 +105,18 @@ void multiply(const Problem& problem, const Plan& plan, const Runtime& runtime) 
   const Kernel& kernel = candidate.kernel();
   const Tile& tile = kernel.tile;
   const Layout layout(kernel);
-  const int x_sharing = layout.is_swapped ? candidate.sharing_blocks : 1;
-  const int w_sharing = layout.is_swapped ? 1 : candidate.sharing_blocks;
+  const Tile box = candidate.loaded_tile();
   const std::optional<CUtensorMap> y_map = map_output(problem, candidate, layout);
   const SlabMap x_scales = layout.is_swapped ? SlabMap{} : map_x_scales(problem, tile);
 
   const Params params{
       .x_maps = kernel.quantizes ? OperandMaps{}
-                                 : map_operand(problem.x.values, tile.m, kSwizzleBytes, x_sharing),
-      .w_maps = map_operand(problem.w.values, tile.n, tile.k, w_sharing),
+                                 : map_operand(problem.x, problem.batches, kernel, tile.m, box.m),
+      .w_maps = map_operand(problem.w, problem.batches, kernel, tile.n, box.n),
       .y_map = y_map.value_or(CUtensorMap{}),
       .x_scale_map = x_scales.map.value_or(CUtensorMap{}),
+      .x_form = form_of(problem.x),
+      .w_form = form_of(problem.w),
       .y_has_map = y_map.has_value(),
       .x_scale_has_map = x_scales.map.has_value(),
       .x_slab_order = x_scales.order,
@@ -100,7 +126,8 @@ void multiply(const Problem& problem, const Plan& plan, const Runtime& runtime) 
       .schedule = plan.schedule,
       .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
       .prefetch_steps = prefetch_steps(plan),
-      .reads_w_once = plan.schedule.tiles_m == 1,
+      .reads_w_once =
+          plan.schedule.tiles_m == 1 && (problem.batches == 1 || problem.w.batch_stride != 0),
       .scales = gpu::Scales(problem),
       .x_source = problem.x_source,
       .y = problem.y};

@@ -23,9 +23,12 @@ struct Config {
   static constexpr bool kSwapped = kLayout.is_swapped;
   static constexpr DType kXType = kKernels[kId].x;
   static constexpr DType kWType = kKernels[kId].w;
-  static constexpr bool kScalesInLoop = kKernels[kId].scaling != Scaling::epilogue;
+  static constexpr bool kHasScales = kKernels[kId].scaling != Scaling::none;
+  static constexpr bool kScalesInLoop = kKernels[kId].scales_in_loop();
   static constexpr bool kScalesOperand = kKernels[kId].scaling == Scaling::operand;
   static constexpr bool kQuantizes = kKernels[kId].quantizes;
+  static constexpr bool kSplits = kKernels[kId].splits;
+  static constexpr bool kTakesTransposed = kKernels[kId].takes_transposed();
   static constexpr int kTileM = kKernels[kId].tile.m;
   static constexpr int kTileN = kKernels[kId].tile.n;
   static constexpr int kTileK = kKernels[kId].tile.k;
@@ -34,7 +37,8 @@ struct Config {
 
   static constexpr int kConsumerWarps = kLayout.consumer_warps;
   static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
-  static constexpr int kSums = kLayout.sum_cols / 2;  // of one thread
+  static constexpr int kSumCols = kLayout.sum_cols;
+  static constexpr int kSums = kSumCols / 2;  // of one thread
   static constexpr bool kPromotes = kLayout.promotes;
   static constexpr int kRounds = kLayout.rounds;
   static constexpr int kRoundCols = kLayout.sum_cols / kRounds;
@@ -50,10 +54,12 @@ struct Config {
   // A tile of x is this many panels of 128-byte rows, side by side along K.
   static constexpr int kXPanels = kTileK * bytes_of(kXType) / kSwizzleBytes;
   static constexpr int kXPanelBytes = kTileM * kSwizzleBytes;
+  static constexpr int kWRowBytes = kTileK * bytes_of(kWType);
 
-  static_assert(kKernels[kId].warps ==
-                kProducerWarps + kConsumerWarps + (kQuantizes ? kQuantizerWarps : 0));
-  static_assert(kTileK == kSwizzleBytes || (kTileK == kSwizzleBytes / 2 && !is_fp8(kXType)));
+  static_assert(kKernels[kId].warps == kProducerWarps + kConsumerWarps +
+                                           (kQuantizes ? kQuantizerWarps : 0) +
+                                           (kSplits ? kSplitterWarps : 0));
+  static_assert(kWRowBytes == kSwizzleBytes || (kWRowBytes == kSwizzleBytes / 2 && kXPanels == 1));
 };
 
 // A tile's first row and column in y. Where a pair of blocks overhangs y, one of them lies beyond
@@ -61,6 +67,7 @@ struct Config {
 struct Origin {
   uint32_t row;
   uint32_t col;
+  uint32_t batch;
 };
 
 template <typename C>
@@ -75,8 +82,10 @@ template <typename C>
 struct alignas(kAtomBytes) SharedMemory {
   struct Stage {
     uint8_t x[C::kXPanels][C::kXPanelBytes];
-    uint8_t w[C::kTileN * C::kTileK];
+    uint8_t w[C::kTileN * C::kWRowBytes];
   };
+
+  using Parts = uint8_t[kPartSlots][kFloatParts][C::kSumCols * kPartRowBytes];
 
   struct Slabs {
     float x[std::max(kSlabSlots * C::kSlabCells, 4)];  // see SlabOrder
@@ -91,12 +100,16 @@ struct alignas(kAtomBytes) SharedMemory {
 
   Stage stages[C::kStages];
   uint8_t staging[C::kConsumerWarps][C::kStagingAtoms][kAtomBytes];
-  std::conditional_t<C::kScalesInLoop, Slabs, uint64_t> slabs;
+  union {
+    std::conditional_t<C::kSplits, Parts, uint64_t> parts;
+    std::conditional_t<C::kScalesInLoop, Slabs, uint64_t> slabs;
+  };
   std::conditional_t<C::kQuantizes, QuantizerData, uint64_t> quantizer;
   EpilogueData<C> epilogue;
 
   RingBarriers<C::kStages> stage_ring;
   RingBarriers<kSlabSlots> slab_ring;
+  RingBarriers<kPartSlots> part_ring;
   RingBarriers<1> epilogue_ring;
   uint64_t exchange_full;
 };
@@ -122,7 +135,7 @@ class TileWalk {
     TileIndex tile = params_.schedule[index_];
     uint32_t& own = C::kSwapped ? tile.n : tile.m;
     if (params_.sharing_blocks > 1) own = own * 2 + cuda::ptx::get_sreg_cluster_ctarank();
-    return {.row = tile.m * C::kTileM, .col = tile.n * C::kTileN};
+    return {.row = tile.m * C::kTileM, .col = tile.n * C::kTileN, .batch = tile.batch};
   }
 
  private:

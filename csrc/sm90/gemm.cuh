@@ -4,15 +4,18 @@
 //   warps 1-3    load scales and bias                               scale_loader.cuh
 //   then         one to three warpgroups multiply and store         straight/ or swapped/
 //   last         in some kernels, four warps quantize x             quantizer.cuh
+//                or split a float32 operand into bfloat16 parts     floats/splitter.cuh
 //
 // A consumer warpgroup takes 64 rows of one operand and all of the other's tile. In a straight
 // kernel those rows are x's, which suits a large FP8 x. In a swapped one they are w's: x can then
-// be as narrow as 16 rows, w can be converted in registers, and a cluster can split K.
+// be as narrow as 16 rows, w can be converted in registers, and a cluster can split K. With
+// two float operands the K loop is one of floats/, which serve both kinds.
 //
-// Shared memory (block.cuh) holds three rings, each with a full and an empty barrier for a slot:
+// Shared memory (block.cuh) holds rings, each with a full and an empty barrier for a slot:
 //
 //   stages    a K step of x and w       full: TMA, quantizer     empty: consumers, a peer's too
 //   slabs     block scales of 8 stages  full: scale warps, TMA   empty: this block's consumers
+//   parts     a K step, split           full: splitter           empty: this block's consumers
 //   epilogue  a tile's other scales     full: scale warps        empty: this block's consumers
 //
 // and staging memory for the epilogue. The rings run on across tiles, so the next tile loads during
@@ -21,6 +24,9 @@
 
 #include "cuda/launch.cuh"
 #include "ptx/grid_dependency.cuh"
+#include "sm90/floats/direct_loop.cuh"
+#include "sm90/floats/split_loop.cuh"
+#include "sm90/floats/splitter.cuh"
 #include "sm90/quantizer.cuh"
 #include "sm90/scale_loader.cuh"
 #include "sm90/straight/epilogue.cuh"
@@ -34,18 +40,22 @@ namespace mirgemm::sm90 {
 // An SM has 512 registers for each of a warpgroup's 128 threads. Several consumer warpgroups need
 // more than an even share, and get what the producers can spare.
 inline constexpr int kProducerRegisters = 40;
+inline constexpr int kSplitterRegisters = 72;
 
 template <typename C>
 inline constexpr int kConsumerRegisters =
-    (512 - kProducerRegisters) / (C::kConsumerWarps / kGroupWarps) / 8 * 8;
+    (512 - kProducerRegisters - (C::kSplits ? kSplitterRegisters : 0)) /
+    (C::kConsumerWarps / kGroupWarps) / 8 * 8;
 
 template <typename C>
 __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
   namespace cp = cuda::ptx;
   if (threadIdx.x == 0) {
+    constexpr int kReadingWarps = C::kConsumerWarps + (C::kSplits ? kSplitterWarps : 0);
     shared.stage_ring.init(C::kQuantizes ? 1 + ptx::kWarpSize : 1,
-                           C::kConsumerWarps * params.sharing_blocks);
-    shared.slab_ring.init(kScaleThreads, C::kConsumerThreads);
+                           kReadingWarps * params.sharing_blocks);
+    if (C::kScalesInLoop) shared.slab_ring.init(kScaleThreads, C::kConsumerThreads);
+    if (C::kSplits) shared.part_ring.init(floats::kSplitterThreads, C::kConsumerThreads);
     shared.epilogue_ring.init(kScaleThreads, C::kConsumerThreads);
     cp::mbarrier_init(&shared.exchange_full, 1);
     cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
@@ -60,7 +70,9 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
 
 template <typename C>
 __device__ inline void consume(const Params& params, SharedMemory<C>& shared, uint32_t warp) {
-  using MainLoop = std::conditional_t<C::kSwapped, swapped::MainLoop<C>, straight::MainLoop<C>>;
+  using Fp8Loop = std::conditional_t<C::kSwapped, swapped::MainLoop<C>, straight::MainLoop<C>>;
+  using FloatLoop = std::conditional_t<C::kSplits, floats::SplitLoop<C>, floats::DirectLoop<C>>;
+  using MainLoop = std::conditional_t<is_fp8(C::kWType), Fp8Loop, FloatLoop>;
   using Epilogue = std::conditional_t<C::kSwapped, swapped::Epilogue<C>, straight::Epilogue<C>>;
   MainLoop main_loop(params, shared, warp);
   Epilogue epilogue(params, shared, warp);
@@ -97,6 +109,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     }
   } else if (C::kQuantizes && warp >= kProducerWarps + C::kConsumerWarps) {
     if constexpr (C::kQuantizes) quantize_x(params, shared, warp % kQuantizerWarps);
+  } else if (C::kSplits && warp >= kProducerWarps + C::kConsumerWarps) {
+    if constexpr (C::kSplits) {
+      if constexpr (kMovesRegisters) ptx::shrink_registers_to<kSplitterRegisters>();
+      floats::Splitter<C>(params, shared, threadIdx.x % floats::kSplitterThreads).run();
+    }
   } else {
     if constexpr (kMovesRegisters) ptx::grow_registers_to<kConsumerRegisters<C>>();
     consume(params, shared, warp - kProducerWarps);

@@ -30,6 +30,7 @@ MIRGEMM_HD constexpr uint32_t swizzled_offset(uint32_t row, uint32_t byte) {
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kProducerWarps = kGroupWarps;
 inline constexpr int kQuantizerWarps = kGroupWarps;
+inline constexpr int kSplitterWarps = kGroupWarps;
 inline constexpr int kWarpRows = 16;  // of wgmma's 64
 
 // A swapped kernel finishes its sums in patches of one warp's rows of w by this many of x.
@@ -40,12 +41,20 @@ inline constexpr int kPatchRows = 16;
 inline constexpr int kSlabSteps = 8;
 inline constexpr int kSlabSlots = 2;
 
+// A transposed tile has a row for each value of K, so it comes in panels that each hold this many
+// of the operand's rows.
+MIRGEMM_HD constexpr int panel_width(DType dtype) { return kSwizzleBytes / bytes_of(dtype); }
+
+// A K step of float32 values leaves rows of half the bytes in each of its parts.
+inline constexpr int kPartRowBytes = kSwizzleBytes / 2;
+inline constexpr int kPartSlots = 2;
+
 struct Layout {
   constexpr explicit Layout(const Kernel& kernel)
       : is_swapped(kernel.family == Family::sm90_swapped),
         consumer_warps((is_swapped ? kernel.tile.n : kernel.tile.m) / kWarpRows),
         sum_cols(is_swapped ? kernel.tile.m : kernel.tile.n),
-        promotes(is_fp8(kernel.x) || kernel.scaling == Scaling::k_loop),
+        promotes(is_fp8(kernel.x) || kernel.scaling == Scaling::k_loop || kernel.splits),
         rounds(promotes && sum_cols > kWidestRound ? 2 : 1),
         segment_rows(is_swapped ? kWarpRows : std::gcd(kernel.tile.n, 128)),
         segments(kernel.tile.n / segment_rows),
@@ -54,9 +63,11 @@ struct Layout {
         can_pair(!is_swapped || kernel.tile.m >= 128),
         can_split(is_swapped && kernel.tile.m <= 128),
         stages_tile(is_swapped && kernel.tile.m >= 32),
-        stage_bytes(((kernel.tile.m * bytes_of(kernel.x)) + kernel.tile.n) * kernel.tile.k) {
+        stage_bytes(((kernel.tile.m * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *
+                    kernel.tile.k),
+        parts_bytes(kernel.splits ? kPartSlots * kFloatParts * sum_cols * kPartRowBytes : 0) {
     const int limit = (kSmSharedBytes / kernel.blocks_per_sm) - kDriverSharedBytes;
-    const int room = limit - bookkeeping_bytes(kernel);
+    const int room = limit - bookkeeping_bytes(kernel) - parts_bytes;
     const int atom_bytes = consumer_warps * kAtomBytes;
     if (is_swapped) {
       // Room for all of the tile: in fp32, with the slots that an uneven split skips, or in 16
@@ -67,13 +78,13 @@ struct Layout {
     } else {
       // Staging gets what the stages leave, up to a warp's whole rows in 16 bits.
       constexpr int kPipelineBytes = 196 * 1024;
-      stages = std::min(kMostStages, kPipelineBytes / stage_bytes);
+      stages = std::min(kMostStages, (kPipelineBytes - parts_bytes) / stage_bytes);
       staging_atoms = std::min(kWarpRows / kAtomRows * ceil_div(sum_cols * 2, kSwizzleBytes),
                                (room - (stages * stage_bytes)) / atom_bytes);
     }
-    shared_bytes =
-        round_up(bookkeeping_bytes(kernel) + (stages * stage_bytes) + (staging_atoms * atom_bytes),
-                 kAtomBytes);
+    shared_bytes = round_up(bookkeeping_bytes(kernel) + parts_bytes + (stages * stage_bytes) +
+                                (staging_atoms * atom_bytes),
+                            kAtomBytes);
   }
 
   bool is_swapped;
@@ -96,6 +107,7 @@ struct Layout {
   bool stages_tile;  // a swapped kernel's whole 16-bit tile of y, for TMA to store
 
   int stage_bytes;
+  int parts_bytes;  // of a kernel that splits float32
   int stages = 0;
   int staging_atoms = 0;  // for each consumer warp
   int shared_bytes = 0;
@@ -108,9 +120,9 @@ struct Layout {
   // Scales and barriers.
   [[nodiscard]] constexpr int bookkeeping_bytes(const Kernel& kernel) const {
     constexpr int kFloatBytes = 4;
-    constexpr int kBarrierBytes = 320;
+    constexpr int kBarrierBytes = 352;
     int floats = kernel.tile.m + (2 * kernel.tile.n);
-    if (kernel.scaling != Scaling::epilogue) {
+    if (kernel.scales_in_loop()) {
       floats += kSlabSlots * kSlabSteps * (slab_rows + round_up(segments, 4));
     }
     if (kernel.quantizes) floats += (kMostStages + 1 + kQuantizerWarps) * kernel.tile.m;

@@ -15,10 +15,16 @@ namespace mirgemm::sm90 {
 // row-major. A swapped kernel's is step-major.
 enum class SlabOrder : uint8_t { row_major, step_major };
 
-// Each exists only if the operand has such a tile.
+// Each exists only if the operand has such a tile. A transposed operand has only `whole`, for a
+// panel.
 struct OperandMaps {
   CUtensorMap whole;  // a whole tile, or the half of it that one block of a pair loads
   CUtensorMap edge;   // the rows that are left for a last, partial tile
+};
+
+struct OperandForm {
+  bool is_transposed;  // its columns are dense, not its rows
+  bool is_batched;     // and not shared by all batches
 };
 
 struct Params {
@@ -26,6 +32,8 @@ struct Params {
   OperandMaps w_maps;
   CUtensorMap y_map;
   CUtensorMap x_scale_map;
+  OperandForm x_form;
+  OperandForm w_form;
   bool y_has_map;
   bool x_scale_has_map;
   SlabOrder x_slab_order;
@@ -41,6 +49,10 @@ struct Params {
   gpu::Scales scales;
   XSource x_source;
   Output y;
+
+  [[nodiscard]] MIRGEMM_HD int64_t y_index(uint32_t batch, uint32_t row, uint32_t col) const {
+    return (((int64_t{batch} * m) + row) * n) + col;
+  }
 };
 
 // Each family and scaling is a translation unit of its own.

@@ -3,6 +3,7 @@
 // decoded, so that their latencies overlap.
 #pragma once
 
+#include "ptx/tma.cuh"
 #include "sm90/block.cuh"
 
 namespace mirgemm::sm90 {
@@ -15,11 +16,10 @@ __device__ inline void copy_x_scales(const Params& params, uint32_t row, uint32_
                                      float* cells, uint32_t bytes, uint64_t* full) {
   namespace cp = cuda::ptx;
   const bool by_rows = params.x_slab_order == SlabOrder::row_major;
-  const int32_t coordinates[]{static_cast<int32_t>(by_rows ? first_step : row),
-                              static_cast<int32_t>(by_rows ? row : first_step)};
+  const ptx::Corner corner(by_rows ? first_step : row, by_rows ? row : first_step, 0);
   ptx::mbarrier_expect_bytes(full, bytes);
   cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global, cells, &params.x_scale_map,
-                           coordinates, full);
+                           corner.coordinates, full);
 }
 
 // Neighbouring threads take neighbouring K steps, then neighbouring rows or segments.
@@ -94,7 +94,6 @@ __device__ inline void load_epilogue_data(const gpu::Scales& scales, Origin orig
   write(data.x_scales, scales.x_epilogue, x);
   write(data.w_scales, scales.w_epilogue, w);
   write(data.bias, scales.bias, bias);
-  if (thread == 0) data.origin = origin;
 }
 
 template <typename C>
@@ -113,7 +112,8 @@ __device__ inline void load_scales(const Params& params, SharedMemory<C>& shared
       }
     }
     epilogue.wait_until_empty();
-    load_epilogue_data(params.scales, origin, thread, shared.epilogue);
+    if constexpr (C::kHasScales) load_epilogue_data(params.scales, origin, thread, shared.epilogue);
+    if (thread == 0) shared.epilogue.origin = origin;
     epilogue.publish();
   }
 }

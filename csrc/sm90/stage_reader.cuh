@@ -1,4 +1,4 @@
-// A consumer thread's view of the stage ring.
+// A consumer or splitter thread's view of the stage ring.
 #pragma once
 
 #include "ptx/cluster.cuh"
@@ -25,6 +25,10 @@ class StageReader {
   // Of the 64-row operand, these name the warpgroup's own rows.
   __device__ ptx::TileDescriptor x() const { return x_; }
   __device__ ptx::TileDescriptor w() const { return w_; }
+
+  // The same as wgmma's operands.
+  __device__ ptx::TileDescriptor a() const { return C::kSwapped ? w_ : x_; }
+  __device__ ptx::TileDescriptor b() const { return C::kSwapped ? x_ : w_; }
 
   __device__ void move_to_next() {
     constexpr int kStageBytes = sizeof(typename SharedMemory<C>::Stage);

@@ -10,19 +10,23 @@ namespace mirgemm::sm90 {
 // Loads one operand's tiles, kRows x kRowBytes each, along a band of its rows.
 //
 // A tile that both blocks of a pair need is loaded half by each, and multicast into both. Of a tile
-// at the operand's edge only the rows that exist are loaded: TMA would fill the others with zeros,
-// but several times slower than it copies. What they hold instead reaches only outputs that are
-// never stored.
-template <int kRows, int kRowBytes>
+// at the operand's edge only the rows that exist are loaded, or if it is transposed, the panels:
+// TMA would fill the others with zeros, but several times slower than it copies. What they hold
+// instead reaches only outputs that are never stored.
+template <typename C, int kRows, int kRowBytes>
 class BandLoader {
  public:
-  __device__ BandLoader(const OperandMaps& maps, uint32_t rows, uint32_t first_row,
-                        bool is_shared) {
-    const uint32_t count = first_row < rows ? min(rows - first_row, kRows) : 0;
+  __device__ BandLoader(const OperandMaps& maps, OperandForm form, uint32_t batch, uint32_t rows,
+                        uint32_t first_row, bool is_shared)
+      : matrix_(form.is_batched ? batch : 0),
+        is_transposed_(C::kTakesTransposed && form.is_transposed) {
+    uint32_t count = first_row < rows ? min(rows - first_row, kRows) : 0;
+    if (is_transposed_) count = round_up(count, kPanelWidth);
     bytes_ = count * kRowBytes;
-    map_ = count == kRows ? &maps.whole : &maps.edge;
+    map_ = count == kRows || is_transposed_ ? &maps.whole : &maps.edge;
     multicasts_ = is_shared && count == kRows;
     own_part_ = multicasts_ ? cuda::ptx::get_sreg_cluster_ctarank() * (kRows / 2) : 0;
+    own_rows_ = multicasts_ ? kRows / 2 : count;
     row_ = first_row + own_part_;
   }
 
@@ -32,16 +36,18 @@ class BandLoader {
   __device__ void load(uint8_t* tile, uint32_t k, uint64_t* full, bool is_only_read = false) const {
     namespace cp = cuda::ptx;
     constexpr uint16_t kBothBlocks = 0b11;
-    const int32_t coordinates[]{static_cast<int32_t>(k), static_cast<int32_t>(row_)};
-    if (bytes_ == 0) return;
-    if (multicasts_) {
-      cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global, tile + own_part_ * kRowBytes,
-                               map_, coordinates, full, uint16_t{kBothBlocks});
-    } else if (is_only_read) {
-      ptx::load_box_once(tile, map_, k, row_, full);
-    } else {
-      cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global, tile, map_, coordinates, full);
-    }
+    for_each_box(k, [&](ptx::Corner corner, uint32_t rows_before) {
+      uint8_t* box = tile + rows_before * kRowBytes;
+      if (multicasts_) {
+        cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global, box + own_part_ * kRowBytes,
+                                 map_, corner.coordinates, full, uint16_t{kBothBlocks});
+      } else if (is_only_read) {
+        ptx::load_box_once(box, map_, corner, full);
+      } else {
+        cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global, box, map_, corner.coordinates,
+                                 full);
+      }
+    });
   }
 
   __device__ void prefetch_map() const {
@@ -49,26 +55,44 @@ class BandLoader {
   }
 
   __device__ void prefetch(uint32_t k) const {
-    if (bytes_ > 0) ptx::prefetch_box(map_, k, row_);
+    for_each_box(k, [&](ptx::Corner corner, uint32_t) { ptx::prefetch_box(map_, corner); });
   }
 
  private:
+  static constexpr uint32_t kPanelWidth = panel_width(C::kWType);
+
+  // Calls visit(corner, rows of this block's part that come before the box).
+  template <typename Visit>
+  __device__ void for_each_box(uint32_t k, Visit visit) const {
+    if (is_transposed_) {
+#pragma unroll 1
+      for (uint32_t row = 0; row < own_rows_; row += kPanelWidth)
+        visit({row_ + row, k, matrix_}, row);
+    } else if (bytes_ > 0) {
+      visit({k, row_, matrix_}, 0);
+    }
+  }
+
   const CUtensorMap* map_;
+  uint32_t matrix_;
   uint32_t bytes_;
   uint32_t own_part_;
+  uint32_t own_rows_;
   uint32_t row_;
+  bool is_transposed_;
   bool multicasts_;
 };
 
 template <typename C>
 struct Bands {
   __device__ Bands(const Params& params, Origin origin)
-      : x(params.x_maps, C::kQuantizes ? 0 : params.m, origin.row,
+      : x(params.x_maps, params.x_form, origin.batch, C::kQuantizes ? 0 : params.m, origin.row,
           C::kSwapped && params.sharing_blocks > 1),
-        w(params.w_maps, params.n, origin.col, !C::kSwapped && params.sharing_blocks > 1) {}
+        w(params.w_maps, params.w_form, origin.batch, params.n, origin.col,
+          !C::kSwapped && params.sharing_blocks > 1) {}
 
-  BandLoader<C::kTileM, kSwizzleBytes> x;
-  BandLoader<C::kTileN, C::kTileK> w;
+  BandLoader<C, C::kTileM, kSwizzleBytes> x;
+  BandLoader<C, C::kTileN, C::kWRowBytes> w;
 };
 
 // Memory would idle from the last load of the kernel before until this one may load. So the first

@@ -43,6 +43,7 @@ def host_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
     if cuda is not None:
         toolkit = ("-isystem", str(cuda.include_dir), "-isystem", str(cuda.include_dir / "cccl"))
         extra_flags["cuda"] = (*toolkit, f'-DMIRGEMM_CUDA_ARCHS="{cuda.architecture_list}"')
+        extra_flags["portable"] = toolkit
         if cuda.with_sm90:
             extra_flags["sm90"] = toolkit
     shared = (*_common_flags(csrc, settings), *_host_flags(settings))

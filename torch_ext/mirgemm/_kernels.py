@@ -31,11 +31,12 @@ class Kernel:
     family: Family
     x: Element | None
     w: Element | None
-    scaling: Literal["epilogue", "k_loop", "operand"]
+    scaling: Literal["none", "epilogue", "k_loop", "operand"]
     tile: tuple[int, int, int]  # m, n, k
     cluster: int  # blocks
     split_k: int  # of those blocks, how many share a tile
     quantizes: bool  # takes a float x and `act_quant`
+    splits: bool  # keeps float32's accuracy, by splitting its operands
     stages: int
     shared_bytes: int
     isa: str | None

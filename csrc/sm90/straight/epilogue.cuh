@@ -7,6 +7,7 @@
 
 #include "ptx/convert.cuh"
 #include "ptx/stmatrix.cuh"
+#include "ptx/tma.cuh"
 #include "sm90/block.cuh"
 
 namespace mirgemm::sm90::straight {
@@ -22,11 +23,12 @@ class Epilogue {
   __device__ void run(Sums& sums) {
     ring_.wait_until_full();
     const Origin tile = shared_.epilogue.origin;
-    scale(sums);
+    if constexpr (C::kHasScales) scale(sums);
     ring_.release();
 
     const Origin origin{.row = ptx::uniform(tile.row) + warp_ * kWarpRows,
-                        .col = ptx::uniform(tile.col)};
+                        .col = ptx::uniform(tile.col),
+                        .batch = ptx::uniform(tile.batch)};
     if (origin.row >= params_.m) return;
     if (!params_.y_has_map) {
       store_unaligned(sums, origin);
@@ -142,10 +144,9 @@ class Epilogue {
         for (int atom = first; atom < first + kBatchAtoms; ++atom) {
           // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
           const uint32_t col = min(origin.col + Atoms::col(atom), params_.n);
-          const int32_t coordinates[]{static_cast<int32_t>(col),
-                                      static_cast<int32_t>(origin.row + Atoms::row(atom))};
-          cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.y_map, coordinates,
-                                   staging(atom));
+          const ptx::Corner corner(col, origin.row + Atoms::row(atom), origin.batch);
+          cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.y_map,
+                                   corner.coordinates, staging(atom));
         }
         cp::cp_async_bulk_commit_group();
       }
@@ -167,7 +168,7 @@ class Epilogue {
 #pragma unroll 1
       for (uint32_t row = 0; row < kAtomRows && top + row < params_.m; ++row) {
         const float value = *reinterpret_cast<float*>(swizzled(staging, row, lane * sizeof(float)));
-        const int64_t index = int64_t{top + row} * params_.n + col;
+        const int64_t index = params_.y_index(origin.batch, top + row, col);
         if (col < params_.n) store_float(params_.y.data, params_.y.dtype, index, value);
       }
       __syncwarp();

@@ -78,9 +78,9 @@ class Epilogue {
     if (warp_ % kGroupWarps == 0 && ptx::elect_one()) {
       // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
       const uint32_t col = min(tile.col + group * ptx::kWgmmaRows, params_.n);
-      const int32_t coordinates[]{static_cast<int32_t>(col), static_cast<int32_t>(tile.row)};
-      cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.y_map, coordinates,
-                               panel);
+      const ptx::Corner corner(col, tile.row, tile.batch);
+      cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.y_map,
+                               corner.coordinates, panel);
       cp::cp_async_bulk_commit_group();
     }
   }

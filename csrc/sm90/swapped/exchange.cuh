@@ -28,7 +28,8 @@ class Exchange {
       if (band > 0 && band >= bands_) break;
       const uint32_t index = band * C::kConsumerWarps + warp_;
       const uint32_t first_slot = index / parts_divisor_ * parts_;
-      const float* values = sums + band * Patch::kSize;
+      const Patch patch = Patch::of(sums, band);
+      const float* values = patch.values;
 #pragma unroll
       for (int half = 0; half < 2; ++half, values += 4) {
         ptx::send_to_peer(index - first_slot, &half_patch(first_slot + rank_, half),

@@ -37,6 +37,7 @@ static_assert(sizeof(Patch) * ptx::kWarpSize == kAtomBytes);
 template <typename C>
 __device__ inline Patch with_scales_and_bias(Patch patch, PatchPlace place,
                                              const SharedMemory<C>& shared) {
+  if constexpr (!C::kHasScales) return patch;
   const EpilogueData<C>& data = shared.epilogue;
   const float* x_scales = data.x_scales;
   if constexpr (C::kQuantizes) x_scales = shared.quantizer.epilogue_scales;
@@ -54,10 +55,30 @@ __device__ inline Patch with_scales_and_bias(Patch patch, PatchPlace place,
   return patch;
 }
 
-// Writes a patch to y, whatever its type and alignment. A turn through an atom of shared memory
-// leaves each lane with 8 neighbours in a row.
+// Eight lanes hold neighbours in a row, which as float32 fill a sector.
+__device__ inline void store_float32(const Params& params, const Patch& patch, Origin corner) {
+  const uint32_t row = corner.row + Patch::row_of(0);
+  const uint32_t col = corner.col + Patch::col_of(0);
+  float* first = static_cast<float*>(params.y.data) + params.y_index(corner.batch, row, col);
+#pragma unroll
+  for (int i = 0; i < Patch::kSize; ++i) {
+    const uint32_t down = Patch::row_of(i) - Patch::row_of(0);
+    const uint32_t right = Patch::col_of(i) - Patch::col_of(0);
+    if (row + down < params.m && col + right < params.n) {
+      first[int64_t{down} * params.n + right] = patch.values[i];
+    }
+  }
+}
+
+// Writes a patch to y, whatever its type and alignment. For 16 bits, a turn through an atom of
+// shared memory leaves each lane with 8 neighbours in a row.
 __device__ inline void store_patch(const Params& params, const Patch& patch, PatchPlace place,
                                    Origin tile, void* atom) {
+  const Origin corner{.row = tile.row + place.band * kPatchRows,
+                      .col = tile.col + place.warp * kWarpRows,
+                      .batch = tile.batch};
+  if (params.y.dtype == DType::f32) return store_float32(params, patch, corner);
+
   // Keeps the writes free of bank conflicts.
   const auto run_of = [&](uint32_t lane) -> Patch& {
     return static_cast<Patch*>(atom)[lane ^ (lane / 4 % 4)];
@@ -69,10 +90,10 @@ __device__ inline void store_patch(const Params& params, const Patch& patch, Pat
   }
   __syncwarp();
   const Patch run = run_of(ptx::lane_index());
-  const uint32_t row = tile.row + place.band * kPatchRows + ptx::lane_index() / 2;
-  const uint32_t col = tile.col + place.warp * kWarpRows + ptx::lane_index() % 2 * Patch::kSize;
+  const uint32_t row = corner.row + ptx::lane_index() / 2;
+  const uint32_t col = corner.col + ptx::lane_index() % 2 * Patch::kSize;
   if (row < params.m && col < params.n) {
-    gpu::store_floats(params.y, int64_t{row} * params.n + col, run.values, params.n - col);
+    gpu::store_floats(params.y, params.y_index(tile.batch, row, col), run.values, params.n - col);
   }
 }
 
