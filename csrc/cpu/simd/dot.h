@@ -1,9 +1,9 @@
-// fp8_mm for a few rows of x, where the time goes into reading w.
+// A product with few rows of x or of w, where the time goes into reading the other.
 //
-// x is decoded once. Each thread then takes a range of w's rows, and runs along a few of them at a
-// time, decoding in registers and keeping one vector of sums for each row of x. What cannot be
-// streamed like that (a ragged end, strided rows, scales that change within a step) goes through a
-// small float buffer into the same loop.
+// Each thread takes blocks of y, and runs along a few rows of both operands at a time, decoding in
+// registers and keeping one vector of sums for each pair. With an FP8 w, x is decoded beforehand.
+// What cannot be streamed like that (a ragged end, strided rows, scales that change within a step)
+// goes through a small float buffer into the same loop.
 #pragma once
 
 #include <algorithm>
@@ -15,107 +15,121 @@
 #include "core/operand.h"
 #include "core/problem.h"
 #include "core/runtime.h"
+#include "cpu/batch.h"
+#include "cpu/cost.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/epilogue.h"
 #include "cpu/simd/primitives.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/shuffle.h"
+#include "cpu/simd/summation.h"
 #include "cpu/simd/target.h"
 #include "cpu/simd/vector.h"
+#include "cpu/tiling.h"
 #include "cpu/workers.h"
 
 MIRGEMM_TARGET_BEGIN
 namespace mirgemm::cpu::MIRGEMM_ISA::dot {
 
-inline constexpr int kMaxXRows = 4;
-inline constexpr int kMaxWRows = 4;
-// Columns of y in one epilogue. Their rows of w stay in cache for further rows of x.
+static_assert(kLanes == lanes_of(CpuIsa::MIRGEMM_ISA));
+
+// A block of y has one epilogue. Its rows of w stay in cache for further rows of x.
+inline constexpr int64_t kBlockRows = 64;
 inline constexpr int64_t kBlockCols = 32;
 // Sums start afresh this often along K, which bounds their rounding error.
-inline constexpr int64_t kMaxRunCols = 4096;
-inline constexpr int64_t kBufferCols = 256;
-// To decode a vector of w, and for each row of x that meets it.
-inline constexpr double kDecodeCycles = 2;
-inline constexpr double kMultiplyCycles = 0.5;
-
-// Rows of x as floats, padded with zeros to a whole step.
-struct FloatRows {
-  const float* data = nullptr;
-  int64_t stride = 0;
-};
+template <DType kType>
+inline constexpr int64_t kRunCols = kType == DType::f32 ? kShortRunTerms * kLanes : 4096;
 
 // The dot products of kXRows rows of x with kWRows rows of w. A row of w past the last repeats it.
+// x is float32 if w is FP8, and otherwise has the type of w.
 template <int kXRows>
 class Tile {
  public:
   // Sums fill at most half the registers; decoding needs the rest.
-  static constexpr int kWRows = kXRows * kMaxWRows <= kRegisters / 2 ? kMaxWRows : kMaxWRows / 2;
+  static constexpr int kWRows = kXRows * kDotRows <= kRegisters / 2 ? kDotRows : kDotRows / 2;
 
-  Tile(FloatRows x, const Operand& w, int64_t first_w_row)
-      : x_(x), w_(&w), first_w_row_(first_w_row) {}
+  Tile(const Matrix& x, const Operand& w, int64_t first_x_row, int64_t first_w_row)
+      : x_(&x), w_(&w), first_x_row_(first_x_row), first_w_row_(first_w_row) {}
 
-  // Adds the first `cols` columns straight from w's memory.
-  template <DType kType>
+  // Adds the first `cols` columns straight from the operands' memory.
   void add_streamed(int64_t cols) {
-    const ScaleGrid& scale = w_->scale;
-    Pointers rows{};
-    Pointers next_rows{};
-    std::array<int64_t, kWRows> grid_rows{};
-    for (int n = 0; n < kWRows; ++n) {
-      rows[n] = w_->values.row_data(w_row(n));
-      next_rows[n] = w_->values.row_data(w_row(n + kWRows));
-      grid_rows[n] = static_cast<int32_t>(w_row(n)) / scale.block_rows;
-    }
-    for (int64_t col = 0, grid_col = 0; col < cols; ++grid_col) {
-      Factors factors{};
-      for (int n = 0; n < kWRows; ++n) factors[n] = scale.cell(grid_rows[n], grid_col);
-      const Interval cell = Interval{.end = cols}.piece(col, scale.block_cols);
-      for (; col < cell.end; col = cell.piece(col, kMaxRunCols).end) {
-        add_run<kType>(x_.data, rows, next_rows, cell.piece(col, kMaxRunCols), factors);
-      }
+    switch (w_->values.dtype) {
+      case DType::e4m3: add_streamed_as<DType::e4m3>(cols); break;
+      case DType::e5m2: add_streamed_as<DType::e5m2>(cols); break;
+      case DType::bf16: add_streamed_as<DType::bf16>(cols); break;
+      case DType::f16: add_streamed_as<DType::f16>(cols); break;
+      default: add_streamed_as<DType::f32>(cols); break;
     }
   }
 
   void add_buffered(Interval cols) {
-    alignas(kCacheLineBytes) std::array<std::array<float, kBufferCols>, kWRows> buffer;
-    Pointers rows{};
-    Factors ones{};
-    ones.fill(1.0F);
-    for (int64_t col = cols.begin; col < cols.end; col += kBufferCols) {
-      const Interval run = cols.piece(col, kBufferCols);
-      for (int n = 0; n < kWRows; ++n) {
-        decode_row(*w_, w_row(n), run, buffer[n].data());
-        rows[n] = reinterpret_cast<const uint8_t*>(buffer[n].data());
+    using Row = std::array<float, kRunCols<DType::f32>>;
+    alignas(kCacheLineBytes) std::array<Row, kXRows> x_buffer;
+    alignas(kCacheLineBytes) std::array<Row, kWRows> w_buffer;
+    Rows rows{.x = reinterpret_cast<const uint8_t*>(x_buffer.data()), .x_pitch = sizeof(Row)};
+    for (int n = 0; n < kWRows; ++n) rows.w[n] = reinterpret_cast<const uint8_t*>(&w_buffer[n]);
+    for (int64_t col = cols.begin; col < cols.end; col += kRunCols<DType::f32>) {
+      const Interval run = cols.piece(col, kRunCols<DType::f32>);
+      for (int m = 0; m < kXRows; ++m) {
+        decode_row({.values = *x_}, first_x_row_ + m, run, x_buffer[m].data());
       }
-      add_run<DType::f32>(x_.data + col, rows, rows, {.end = run.size()}, ones);
+      for (int n = 0; n < kWRows; ++n) decode_row(*w_, w_row(n), run, w_buffer[n].data());
+      add_run<DType::f32>(rows, {.end = run.size()}, {});
     }
   }
 
   [[nodiscard]] float sum(int m, int n) const { return sum_of_lanes(totals_[n][m]); }
 
  private:
-  using Pointers = std::array<const uint8_t*, kWRows>;
   using Factors = std::array<float, kWRows>;
   using Sums = std::array<std::array<Floats, kXRows>, kWRows>;
+
+  struct Rows {
+    const uint8_t* x = nullptr;
+    int64_t x_pitch = 0;
+    std::array<const uint8_t*, kWRows> w{};
+    std::array<const uint8_t*, kWRows> next_w{};  // of the next tile
+  };
 
   [[nodiscard]] int64_t w_row(int n) const {
     return std::min(first_w_row_ + n, w_->values.rows - 1);
   }
 
-  // Hardware prefetchers start over at every page, which is about every row, so the rows of the
-  // next tile are asked for here.
   template <DType kType>
-  MIRGEMM_INLINE void add_run(const float* x, const Pointers& rows, const Pointers& next_rows,
-                              Interval cols, const Factors& factors) {
+  void add_streamed_as(int64_t cols) {
+    const ScaleGrid& scale = w_->scale;
+    Rows rows{.x = x_->row_data(first_x_row_), .x_pitch = x_->pitch_bytes()};
+    std::array<int64_t, kWRows> grid_rows{};
+    for (int n = 0; n < kWRows; ++n) {
+      rows.w[n] = w_->values.row_data(w_row(n));
+      rows.next_w[n] = w_->values.row_data(w_row(n + kWRows));
+      grid_rows[n] = static_cast<int32_t>(w_row(n)) / scale.block_rows;
+    }
+    for (int64_t col = 0, grid_col = 0; col < cols; ++grid_col) {
+      Factors factors{};
+      for (int n = 0; n < kWRows; ++n) factors[n] = scale.cell(grid_rows[n], grid_col);
+      const Interval cell = Interval{.end = cols}.piece(col, scale.block_cols);
+      for (; col < cell.end; col = cell.piece(col, kRunCols<kType>).end) {
+        add_run<kType>(rows, cell.piece(col, kRunCols<kType>), factors);
+      }
+    }
+  }
+
+  // Only an FP8 w has factors. Hardware prefetchers start over at every page, which is about every
+  // row of it, so the rows of the next tile are asked for here.
+  template <DType kType>
+  MIRGEMM_INLINE void add_run(const Rows& rows, Interval cols, const Factors& factors) {
+    constexpr DType kXType = is_fp8(kType) ? DType::f32 : kType;
     Sums sums{};
     for (int64_t col = cols.begin; col < cols.end; col += kStep) {
       MIRGEMM_UNROLL
       for (int n = 0; n < kWRows; ++n) {
-        if constexpr (is_fp8(kType)) prefetch(next_rows[n] + col);
-        const Step weights = load_raw<kType>(rows[n] + (col * bytes_of(kType)));
+        if constexpr (is_fp8(kType)) prefetch(rows.next_w[n] + col);
+        const Step weights = load_raw<kType>(rows.w[n] + (col * bytes_of(kType)));
         MIRGEMM_UNROLL
         for (int m = 0; m < kXRows; ++m) {
-          const Step inputs = load_step(x + (m * x_.stride) + col);
+          const Step inputs =
+              load_raw<kXType>(rows.x + (m * rows.x_pitch) + (col * bytes_of(kXType)));
           sums[n][m] = multiply_add(weights.low, inputs.low, sums[n][m]);
           sums[n][m] = multiply_add(weights.high, inputs.high, sums[n][m]);
         }
@@ -125,43 +139,46 @@ class Tile {
     for (int n = 0; n < kWRows; ++n) {
       MIRGEMM_UNROLL
       for (int m = 0; m < kXRows; ++m) {
-        totals_[n][m] =
-            multiply_add(sums[n][m] * kRawUnit<kType>, splat(factors[n]), totals_[n][m]);
+        if constexpr (is_fp8(kType)) {
+          totals_[n][m] =
+              multiply_add(sums[n][m] * kRawUnit<kType>, splat(factors[n]), totals_[n][m]);
+        } else {
+          add_compensated(totals_[n][m], carries_[n][m], sums[n][m]);
+        }
       }
     }
   }
 
   Sums totals_{};
-  FloatRows x_;
+  Sums carries_{};
+  const Matrix* x_;
   const Operand* w_;
+  int64_t first_x_row_;
   int64_t first_w_row_;
 };
 
-// How many of the leading columns of w can be decoded in registers.
-inline int64_t streamed_cols(const Operand& w) {
-  return w.values.col_stride == 1 && w.scale.holds_for(kStep) ? w.values.cols / kStep * kStep : 0;
+// How many of the leading columns can be decoded in registers.
+inline int64_t streamed_cols(const Matrix& x, const Operand& w) {
+  const bool streams = x.col_stride == 1 && w.values.col_stride == 1 && w.scale.holds_for(kStep);
+  return streams ? w.values.cols / kStep * kStep : 0;
 }
 
 // Computes y[rows, cols], for at most kXRows rows and kBlockCols columns.
 template <int kXRows>
-void multiply_block(FloatRows x, const Operand& w, Interval rows, Interval cols,
-                    const Epilogue<kBlockCols>& epilogue) {
+void multiply_rows(const Matrix& x, const Operand& w, Interval rows, Interval cols,
+                   const Epilogue<kBlockCols>& epilogue) {
   if constexpr (kXRows > 1) {
     if (rows.size() < kXRows) {
-      multiply_block<kXRows - 1>(x, w, rows, cols, epilogue);
+      multiply_rows<kXRows - 1>(x, w, rows, cols, epilogue);
       return;
     }
   }
   constexpr int kWRows = Tile<kXRows>::kWRows;
-  const FloatRows x_rows{.data = x.data + (rows.begin * x.stride), .stride = x.stride};
-  const int64_t streamed = streamed_cols(w);
+  const int64_t streamed = streamed_cols(x, w);
   std::array<std::array<float, kBlockCols>, kXRows> sums{};
   for (int64_t col = 0; col < cols.size(); col += kWRows) {
-    Tile<kXRows> tile(x_rows, w, cols.begin + col);
-    if (streamed > 0 && w.values.dtype == DType::e4m3)
-      tile.template add_streamed<DType::e4m3>(streamed);
-    if (streamed > 0 && w.values.dtype == DType::e5m2)
-      tile.template add_streamed<DType::e5m2>(streamed);
+    Tile<kXRows> tile(x, w, rows.begin, cols.begin + col);
+    if (streamed > 0) tile.add_streamed(streamed);
     tile.add_buffered({.begin = streamed, .end = w.values.cols});
     for (int m = 0; m < kXRows; ++m) {
       for (int n = 0; n < kWRows; ++n) sums[m][col + n] = tile.sum(m, n);
@@ -170,35 +187,43 @@ void multiply_block(FloatRows x, const Operand& w, Interval rows, Interval cols,
   for (int m = 0; m < kXRows; ++m) epilogue.write_row(rows.begin + m, sums[m].data());
 }
 
-inline FloatRows decode_x(const Problem& problem, Runtime& runtime) {
-  // The extra line keeps rows whose length is a power of two out of each other's cache sets.
-  const int64_t stride = round_up(problem.k(), kStep) + (kCacheLineBytes / int64_t{sizeof(float)});
-  auto* data = static_cast<float*>(runtime.scratch(problem.m() * stride * int64_t{sizeof(float)}));
-  const Operand x = loop_operand(problem.x);
-  for (int64_t row = 0; row < problem.m() && problem.k() > 0; ++row) {
-    decode_row(x, row, {.end = problem.k()}, data + (row * stride));
+inline void multiply_block(const Problem& problem, Interval rows, Interval cols) {
+  const Operand w = loop_operand(problem.w);
+  const Epilogue<kBlockCols> epilogue(problem, cols);
+  for (int64_t row = rows.begin; row < rows.end; row += kDotRows) {
+    multiply_rows<kDotRows>(problem.x.values, w, rows.piece(row, kDotRows), cols, epilogue);
   }
-  return {.data = data, .stride = stride};
 }
 
-inline void multiply(const Problem& problem, Runtime& runtime) {
-  const FloatRows x = decode_x(problem, runtime);
-  const Operand w = loop_operand(problem.w);
-  const Interval all_rows{.end = problem.m()};
-  const Interval all_cols{.end = problem.n()};
-  const double cycles = static_cast<double>(problem.n() * problem.k()) / kLanes *
-                        (kDecodeCycles + (kMultiplyCycles * static_cast<double>(problem.m())));
-  const auto multiply_blocks = [&](int64_t /*worker*/, Interval blocks) {
-    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-      const Interval cols = all_cols.piece(block * kBlockCols, kBlockCols);
-      const Epilogue<kBlockCols> epilogue(problem, cols);
-      for (int64_t row = 0; row < problem.m(); row += kMaxXRows) {
-        multiply_block<kMaxXRows>(x, w, all_rows.piece(row, kMaxXRows), cols, epilogue);
-      }
+// x as floats, times any scale that cannot wait for the epilogue.
+inline Operand decoded(const Operand& x, Runtime& runtime) {
+  const int64_t rows = x.values.rows;
+  const int64_t cols = x.values.cols;
+  // The extra line keeps rows whose length is a power of two out of each other's cache sets.
+  const int64_t stride = round_up(cols, kStep) + (kCacheLineBytes / int64_t{sizeof(float)});
+  auto* data = static_cast<float*>(runtime.scratch(rows * stride * int64_t{sizeof(float)}));
+  for (int64_t row = 0; row < rows && cols > 0; ++row) {
+    decode_row(loop_operand(x), row, {.end = cols}, data + (row * stride));
+  }
+  return {
+      .values = {.data = data, .rows = rows, .cols = cols, .row_stride = stride, .col_stride = 1},
+      .scale = x.scale.epilogue_part()};
+}
+
+inline void multiply(const Problem& given, Runtime& runtime) {
+  Problem problem = given;
+  if (problem.has_fp8_weights()) problem.x = decoded(given.x, runtime);
+  const Tiling blocks = Tiling::cover({.rows = problem.m(), .cols = problem.n()},
+                                      {.rows = kBlockRows, .cols = kBlockCols});
+  const int64_t workers = workers_for(dot_cycles(problem, kLanes), runtime);
+  const int64_t tasks = problem.batches * blocks.count();
+  share_out(runtime, workers, tasks, [&](int64_t /*worker*/, Interval share) {
+    for (int64_t task = share.begin; task < share.end; ++task) {
+      const int64_t block = task % blocks.count();
+      multiply_block(product_of(problem, task / blocks.count()), blocks.rows_of(block),
+                     blocks.cols_of(block));
     }
-  };
-  share_out(runtime, workers_for(cycles, runtime), ceil_div(problem.n(), kBlockCols),
-            multiply_blocks);
+  });
 }
 
 }  // namespace mirgemm::cpu::MIRGEMM_ISA::dot

@@ -23,7 +23,9 @@ namespace mirgemm::cpu::MIRGEMM_ISA::panel {
 // A panel is at most 256 KiB, to stay in the second-level cache.
 inline constexpr int64_t kPanelDepth = 256;
 inline constexpr int64_t kMaxPanelRows = 256;
-inline constexpr int64_t kSliverFloats = kStep * kPanelDepth;
+
+// Packing writes whole squares of floats.
+constexpr int64_t sliver_floats(int64_t depth) { return kStep * round_up(depth, kLanes); }
 
 // kRows rows of an operand, for one panel's range of K.
 template <int64_t kRows>
@@ -63,7 +65,8 @@ inline void pack_by_rows(const Operand& w, Interval rows, Interval ks, float* pa
         std::fill_n(strip.row(i), round_up(ks.size(), kLanes), 0.0F);
       }
     }
-    transpose_strip(strip, ks.size(), panel + (first / kStep * kSliverFloats) + (first % kStep));
+    float* sliver = panel + (first / kStep * sliver_floats(ks.size()));
+    transpose_strip(strip, ks.size(), sliver + (first % kStep));
   }
 }
 
@@ -83,7 +86,8 @@ inline void pack_by_cols(const Operand& w, Interval rows, Interval ks, float* pa
     prefetch_row(columns.values, ks.begin + k + kPrefetchCols, rows);
     decode_row(columns, ks.begin + k, rows, column.data());
     for (int64_t first = 0; first < rows.size(); first += kStep) {
-      store_step(panel + (first / kStep * kSliverFloats) + (k * kStep), load_step(&column[first]));
+      float* sliver = panel + (first / kStep * sliver_floats(ks.size()));
+      store_step(sliver + (k * kStep), load_step(&column[first]));
     }
   }
 }

@@ -1,4 +1,4 @@
-// fp8_mm for many rows of x, where the time goes into multiplying.
+// A product with many rows of x, where the time goes into multiplying.
 //
 // Each thread computes whole tiles of y, so threads share nothing. For each kPanelDepth of K it
 // decodes a panel of w (second-level cache), and passes strips of x (first-level cache) over it,
@@ -14,26 +14,21 @@
 #include "core/operand.h"
 #include "core/problem.h"
 #include "core/runtime.h"
+#include "cpu/batch.h"
+#include "cpu/cost.h"
 #include "cpu/simd/epilogue.h"
 #include "cpu/simd/pack.h"
 #include "cpu/simd/primitives.h"
 #include "cpu/simd/rows.h"
+#include "cpu/simd/summation.h"
 #include "cpu/simd/target.h"
 #include "cpu/simd/vector.h"
+#include "cpu/simd/workspace.h"
 #include "cpu/tiling.h"
 #include "cpu/workers.h"
 
 MIRGEMM_TARGET_BEGIN
 namespace mirgemm::cpu::MIRGEMM_ISA::panel {
-
-// Each row has two registers of sums, and together they take three quarters of the registers.
-inline constexpr int kStripRows = kRegisters * 3 / 8;
-// Enough rows that decoding w is a few percent of a tile's time.
-inline constexpr int64_t kMaxTileRows = 528;
-static_assert(kMaxTileRows % kStripRows == 0);
-// To pack a vector of w, and for each row of x that meets it.
-inline constexpr double kPackCycles = 7;
-inline constexpr double kMultiplyCycles = 0.5;
 
 using XStrip = Strip<kStripRows>;
 
@@ -41,48 +36,81 @@ using XStrip = Strip<kStripRows>;
 struct Totals {
   float* data = nullptr;
   int64_t stride = 0;
+  int64_t carry_offset = 0;  // from a sum to its carry, or 0 if it has none
   bool started = false;
+
+  [[nodiscard]] float* row(int64_t index) const { return data + (index * stride); }
+
+  MIRGEMM_INLINE void add(float* to, Floats term) const {
+    Floats total = started ? load<Floats>(to) : Floats{};
+    if (carry_offset == 0) return store(to, total + term);
+    Floats carry = started ? load<Floats>(to + carry_offset) : Floats{};
+    add_compensated(total, carry, term);
+    store(to, total);
+    store(to + carry_offset, carry);
+  }
 };
 
-// The micro-kernel: `rows` rows of a strip times one sliver. Sums start from zero for every panel,
-// which keeps rounding error small when K is long.
 template <int kRows>
-void multiply_sliver(const XStrip& strip, int64_t rows, const float* sliver, int64_t depth,
-                     Totals totals) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) {
-      multiply_sliver<kRows - 1>(strip, rows, sliver, depth, totals);
-      return;
-    }
-  }
+struct SliverSums {
   std::array<Floats, kRows> low{};
   std::array<Floats, kRows> high{};
-  MIRGEMM_UNROLL
-  for (int m = 0; m < kRows; ++m) {
-    prefetch(totals.data + (m * totals.stride));
-    prefetch(totals.data + (m * totals.stride) + kLanes);
-  }
+};
+
+// The micro-kernel: kRows rows of a strip times part of one sliver.
+template <int kRows>
+MIRGEMM_INLINE SliverSums<kRows> sum_run(const XStrip& strip, const float* sliver, Interval ks) {
+  SliverSums<kRows> sums;
 #pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; ++k) {
+  for (int64_t k = ks.begin; k < ks.end; ++k) {
     const Step weights = load_step(sliver + (k * kStep));
     MIRGEMM_UNROLL
     for (int m = 0; m < kRows; ++m) {
       const Floats input = splat(strip.row(m)[k]);
-      low[m] = multiply_add(input, weights.low, low[m]);
-      high[m] = multiply_add(input, weights.high, high[m]);
+      sums.low[m] = multiply_add(input, weights.low, sums.low[m]);
+      sums.high[m] = multiply_add(input, weights.high, sums.high[m]);
+    }
+  }
+  return sums;
+}
+
+// Adds `rows` rows of a strip times one sliver to the totals. Sums start from zero for every
+// `run_terms` of K, which keeps rounding error small.
+template <int kRows>
+void multiply_sliver(const XStrip& strip, int64_t rows, const float* sliver, int64_t depth,
+                     int64_t run_terms, Totals totals) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) {
+      multiply_sliver<kRows - 1>(strip, rows, sliver, depth, run_terms, totals);
+      return;
     }
   }
   MIRGEMM_UNROLL
   for (int m = 0; m < kRows; ++m) {
-    float* to = totals.data + (m * totals.stride);
-    const Step earlier = totals.started ? load_step(to) : Step{};
-    store_step(to, {.low = earlier.low + low[m], .high = earlier.high + high[m]});
+    for (const int64_t offset : {int64_t{0}, totals.carry_offset}) {
+      prefetch(totals.row(m) + offset);
+      prefetch(totals.row(m) + offset + kLanes);
+    }
+  }
+  SliverSums<kRows> sums;
+  for (int64_t k = 0; k < depth; k += run_terms) {
+    const auto run = sum_run<kRows>(strip, sliver, Interval{.end = depth}.piece(k, run_terms));
+    MIRGEMM_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      sums.low[m] += run.low[m];
+      sums.high[m] += run.high[m];
+    }
+  }
+  MIRGEMM_UNROLL
+  for (int m = 0; m < kRows; ++m) {
+    totals.add(totals.row(m), sums.low[m]);
+    totals.add(totals.row(m) + kLanes, sums.high[m]);
   }
 }
 
 // Adds x[rows, ks] times a panel of `slivers` slivers to the totals.
 inline void multiply_strip(const Operand& x, Interval rows, Interval ks, const float* panel,
-                           int64_t slivers, Totals totals) {
+                           int64_t slivers, int64_t run_terms, Totals totals) {
   XStrip strip;
   for (int64_t m = 0; m < rows.size() && ks.size() > 0; ++m)
     decode_row(x, rows.begin + m, ks, strip.row(m));
@@ -92,22 +120,21 @@ inline void multiply_strip(const Operand& x, Interval rows, Interval ks, const f
     for (; fetched < std::min(rows.size(), (sliver + 1) * rows_per_sliver); ++fetched) {
       prefetch_row(x.values, rows.end + fetched, ks);
     }
-    multiply_sliver<kStripRows>(strip, rows.size(), panel + (sliver * kSliverFloats), ks.size(),
-                                totals);
+    multiply_sliver<kStripRows>(strip, rows.size(), panel + (sliver * sliver_floats(ks.size())),
+                                ks.size(), run_terms, totals);
   }
 }
 
-// One thread's memory: a panel, then the sums of a tile.
-constexpr int64_t workspace_floats(Extent tile) { return (kPanelDepth + tile.rows) * tile.cols; }
-
-inline void multiply_tile(const Problem& problem, Interval rows, Interval cols, float* workspace) {
+inline void multiply_tile(const Problem& problem, Interval rows, Interval cols,
+                          const Workspace& workspace, float* memory) {
   const Operand x = loop_operand(problem.x);
   const Operand w = loop_operand(problem.w);
   const Epilogue<kMaxPanelRows> epilogue(problem, cols);
+  const int64_t run_terms = w.values.dtype == DType::f32 ? kShortRunTerms : kPanelDepth;
   const int64_t slivers = ceil_div(cols.size(), kStep);
   const int64_t stride = slivers * kStep;
-  float* panel = workspace;
-  float* sums = workspace + (slivers * kSliverFloats);
+  float* panel = memory;
+  float* sums = memory + workspace.panel_floats;
 
   // K = 0 takes one empty panel, which leaves zeros for the epilogue.
   for (int64_t k = 0; k == 0 || k < problem.k(); k += kPanelDepth) {
@@ -115,31 +142,37 @@ inline void multiply_tile(const Problem& problem, Interval rows, Interval cols, 
     if (ks.size() > 0) pack(w, cols, ks, panel);
     for (int64_t row = rows.begin; row < rows.end; row += kStripRows) {
       const Interval strip_rows = rows.piece(row, kStripRows);
-      const Totals totals{
-          .data = sums + ((row - rows.begin) * stride), .stride = stride, .started = k > 0};
-      multiply_strip(x, strip_rows, ks, panel, slivers, totals);
+      const Totals totals{.data = sums + (workspace.keeps_sums ? (row - rows.begin) * stride : 0),
+                          .stride = stride,
+                          .carry_offset = workspace.carry_floats,
+                          .started = k > 0};
+      multiply_strip(x, strip_rows, ks, panel, slivers, run_terms, totals);
       if (ks.end < problem.k()) continue;
-      for (int64_t m = 0; m < strip_rows.size(); ++m)
-        epilogue.write_row(row + m, totals.data + (m * stride));
+      for (int64_t m = 0; m < strip_rows.size(); ++m) epilogue.write_row(row + m, totals.row(m));
     }
   }
 }
 
 inline void multiply(const Problem& problem, Runtime& runtime) {
-  const double cycles = static_cast<double>(problem.n() * (problem.k() + 1)) / kLanes *
-                        (kPackCycles + (kMultiplyCycles * static_cast<double>(problem.m())));
-  const int64_t wanted = workers_for(cycles, runtime);
+  const int64_t wanted = workers_for(panel_cycles(problem, kLanes), runtime);
   const Tiling tiling =
       choose_tiling({.rows = problem.m(), .cols = problem.n()}, {.rows = kStripRows, .cols = kStep},
-                    {.rows = kMaxTileRows, .cols = kMaxPanelRows}, wanted);
-  const int64_t workers = std::min(wanted, tiling.count());
-  const int64_t floats = workspace_floats(tiling.tile);
-  auto* workspaces =
-      static_cast<float*>(runtime.scratch(workers * floats * int64_t{sizeof(float)}));
-  share_out(runtime, workers, tiling.count(), [&](int64_t worker, Interval tiles) {
-    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      multiply_tile(problem, tiling.rows_of(tile), tiling.cols_of(tile),
-                    workspaces + (worker * floats));
+                    largest_tile(problem, wanted), ceil_div(wanted, problem.batches));
+  const int64_t tasks = problem.batches * tiling.count();
+  const int64_t workers = std::min(wanted, tasks);
+  const Workspace workspace(problem, tiling.tile);
+  const int64_t floats = workspace.floats();
+  float* scratch = nullptr;
+  if (floats > kStackFloats) {
+    scratch = static_cast<float*>(runtime.scratch(workers * floats * int64_t{sizeof(float)}));
+  }
+  share_out(runtime, workers, tasks, [&](int64_t worker, Interval share) {
+    alignas(kCacheLineBytes) std::array<float, kStackFloats> stack;
+    float* memory = scratch != nullptr ? scratch + (worker * floats) : stack.data();
+    for (int64_t task = share.begin; task < share.end; ++task) {
+      const int64_t tile = task % tiling.count();
+      multiply_tile(product_of(problem, task / tiling.count()), tiling.rows_of(tile),
+                    tiling.cols_of(tile), workspace, memory);
     }
   });
 }
