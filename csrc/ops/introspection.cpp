@@ -34,6 +34,15 @@ bool has_empty_output(const Tensor& x, const Tensor& w) {
   return row_count(shape_of(x)) == 0 || row_count(shape_of(w)) == 0;
 }
 
+plan::Copies copies(const Call& rehearsal, const Fp8MmArguments& args) {
+  if (!rehearsal.would_copy(args.x)) return {};
+  return {.x = args.act_quant == ActQuant::none ? plan::Copy::unaligned : plan::Copy::uneven_rows};
+}
+
+plan::Copies copies(const Call& rehearsal, const TiledMmArguments& args) {
+  return needed_copies(args, rehearsal.device());
+}
+
 // A GPU that is there is asked, as registers vary with the architecture and the toolkit.
 int blocks_per_sm(const Candidate& candidate, bool has_device) {
   if (!candidate.kernel().is_cuda()) return 0;
@@ -86,7 +95,7 @@ void explain_op(Stack stack) {
                               .device = call.device(),
                               .plan = plan,
                               .blocks_per_sm = blocks_per_sm(plan.candidate, on_device.has_value()),
-                              .copies_x = call.would_copy(x)},
+                              .copies = copies(call, args)},
                              forced_kernels()));
 }
 

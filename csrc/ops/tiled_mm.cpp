@@ -1,65 +1,86 @@
 #include "ops/tiled_mm.h"
 
+#include <torch/csrc/stable/ops.h>
+
 namespace mirgemm::ops {
 namespace {
 
-// Whether the device's tensor-core kernels can read an operand as it is. Hopper's also take
-// columns, except in TF32.
-bool suits_kernels(const Operand& operand, const Problem& problem, const DeviceInfo& device) {
-  if (!device.is_cuda || operand.has_aligned_rows()) return true;
-  return device.runs_sm90 && problem.precision != Precision::tf32 && operand.has_aligned_cols();
+using plan::Copy;
+
+// Only a GPU gains by it. Padding more than doubles shorter rows, and those leave tensor cores
+// nothing to do.
+bool pads_rows(const TiledMmArguments& args, const DeviceInfo& device) {
+  return device.is_cuda && 2 * shape_of(args.a).back() * bytes_of(dtype_of(args.a)) >= kVectorBytes;
 }
 
-// Padding more than doubles shorter rows, and those leave tensor cores nothing to do.
-bool can_pad_rows(const Tensor& tensor) {
-  return 2 * shape_of(tensor).back() * bytes_of(dtype_of(tensor)) >= kVectorBytes;
+// Tensor-core kernels read aligned rows. Hopper's also take columns, except in TF32.
+Copy copy_to_read(const std::optional<Operand>& view, const TiledMmArguments& args,
+                  const DeviceInfo& device) {
+  if (!view) return Copy::uneven_matrices;
+  if (view->has_aligned_rows() || !pads_rows(args, device)) return Copy::none;
+  if (!view->has_aligned_cols()) return Copy::unaligned;
+  return device.runs_sm90 && args.precision != Precision::tf32 ? Copy::none : Copy::columns;
 }
 
-Operand copied(Call& call, const Tensor& tensor) {
-  const Tensor copy = call.dense_copy(tensor, can_pad_rows(tensor) ? kVectorBytes : 1);
-  return view_as_matrices(copy).value_or(Operand{});
+// Whether b is one matrix, however often it is repeated.
+bool is_shared(const Tensor& b) { return merged_stride(b, b.dim() - 2) == 0; }
+
+bool could_be_one_product(const TiledMmArguments& args) {
+  return args.batches() > 1 && is_shared(args.b) && row_count(shape_of(args.a)) <= INT32_MAX;
 }
 
-Operand lay_out(Call& call, const Tensor& tensor, const Problem& problem) {
-  const std::optional<Operand> view = view_as_matrices(tensor);
-  if (view && (suits_kernels(*view, problem, call.device()) || !can_pad_rows(tensor))) return *view;
-  return copied(call, tensor);
+// The rows of all matrices as one, if they are evenly spaced and kernels can read them so.
+std::optional<Operand> stacked(const Operand& a, const TiledMmArguments& args,
+                               const DeviceInfo& device) {
+  Operand stack{.values = a.values};
+  stack.values.rows *= args.batches();
+  if (a.values.rows == 1) stack.values.row_stride = a.batch_stride;
+  if (a.values.rows * stack.values.row_stride != a.batch_stride) return std::nullopt;
+  if (copy_to_read(stack, args, device) != Copy::none) return std::nullopt;
+  return stack;
 }
 
-// Matrices of a that share one b make a single product if their rows are evenly spaced. Short ones
-// are copied to make them so, as each would otherwise fill a fraction of a tile, and read all of b.
-void stack_rows(Call& call, const Tensor& a, Problem& problem) {
-  constexpr int64_t kTallMatrix = 512;
-  const int64_t rows = problem.batches * problem.m();
-  if (problem.w.batch_stride != 0 || rows > INT32_MAX) return;
-
-  const auto stacked = [&](const Operand& x) -> std::optional<Operand> {
-    Matrix values = x.values;
-    if (values.rows == 1) values.row_stride = x.batch_stride;
-    if (values.rows * values.row_stride != x.batch_stride) return std::nullopt;
-    values.rows = rows;
-    return Operand{.values = values};
-  };
-  std::optional<Operand> x = stacked(problem.x);
-  if (!x || (can_pad_rows(a) && !suits_kernels(*x, problem, call.device()))) {
-    if (problem.m() >= kTallMatrix) return;
-    x = stacked(copied(call, a));
-  }
-  problem.x = x.value_or(Operand{});
-  problem.batches = 1;
+Tensor first_matrix(Tensor tensor) {
+  while (tensor.dim() > 2) tensor = torch::stable::select(tensor, 0, 0);
+  return tensor;
 }
 
 }  // namespace
 
+plan::Copies needed_copies(const TiledMmArguments& args, const DeviceInfo& device) {
+  constexpr int64_t kTallMatrix = 512;
+  const std::optional<Operand> a = view_as_matrices(args.a);
+  plan::Copies copies{.x = copy_to_read(a, args, device),
+                      .w = copy_to_read(view_as_matrices(args.b), args, device)};
+  // Apart, short matrices would each fill a fraction of a tile, and read all of b.
+  if (a && copies.x == Copy::none && a->values.rows < kTallMatrix && could_be_one_product(args) &&
+      !stacked(*a, args, device)) {
+    copies.x = Copy::uneven_rows;
+  }
+  return copies;
+}
+
 Problem prepare_product(Call& call, const TiledMmArguments& args) {
-  const ShapeView a_shape = shape_of(args.a);
+  const DeviceInfo& device = call.device();
+  const plan::Copies copies = needed_copies(args, device);
+  const int row_bytes = pads_rows(args, device) ? kVectorBytes : 1;
+  const Tensor a = copies.x == Copy::none ? args.a : call.dense_copy(args.a, row_bytes);
+  const Tensor b =
+      copies.w == Copy::none
+          ? args.b
+          : call.dense_copy(is_shared(args.b) ? first_matrix(args.b) : args.b, row_bytes);
+
   Problem problem;
-  problem.batches = row_count(a_shape.first(a_shape.size() - 1));
-  if (dtype_of(args.a) == DType::f32) problem.precision = args.precision;
+  problem.x = view_as_matrices(a).value_or(Operand{});
+  problem.w = view_as_matrices(b).value_or(Operand{});
   problem.y.dtype = args.output_dtype();
-  problem.x = lay_out(call, args.a, problem);
-  problem.w = lay_out(call, args.b, problem);
-  if (problem.batches > 1) stack_rows(call, args.a, problem);
+  problem.precision = args.precision;
+  problem.batches = args.batches();
+  if (!could_be_one_product(args)) return problem;
+  if (const std::optional<Operand> stack = stacked(problem.x, args, device)) {
+    problem.x = *stack;
+    problem.batches = 1;
+  }
   return problem;
 }
 

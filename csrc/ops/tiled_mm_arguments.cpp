@@ -16,10 +16,11 @@ Precision parse_precision(std::string_view name) {
 
 ShapeView leading_sizes(ShapeView shape) { return shape.first(shape.size() - 2); }
 
+int64_t matrix_count(ShapeView shape) { return row_count(shape.first(shape.size() - 1)); }
+
 void check_matrices(std::string_view name, ShapeView shape) {
   if (shape.size() < 2) fail(name, " must have at least 2 dimensions, got shape ", to_text(shape));
-  const int64_t matrices = row_count(shape.first(shape.size() - 1));
-  if (std::max({matrices, shape[shape.size() - 2], shape.back()}) > INT32_MAX) {
+  if (std::max({matrix_count(shape), shape[shape.size() - 2], shape.back()}) > INT32_MAX) {
     fail(name, " must have fewer than 2^31 matrices, rows and columns, got shape ", to_text(shape));
   }
 }
@@ -56,8 +57,11 @@ void TiledMmArguments::check() {
     fail("b must be 2-D or have the leading sizes of a, ", to_text(leading_sizes(a_shape)),
          ", got shape ", to_text(b_shape));
   }
-  precision = parse_precision(precision_name);
+  const Precision asked = parse_precision(precision_name);
+  if (dtype_of(a) == DType::f32) precision = asked;
 }
+
+int64_t TiledMmArguments::batches() const { return matrix_count(shape_of(a)); }
 
 DType TiledMmArguments::output_dtype() const {
   return dtype_of(out_dtype.value_or(a.scalar_type()));

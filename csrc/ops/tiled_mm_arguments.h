@@ -13,9 +13,10 @@ namespace mirgemm::ops {
 struct TiledMmArguments {
   explicit TiledMmArguments(Stack& stack);
 
-  // Throws unless the call is legal. Sets `precision`.
+  // Throws unless the call is legal. Sets `precision`, which 16-bit operands leave at fp32.
   void check();
 
+  [[nodiscard]] int64_t batches() const;
   [[nodiscard]] DType output_dtype() const;
   [[nodiscard]] Shape output_shape() const;
 

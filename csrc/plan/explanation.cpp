@@ -20,30 +20,60 @@ struct Finding {
   std::string reason{};
 };
 
-const char* summary_of(Family family) {
+// What the operator's documentation calls x, w and y.
+struct Names {
+  const char* x = "x";
+  const char* w = "w";
+  const char* y = "y";
+};
+
+Names names_in(const Problem& problem) {
+  return problem.has_fp8_weights() ? Names{} : Names{.x = "a", .w = "b", .y = "c"};
+}
+
+std::string summary_of(Family family, const Problem& problem) {
+  const auto [x, w, y] = names_in(problem);
+  const bool is_fp8 = problem.has_fp8_weights();
   switch (family) {
-    case Family::sm90: return "TMA feeds Hopper's tensor cores with large tiles of x and w";
+    case Family::sm90:
+      return words("TMA feeds Hopper's tensor cores with large tiles of ", x, " and ", w);
     case Family::sm90_swapped:
-      return "TMA feeds Hopper's tensor cores with w and x swapped, which suits a narrow or float "
-             "x";
-    case Family::portable_mma: return "it uses tensor cores, and takes w in any layout";
+      return words("TMA feeds Hopper's tensor cores with ", w, " and ", x, " swapped, which suits ",
+                   is_fp8 ? "a narrow or float x" : "few rows or few tiles");
+    case Family::portable_mma:
+      return is_fp8 ? "it uses tensor cores, and takes w in any layout"
+                    : "it uses the tensor cores that every supported GPU has";
     case Family::portable_stream: return "it streams w from memory straight to the tensor cores";
     case Family::portable_fma: return "it takes any call, but uses no tensor cores";
     case Family::cpu_dot:
-      return "it takes dot products with the rows of w, which suits few rows of x";
-    case Family::cpu_panel: return "it decodes w a panel at a time, for all rows of x to share";
+      return words("it takes dot products of rows, which suits few rows of ", x, " or of ", w);
+    case Family::cpu_panel:
+      return words("it decodes ", w, " a panel at a time, for all rows of ", x, " to share");
   }
   return "";
 }
 
 Finding find_kernel(const Rehearsal& call, const Shortlist& shortlist) {
   const Problem& problem = call.problem;
+  const std::string batch = problem.batches > 1 ? words(problem.batches, " products with ") : "";
   const std::string among =
       shortlist.pattern().empty() ? "" : words(" of those that match \"", shortlist.pattern(), '"');
   return {json::text(call.plan.candidate.name()),
-          words("For M = ", problem.m(), ", N = ", problem.n(), " and K = ", problem.k(),
-                ", this kernel has the lowest estimated time", among,
-                " that the call allows: ", summary_of(call.plan.candidate.kernel().family), '.')};
+          words("For ", batch, "M = ", problem.m(), ", N = ", problem.n(), " and K = ", problem.k(),
+                ", this kernel has the lowest estimated time", among, " that the call allows: ",
+                summary_of(call.plan.candidate.kernel().family, problem), '.')};
+}
+
+// For tiled_mm's float32 operands.
+std::string how_float32_is_multiplied(const Kernel& kernel, Precision precision) {
+  if (kernel.uses_tensor_cores() && kernel.rounds_to_tf32()) {
+    return R"(Tensor cores take a and b as TF32, as precision="tf32" allows.)";
+  }
+  return words(kernel.uses_tensor_cores()
+                   ? "Each float32 is split into three bfloat16 parts, and the sums of six "
+                     "tensor-core products are added in float32"
+                   : "Products and sums are in float32",
+               precision == Precision::tf32 ? R"(, so precision="tf32" changes nothing.)" : ".");
 }
 
 Finding find_split(const Rehearsal& call) {
@@ -53,8 +83,9 @@ Finding find_split(const Rehearsal& call) {
     split.reason = words("To spread the work over the ", call.device.processors, " SMs, ",
                          candidate.split_k, " blocks split the K of each tile.");
   } else if (candidate.sharing_blocks > 1) {
+    const Names names = names_in(call.problem);
     split.reason = words("Blocks work in pairs, which share their loads of ",
-                         sm90::Layout(candidate.kernel()).is_swapped ? "x." : "w.");
+                         sm90::Layout(candidate.kernel()).is_swapped ? names.x : names.w, '.');
   }
   return split;
 }
@@ -92,7 +123,8 @@ Finding find_store(const Rehearsal& call) {
   const std::string direct = json::text("direct");
   if (!kernel.is_hopper()) return {.value = direct};
   const auto because = [&](const auto&... cause) {
-    return Finding{direct, words("Threads store y without TMA, as ", cause..., '.')};
+    return Finding{direct, words("Threads store ", names_in(call.problem).y, " without TMA, as ",
+                                 cause..., '.')};
   };
   switch (sm90::choose_store(call.problem, candidate, sm90::Layout(kernel))) {
     case sm90::Store::tma: return {.value = json::text("tma")};
@@ -115,16 +147,29 @@ Finding find_quantizing(const Rehearsal& call) {
   return {json::text("inside"), "x is quantized inside this kernel, which saves a launch."};
 }
 
-Finding find_copy(const Rehearsal& call) {
-  if (!call.copies_x) return {.value = json::boolean(false)};
-  return {
-      json::boolean(true),
-      call.problem.x_source.mode == ActQuant::none
-          ? words("x is copied first, as its rows are not dense, evenly spaced and aligned to 16 "
-                  "bytes; a row stride of ",
-                  call.problem.x.values.row_stride, " in aligned memory would spare that.")
-          : "x is copied first, as its rows are not evenly spaced; a contiguous x would spare "
-            "that."};
+const char* cause_of(Copy copy, const DeviceInfo& device) {
+  switch (copy) {
+    case Copy::none: break;
+    case Copy::unaligned: return "its rows are not dense, evenly spaced and aligned to 16 bytes";
+    case Copy::columns:
+      return device.runs_sm90 ? "it is column-major, and TF32 kernels read only rows"
+                              : "it is column-major, and this GPU's kernels read only rows";
+    case Copy::uneven_rows: return "its rows are not evenly spaced across its leading dimensions";
+    case Copy::uneven_matrices: return "its matrices are not evenly spaced";
+  }
+  return "";
+}
+
+// `copied` is what the kernel gets to read.
+Finding find_copy(const Rehearsal& call, const char* name, Copy copy, const Matrix& copied) {
+  if (copy == Copy::none) return {.value = json::boolean(false)};
+  const bool is_padded =
+      call.problem.x_source.mode == ActQuant::none && copied.row_stride != copied.cols;
+  return {json::boolean(true),
+          words(name, " is copied first, as ", cause_of(copy, call.device), "; ",
+                is_padded ? words("a row stride of ", copied.row_stride, " in aligned memory")
+                          : words("a contiguous ", name, " in aligned memory"),
+                " would spare that.")};
 }
 
 }  // namespace
@@ -135,19 +180,24 @@ std::string explanation_json(const Rehearsal& call, const Shortlist& shortlist) 
     if (!finding.reason.empty()) reasons.push_back(std::move(finding.reason));
     return std::move(finding.value);
   };
+  const Problem& problem = call.problem;
+  const Kernel& kernel = call.plan.candidate.kernel();
   const auto all_reasons = [&] {
+    if (problem.w.values.dtype == DType::f32) {
+      reasons.push_back(how_float32_is_multiplied(kernel, problem.precision));
+    }
     if (call.device.is_cuda && !call.device.runs_sm90) {
       reasons.emplace_back("The fastest kernels need a Hopper GPU and a build for sm_90a.");
     }
     if (shortlist.pattern().empty()) {
-      std::ranges::move(advice(call.problem, call.device), std::back_inserter(reasons));
+      std::ranges::move(advice(problem, call.device), std::back_inserter(reasons));
     }
     std::ranges::transform(reasons, reasons.begin(), json::text);
     return json::array(reasons);
   };
 
   // A braced list is evaluated in order, which is thus that of the reasons too.
-  const Kernel& kernel = call.plan.candidate.kernel();
+  const Names names = names_in(problem);
   const Tile& tile = kernel.tile;
   return json::object(
       {{"kernel", note(find_kernel(call, shortlist))},
@@ -162,7 +212,8 @@ std::string explanation_json(const Rehearsal& call, const Shortlist& shortlist) 
        {"blocks_per_sm", json::number(call.blocks_per_sm)},
        {"bound", note(find_bound(call))},
        {"store", note(find_store(call))},
-       {"copies_x", note(find_copy(call))},
+       {"copies_x", note(find_copy(call, names.x, call.copies.x, problem.x.values))},
+       {"copies_w", note(find_copy(call, names.w, call.copies.w, problem.w.values))},
        {"quantizes_x", note(find_quantizing(call))},
        {"reasons", all_reasons()}});
 }

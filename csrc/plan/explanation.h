@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "plan/copies.h"
 #include "plan/planner.h"
 
 namespace mirgemm::plan {
@@ -13,7 +14,7 @@ struct Rehearsal {
   DeviceInfo device;
   Plan plan;
   int blocks_per_sm = 0;
-  bool copies_x = false;
+  Copies copies;
 };
 
 std::string explanation_json(const Rehearsal& call, const Shortlist& shortlist);

@@ -139,11 +139,23 @@ void add_row_scales(const Problem& problem, Remedies& list) {
                   }});
 }
 
+void add_precision(const Problem& problem, Remedies& list) {
+  if (problem.w.values.dtype != DType::f32 || problem.precision == Precision::tf32) return;
+  list.push_back({R"(True float32 takes more work than TF32; pass precision="tf32" if 11 )"
+                  "significant bits of a and b are enough.",
+                  [](Problem& changed) { changed.precision = Precision::tf32; }});
+}
+
 }  // namespace
 
 std::vector<Remedy> remedies(const Problem& problem, const DeviceInfo& device) {
   Remedies list;
   if (problem.k() == 0) return list;
+  // tiled_mm copies any operand whose layout is in the way.
+  if (!problem.has_fp8_weights()) {
+    add_precision(problem, list);
+    return list;
+  }
   add_layouts(problem, device, list);
   add_accum(problem, list);
   add_block_sizes(problem, list);

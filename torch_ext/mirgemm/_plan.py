@@ -11,7 +11,8 @@ _REPORT_WIDTH = 100
 class Plan:
     """What a call would run, and why. ``str()`` gives a short report.
 
-    The sizes describe a GPU launch, and keep their defaults on a CPU or if nothing runs.
+    The sizes describe a GPU launch, and keep their defaults on a CPU or if nothing runs. For
+    ``tiled_mm``, x is ``a``, w is ``b`` and y is the result.
 
     Attributes:
         device: What the plan is for: a target such as ``"h100"``, or a device such as ``"cuda:0"``.
@@ -29,6 +30,7 @@ class Plan:
         bound: Which of the two takes longer, by the planner's estimate. None on a CPU.
         quantizes_x: Whether ``act_quant`` happens inside the kernel or before it, if at all.
         copies_x: Whether x is first copied to another layout.
+        copies_w: The same for w, which only ``tiled_mm`` ever copies.
         reasons: Sentences that account for the plan, and say what would allow a faster one.
     """
 
@@ -47,6 +49,7 @@ class Plan:
     bound: Literal["memory", "arithmetic"] | None = None
     quantizes_x: Literal["inside", "before"] | None = None
     copies_x: bool = False
+    copies_w: bool = False
     reasons: tuple[str, ...] = ()
 
     def __str__(self) -> str:
