@@ -4,8 +4,9 @@
 work under ``torch.func``.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
@@ -59,8 +60,12 @@ class _Record:
             for name, kind in self.inputs.items()
             if name in derivatives and kind.dtype in FLOAT_TYPES
         }
-        reads = {name for derivative in self.derivatives.values() for name in derivative.reads}
-        self.saved = [name for name in self.inputs if name in reads]
+        self.saved = self.reads(self.inputs)
+
+    def reads(self, varying: Iterable[str]) -> list[str]:
+        """The tensors that the derivatives by these inputs need."""
+        derivatives = [self.derivatives[name] for name in varying if name in self.derivatives]
+        return [name for name in self.inputs if any(name in each.reads for each in derivatives)]
 
     def call(self, saved: Sequence[Tensor]) -> Call:
         return self.options | dict(zip(self.saved, saved, strict=True))
@@ -95,9 +100,10 @@ class MirgemmOperator(_SingleLevelFunction):
             for result in (results if isinstance(results, tuple) else [results])
         ]
         tensors = dict(zip(record.inputs, inputs, strict=True))
-        saved = [tensors[name] for name in record.saved]
-        ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)
+        # What only an unwanted gradient would read may be freed, or changed in place.
+        needed = record.reads(compress(record.inputs, ctx.needs_input_grad[2:]))
+        ctx.save_for_backward(*(tensors[name] if name in needed else None for name in record.saved))
+        ctx.save_for_forward(*(tensors[name] for name in record.saved))
         # Zeros in place of absent tangents would be refused like real ones.
         ctx.set_materialize_grads(False)
         return results
@@ -121,10 +127,11 @@ class MirgemmOperator(_SingleLevelFunction):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Results:
         record: _Record = ctx.record
-        call = record.call(ctx.saved_tensors)
         terms = []
         # Forward mode is off in here, and an outer jvp would take the result for a constant.
         with forward_ad._set_fwd_grad_enabled(True):
+            # With their own tangents, the saved tensors would give each term a tangent too.
+            call = record.call([torch._unpack_dual(saved, 0)[0] for saved in ctx.saved_tensors])
             for name, tangent in zip(record.inputs, tangents[2:], strict=True):
                 if tangent is None:
                     continue
