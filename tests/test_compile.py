@@ -97,7 +97,7 @@ def test_an_exported_graph_names_only_public_operators(strict):
     program = torch.export.export(Layers("cpu"), (normal((5, 384), BF16, "cpu"),), strict=strict)
     for graph in (program.graph, program.run_decompositions().graph):
         targets = [str(node.target) for node in graph.nodes if "mirgemm" in str(node.target)]
-        names = ("fp8_mm", "quantize", "fp8_mm", "dequantize")
+        names = ("fp8_mm", "quantize", "fp8_mm", "dequantize", "tiled_mm")
         assert targets == [f"mirgemm.{name}.default" for name in names]
 
 

@@ -30,6 +30,11 @@ def dequantize(**changes):
     return "dequantize", {"q": Sketch((4, 128), E4M3), **changes}
 
 
+def tiled(a=(4, 16), b=(8, 16), **changes):
+    a, b = (Sketch(value) if type(value) is tuple else value for value in (a, b))
+    return "tiled_mm", {"a": a, "b": b, **changes}
+
+
 # Each call, and its message, in which * stands for any text.
 BAD_CALLS = [
     (weight_only(x=None), "x must be a tensor, got None"),
@@ -147,6 +152,26 @@ BAD_CALLS = [
     (dequantize(scale=Sketch((4, 2))), "scale * needs block"),
     (dequantize(scale=Sketch((4,), E4M3)), "scale must be *, got torch.float8_e4m3fn"),
     (dequantize(scale=Sketch((4, 1)), block=(3, 128)), "scale must have shape [2, 1] *[4, 1]"),
+    # tiled_mm.
+    (tiled(a=None), "a must be a tensor, got None"),
+    (tiled(b=None), "b must be a tensor, got None"),
+    (tiled(a=Sketch((4, 16), F64), b=Sketch((8, 16), F64)), "a must be *, got torch.float64"),
+    (tiled(a=Sketch((4, 16), E4M3)), "a must be *float32, got torch.float8_e4m3fn"),
+    (tiled(b=Sketch((8, 16), F16)), "b must have the dtype of a, torch.float32, got torch.float16"),
+    (tiled(out_dtype=F64), "out_dtype must be *, got torch.float64"),
+    (tiled(a=(16,)), "a must have at least 2 dimensions, got shape [16]"),
+    (tiled(b=()), "b must have at least 2 dimensions, got shape []"),
+    (tiled(b=(16, 8)), "b must have shape [..., N, 16] *, got [16, 8]; for a @ b, pass b.mT"),
+    (tiled(a=(0, 15)), "b must have shape [..., N, 15] for a of shape [0, 15], got [8, 16]*"),
+    (tiled(b=(1, 8, 16)), "b must be 2-D or have the leading sizes of a, [], got shape [1, 8, 16]"),
+    (tiled(a=(3, 4, 16), b=(1, 8, 16)), "b must be 2-D or * [3], got shape [1, 8, 16]"),
+    (tiled(a=(2, 3, 4, 16), b=(6, 8, 16)), "b must be 2-D or * [2, 3], got shape [6, 8, 16]"),
+    (tiled(a=(2**31, 16)), "a must have fewer than 2^31 *, got shape [2147483648, 16]"),
+    (tiled(a=(2**16, 2**15, 4, 16)), "a must have fewer than 2^31 matrices*"),
+    (tiled(b=(2**31, 16)), "b must have fewer than 2^31 *"),
+    (tiled(a=(1, 2**31), b=(1, 2**31)), "a must have fewer than 2^31 *"),
+    (tiled(precision="high"), 'precision must be "fp32" or "tf32", got "high"'),
+    (tiled(Sketch((4, 16), F16), Sketch((8, 16), F16), precision=""), 'precision must *, got ""'),
 ]
 
 
@@ -182,6 +207,7 @@ MIXED_DEVICES = [
     (fp8_x(bias=Sketch((64,))), "bias"),
     (quantize(scale=ONE), "scale"),
     (dequantize(scale=ONE), "scale"),
+    (tiled(), "b"),
 ]
 
 
@@ -199,7 +225,7 @@ def test_tensors_must_share_a_device(call, stray, home, away):
     tensors = {
         name: sketch.on(away if name == stray else home) for name, sketch in sketches.items()
     }
-    message = f"^mirgemm: {stray} must be on the device of [xq], {home}, got {away}$"
+    message = f"^mirgemm: {stray} must be on the device of [xqa], {home}, got {away}$"
     with pytest.raises(RuntimeError, match=message):
         operator(**tensors)
     mode = FakeTensorMode()

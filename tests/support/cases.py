@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, fields
+from typing import ClassVar
 
 import torch
 
@@ -18,9 +19,19 @@ _FP8_SPREAD = 32  # of scaled FP8 values: wide, yet far from e4m3's limit
 _W_SPREAD = 1 / 16  # keeps a sum of 65536 positive terms inside float16's range
 
 
+def spell_case(case):
+    """The fields that differ from their defaults."""
+    values = ((field, getattr(case, field.name)) for field in fields(case))
+    return " ".join(
+        f"{field.name}={short_name(value)}" for field, value in values if value != field.default
+    )
+
+
 @dataclass(frozen=True)
 class Case:
     """One call. A scale is None, "tensor", "row" or a block, and a float x ignores its own."""
+
+    op: ClassVar = "fp8_mm"
 
     m: int
     n: int
@@ -43,11 +54,7 @@ class Case:
     positive: bool = False
     accum: str = "precise"
 
-    def __str__(self):
-        values = ((field, getattr(self, field.name)) for field in fields(self))
-        return " ".join(
-            f"{field.name}={short_name(value)}" for field, value in values if value != field.default
-        )
+    __str__ = spell_case
 
     def arguments(self, device):
         """Fresh random arguments for fp8_mm, all by keyword."""

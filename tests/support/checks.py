@@ -31,11 +31,24 @@ def _describe(wrong, actual, expected):
     )
 
 
-def assert_accurate(y, product, *, positive=False, bounds_of=None):
-    """Holds y to the documented norm bound, and each element to a bound of its own.
+def assert_within(y, exact, each, norm=None):
+    """Holds each element's error to `each`, and the norm of them all to `norm`.
 
     The norm alone would let one wrong element in a million pass.
     """
+    error = (y.double() - exact).abs()
+    wrong = ~(error <= each)
+    failed = wrong.any() if norm is None else wrong.any() | ~(error.norm() <= norm)
+    if not failed:  # the one wait for a GPU, which is slow while several processes share it
+        return
+    if wrong.any():
+        raise AssertionError(_describe(wrong, y, exact))
+    found, bound = ((value / exact.norm()).item() for value in (error.norm(), norm))
+    raise AssertionError(f"the error's norm is {found:.3g}, above {bound:.3g}")
+
+
+def assert_accurate(y, product, *, positive=False, bounds_of=None):
+    """Holds fp8_mm's y to the documented norm bound, and each element to a bound of its own."""
     exact, magnitude = product
     assert y.shape == exact.shape
     assert y.is_contiguous()
@@ -45,15 +58,8 @@ def assert_accurate(y, product, *, positive=False, bounds_of=None):
     operands = 2 * 2**-8 if grade == BF16 else 0  # both may be rounded to bfloat16
     limits = torch.finfo(y.dtype)
     rounding = exact.abs().clamp(min=limits.smallest_normal) * (limits.eps / 2)
-
-    error = (y.double() - exact).abs()
-    wrong = ~(error <= (summation + operands) * magnitude + rounding)
-    if wrong.any():
-        raise AssertionError(_describe(wrong, y, exact))
-    if y.numel() >= NORM_BOUND_OUTPUTS:
-        relative, bound = (error.norm() / exact.norm()).item(), NORM_BOUNDS[grade][positive]
-        if not relative <= bound:
-            raise AssertionError(f"the error's norm is {relative:.3g}, above {bound}")
+    norm = NORM_BOUNDS[grade][positive] * exact.norm() if y.numel() >= NORM_BOUND_OUTPUTS else None
+    assert_within(y, exact, (summation + operands) * magnitude + rounding, norm)
 
 
 def assert_same_bits(actual, expected):

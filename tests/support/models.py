@@ -21,13 +21,14 @@ class Layers(torch.nn.Module):
         self.second = frozen(
             *mirgemm.quantize(normal((40, 256), BF16, device)), normal(40, BF16, device)
         )
+        self.floats = frozen(normal((384, 24), BF16, device))
 
     def forward(self, x):
         (w1, w1_scale), (w2, w2_scale, bias) = self.first, self.second
         hidden = mirgemm.fp8_mm(x, w1, w_scale=w1_scale, w_block=(128, 128), act_quant="group")
         q, scale = torch.ops.mirgemm.quantize(hidden, amax_limit=50.0)
         y = torch.ops.mirgemm.fp8_mm(q, w2, scale, w2_scale, bias, accum="invariant")
-        return y, mirgemm.dequantize(q, scale)
+        return y, mirgemm.dequantize(q, scale), mirgemm.tiled_mm(x, self.floats[0].mT)
 
 
 class Lora(torch.nn.Module):
@@ -52,7 +53,7 @@ class Lora(torch.nn.Module):
 
     def forward(self, x):
         w, scale = self.first
-        hidden = mirgemm.fp8_mm(x, w, w_scale=scale) + x @ self.down @ self.up
+        hidden = mirgemm.fp8_mm(x, w, w_scale=scale) + mirgemm.tiled_mm(x @ self.down, self.up.mT)
         if self.use_reentrant is None:
             return self.head(hidden)
         return checkpoint(self.head, hidden, use_reentrant=self.use_reentrant)

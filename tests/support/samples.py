@@ -7,6 +7,7 @@ import mirgemm
 from mirgemm._library import tensor_operators
 from support.cases import BLOCKS, Case
 from support.data import BF16, E5M2, E8M0, F16, F32, FLOATS, arrange, normal
+from support.tiled import TiledCase
 
 # From the dispatcher, so that a new operator is tested, or fails for lack of samples.
 OPERATORS = tensor_operators()
@@ -14,7 +15,7 @@ PUBLIC = [name for name in OPERATORS if not name.startswith("_")]
 # _refuse always raises. test_autograd.py tests it.
 RUNNABLE = [name for name in OPERATORS if name != "_refuse"]
 # The arguments that have gradients, if they are float.
-DIFFERENTIABLE = {"fp8_mm": {"x", "bias"}, "_fp8_mm_grad_x": {"grad"}}
+DIFFERENTIABLE = {"fp8_mm": {"x", "bias"}, "_fp8_mm_grad_x": {"grad"}, "tiled_mm": {"a", "b"}}
 
 
 def _product(options=None, **case):
@@ -63,6 +64,12 @@ SAMPLES = {
         "given": _by_scale,
     },
     "dequantize": {"rows": _quantized(None, dtype=F32), "blocks": _quantized((2, 128))},
+    "tiled_mm": {
+        "float32": TiledCase(5, 24, 200, b_layout="columns").arguments,
+        "batch": TiledCase(5, 24, 37, (2, 3), BF16, out=BF16, a_layout="transposed").arguments,
+        "shared b": TiledCase(5, 24, 200, (2,), F16, b_spacing="shared").arguments,
+        "tf32": TiledCase(5, 24, 200, precision="tf32", out=BF16).arguments,
+    },
     "_fp8_mm_grad_x": {"blocks": _grad_x},
 }
 

@@ -9,6 +9,7 @@ from support.sketch import Sketch
 
 ACT_QUANTS = ("none", "token", "group", "tensor", "static")
 ACCUMS = ("precise", "fast", "invariant")
+PRECISIONS = ("fp32", "tf32")
 
 one = st.sampled_from
 sizes = one([3, 0, 1, 2, 5, 16, 130])
@@ -98,6 +99,18 @@ def _dequantize(draw):
 
 
 @st.composite
+def _tiled_mm(draw):
+    shape, dtype = draw(shapes(min_rank=2)), draw(one(FLOATS))
+    leading = draw(one([(), shape[:-2]]))
+    return {
+        "a": draw(tensors(shape, [dtype])),
+        "b": draw(tensors((*leading, draw(sizes), shape[-1]), [dtype])),
+        "precision": draw(one(PRECISIONS)),
+        "out_dtype": draw(one([None, *FLOATS])),
+    }
+
+
+@st.composite
 def _grad_x(draw):
     shape = draw(shapes())
     weight = draw(_weight(shape[-1], draw(sizes)))
@@ -108,6 +121,7 @@ GOOD_CALLS = {
     "fp8_mm": _fp8_mm(),
     "quantize": _quantize(),
     "dequantize": _dequantize(),
+    "tiled_mm": _tiled_mm(),
     "_fp8_mm_grad_x": _grad_x(),
 }
 
@@ -118,7 +132,7 @@ _ANY_VALUE = {
     "ScalarType": one(_ANY_DTYPE),
     "bool": st.booleans(),
     "float": one([2.0, 0.0, -1.5, float("nan")]),
-    "str": one([*ACT_QUANTS, *ACCUMS, ""]),
+    "str": one([*ACT_QUANTS, *ACCUMS, *PRECISIONS, ""]),
 }
 
 

@@ -5,11 +5,20 @@ Importing the package registers its operators under ``torch.ops.mirgemm``.
 
 from mirgemm import _autograd, _fakes, _flops, _vmap
 from mirgemm._explain import explain
-from mirgemm._ops import dequantize, fp8_mm, quantize
+from mirgemm._ops import dequantize, fp8_mm, quantize, tiled_mm
 from mirgemm._plan import Plan
 from mirgemm._scaled_mm import scaled_mm
 
-__all__ = ["Plan", "__version__", "dequantize", "explain", "fp8_mm", "quantize", "scaled_mm"]
+__all__ = [
+    "Plan",
+    "__version__",
+    "dequantize",
+    "explain",
+    "fp8_mm",
+    "quantize",
+    "scaled_mm",
+    "tiled_mm",
+]
 __version__ = "0.1.0"
 
 _fakes.register()

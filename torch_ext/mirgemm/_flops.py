@@ -9,8 +9,8 @@ from mirgemm._library import ops
 
 
 def _product_flops(rows: Sequence[int], w: Sequence[int], *args: object, **kwargs: object) -> int:
-    return 2 * math.prod(rows[:-1]) * math.prod(w)
+    return 2 * math.prod(rows[:-1]) * math.prod(w[-2:])
 
 
 def register() -> None:
-    register_flop_formula([ops.fp8_mm, ops._fp8_mm_grad_x])(_product_flops)
+    register_flop_formula([ops.fp8_mm, ops._fp8_mm_grad_x, ops.tiled_mm])(_product_flops)

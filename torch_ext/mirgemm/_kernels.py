@@ -20,6 +20,7 @@ Family: TypeAlias = Literal[
     "cpu_panel",
 ]
 Element: TypeAlias = Literal["e4m3", "e5m2", "bf16", "f16", "f32"]
+Product: TypeAlias = Literal["fp8_mm", "tiled_mm"]
 Target: TypeAlias = Literal["h100", "a100"]
 
 
@@ -82,11 +83,13 @@ def forced(pattern: str) -> Iterator[None]:
         ops._force_kernel(previous)
 
 
-def plan(*args: Tensor | None, target: Target | None = None, **kwargs: object) -> Plan:
-    """Plans ``fp8_mm(*args, **kwargs)`` and launches nothing.
+def plan(
+    *args: Tensor | None, op: Product = "fp8_mm", target: Target | None = None, **kwargs: object
+) -> Plan:
+    """Plans ``op(*args, **kwargs)`` and launches nothing.
 
     With a ``target``, the plan is for that GPU and the tensors may be on the meta device.
     """
-    found = json.loads(ops._plan_fp8_mm(*args, **kwargs, target=target or ""))
+    found = json.loads(getattr(ops, f"_plan_{op}")(*args, **kwargs, target=target or ""))
     candidates = tuple(Candidate(**entry) for entry in found["candidates"])
     return Plan(found["kernel"], found["cycles"], found["blocks"], candidates)

@@ -11,11 +11,13 @@ from mirgemm._library import ops
 Block: TypeAlias = tuple[int, int]
 ActQuant: TypeAlias = Literal["none", "token", "group", "tensor", "static"]
 Accum: TypeAlias = Literal["precise", "fast", "invariant"]
+Precision: TypeAlias = Literal["fp32", "tf32"]
 
 # Naming the overload here saves resolving it on every call.
 _fp8_mm: Callable[..., Tensor] = ops.fp8_mm.default
 _quantize: Callable[..., tuple[Tensor, Tensor]] = ops.quantize.default
 _dequantize: Callable[..., Tensor] = ops.dequantize.default
+_tiled_mm: Callable[..., Tensor] = ops.tiled_mm.default
 
 
 def fp8_mm(
@@ -128,3 +130,21 @@ def dequantize(
         A new contiguous tensor of ``q``'s shape.
     """
     return _dequantize(q, scale, block, dtype=dtype)
+
+
+def tiled_mm(
+    a: Tensor, b: Tensor, *, precision: Precision = "fp32", out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """Computes ``a @ b.mT`` for two float tensors of one dtype, with any sizes and strides.
+
+    Args:
+        a: ``[..., M, K]``, in bfloat16, float16 or float32.
+        b: ``[N, K]``, or ``[..., N, K]`` with the leading sizes of ``a``.
+        precision: ``"fp32"`` is as accurate as float32 arithmetic, and ``"tf32"`` lets a GPU round
+            float32 operands to TF32. 16-bit operands ignore it, and are summed in float32.
+        out_dtype: A float dtype, by default that of the operands.
+
+    Returns:
+        A new contiguous tensor, ``[..., M, N]``.
+    """
+    return _tiled_mm(a, b, precision=precision, out_dtype=out_dtype)

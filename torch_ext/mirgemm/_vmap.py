@@ -47,10 +47,24 @@ def _fold_quantize(call: Call, mapped: set[str]) -> Call | None:
     return _fold_rows(call, mapped, "x", "scale", "block")
 
 
+def _fold_tiled_mm(call: Call, mapped: set[str]) -> Call | None:
+    a_rank, b_rank = (call[name].dim() - (name in mapped) for name in "ab")
+    if a_rank >= 2 and b_rank == 2 and mapped == {"a"}:
+        return call
+    # Otherwise the call is bad, or each sample's b would have to be copied for every matrix of a.
+    if not a_rank == b_rank >= 2:
+        return None
+    count = call[min(mapped)].shape[0]
+    return call | {
+        name: call[name].expand(count, *call[name].shape) for name in {"a", "b"} - mapped
+    }
+
+
 _FOLDS: Mapping[str, Fold] = {
     "fp8_mm": _fold_fp8_mm,
     "quantize": _fold_quantize,
     "dequantize": partial(_fold_rows, values="q", scale="scale", block="block"),
+    "tiled_mm": _fold_tiled_mm,
     "_fp8_mm_grad_x": lambda call, mapped: call if mapped == {"grad"} else None,
 }
 

@@ -10,6 +10,7 @@ w, scale = mirgemm.quantize(x)
 # Options are literals.
 mirgemm.fp8_mm(x, w, act_quant="row")  # E: Argument "act_quant" to "fp8_mm" has incompatible type "Literal['row']"; expected "Literal['none', 'token', 'group', 'tensor', 'static']"  [arg-type]
 mirgemm.fp8_mm(x, w, accum="exact")  # E: Argument "accum" to "fp8_mm" has incompatible type "Literal['exact']"; expected "Literal['precise', 'fast', 'invariant']"  [arg-type]
+mirgemm.tiled_mm(x, x, precision="high")  # E: Argument "precision" to "tiled_mm" has incompatible type "Literal['high']"; expected "Literal['fp32', 'tf32']"  [arg-type]
 
 # A block is a pair of ints.
 mirgemm.fp8_mm(x, w, x_block=128)  # E: Argument "x_block" to "fp8_mm" has incompatible type "int"; expected "tuple[int, int] | None"  [arg-type]
@@ -24,6 +25,7 @@ mirgemm.dequantize(w, dtype="float32")  # E: Argument "dtype" to "dequantize" ha
 
 # Options go by keyword, and under their own operator's name.
 mirgemm.dequantize(w, scale, None, torch.float32)  # E: Too many positional arguments for "dequantize"  [call-arg]
+mirgemm.tiled_mm(x, x, "tf32")  # E: Too many positional arguments for "tiled_mm"  [call-arg]
 mirgemm.quantize(x, accum="fast")  # E: Unexpected keyword argument "accum" for "quantize"  [call-arg]
 
 # Results have types of their own.

@@ -23,6 +23,9 @@ w, w_scale = mirgemm.quantize(x, (128, 128))
 assert_type(mirgemm.dequantize(w), Tensor)
 assert_type(mirgemm.dequantize(w, w_scale, (128, 128), dtype=torch.float32), Tensor)
 
+assert_type(mirgemm.tiled_mm(x, x), Tensor)
+assert_type(mirgemm.tiled_mm(x, x, precision="tf32", out_dtype=torch.bfloat16), Tensor)
+
 assert_type(mirgemm.fp8_mm(x, w), Tensor)
 assert_type(
     mirgemm.fp8_mm(

@@ -2,10 +2,14 @@
 
 import contextlib
 
-from mirgemm._autograd import fp8_mm, kernel, shortcut
+from mirgemm._autograd import fp8_mm, kernel, shortcut, tiled_mm
 from mirgemm._library import tensor_operators
 
-_DERIVATIVES = {"fp8_mm": fp8_mm.OF_PRODUCT, "_fp8_mm_grad_x": fp8_mm.OF_GRAD_X}
+_DERIVATIVES = {
+    "fp8_mm": fp8_mm.OF_PRODUCT,
+    "_fp8_mm_grad_x": fp8_mm.OF_GRAD_X,
+    "tiled_mm": tiled_mm.OF_PRODUCT,
+}
 
 
 def register() -> None:

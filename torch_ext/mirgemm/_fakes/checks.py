@@ -33,13 +33,18 @@ def one_of(choices: Sequence[str]) -> str:
     return f"{', '.join(choices[:-1])} or {choices[-1]}"
 
 
-def _same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
+def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     # Unlike `and` and all(), & keeps a symbolic condition undecided.
     same = len(a) == len(b)
     if same:
         for size_a, size_b in zip(a, b, strict=True):
             same &= size_a == size_b
     return same
+
+
+def exceeds_size_limit(*sizes: int) -> bool:
+    # A guard would narrow the range of a dynamic size, so the real kernel checks those.
+    return any(isinstance(size, int) and size >= _SIZE_LIMIT for size in sizes)
 
 
 def check_given(name: str, tensor: Tensor | None) -> None:
@@ -53,12 +58,16 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -
         fail(f"{name} must be {one_of(names)}, got {dtype}")
 
 
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        quoted = [f'"{choice}"' for choice in choices]
+        fail(f'{name} must be {one_of(quoted)}, got "{value}"')
+
+
 def check_rows_and_columns(name: str, tensor: Tensor) -> None:
     if tensor.dim() == 0:
         fail(f"{name} must have at least 1 dimension, got shape []")
-    # A guard would narrow the range of a dynamic size, so the real kernel checks those.
-    sizes = (math.prod(tensor.shape[:-1]), tensor.shape[-1])
-    if any(isinstance(size, int) and size >= _SIZE_LIMIT for size in sizes):
+    if exceeds_size_limit(math.prod(tensor.shape[:-1]), tensor.shape[-1]):
         fail(f"{name} must have fewer than 2^31 rows and columns, got shape {list(tensor.shape)}")
 
 
@@ -103,7 +112,7 @@ def check_scale(
     if block is not None:
         grid = grid_shape(values.shape, block)
         require(
-            _same_shape(scale.shape, grid),
+            same_shape(scale.shape, grid),
             lambda: (
                 f"{names.scale} must have shape {grid} for {names.values} of shape "
                 f"{list(values.shape)} and {names.block} {block}, got {list(scale.shape)}"
@@ -111,7 +120,7 @@ def check_scale(
         )
         return
     rows = list(values.shape[:-1])
-    is_row_scale = _same_shape(scale.shape, rows) | _same_shape(scale.shape, [*rows, 1])
+    is_row_scale = same_shape(scale.shape, rows) | same_shape(scale.shape, [*rows, 1])
     require(
         is_row_scale | (scale.numel() == 1),
         lambda: (

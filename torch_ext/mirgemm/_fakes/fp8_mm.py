@@ -75,15 +75,9 @@ def _check_operands(
         )
 
 
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        quoted = [f'"{choice}"' for choice in choices]
-        fail(f'{name} must be {checks.one_of(quoted)}, got "{value}"')
-
-
 def _check_mode(x: Tensor, w: Tensor, act_quant: str, accum: str) -> None:
-    _check_choice("act_quant", act_quant, get_args(ActQuant))
-    _check_choice("accum", accum, get_args(Accum))
+    checks.check_choice("act_quant", act_quant, get_args(ActQuant))
+    checks.check_choice("accum", accum, get_args(Accum))
     if accum == "invariant" and act_quant == "tensor":
         fail(
             'accum must not be "invariant" with act_quant="tensor", whose scale depends on every '

@@ -1,0 +1,127 @@
+"""Descriptions of tiled_mm calls, and the bounds that their results are held to."""
+
+import functools
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+import mirgemm
+from support.cases import spell_case
+from support.checks import assert_within
+from support.data import BF16, F16, F32, arrange, normal
+from support.poison import poisoned
+
+# The ways to multiply, as fields of a case.
+MODES = {
+    "fp32": {"dtype": F32},
+    "tf32": {"dtype": F32, "precision": "tf32"},
+    "bf16": {"dtype": BF16},
+    "f16": {"dtype": F16},
+}
+# How the matrices of a batch follow each other. With two leading sizes, no one stride steps through
+# "interleaved" ones. b may also be "shared", which makes it 2-D.
+SPACINGS = ("dense", "sliced", "interleaved", "expanded")
+
+# With fewer outputs, a norm is a matter of luck.
+_NORM_BOUND_OUTPUTS = 256
+_FP32_FLOOR = 5e-7
+
+
+def lay_out(tensor, layout, spacing="dense"):
+    """As `arrange`, with one more layout: "columns", the transpose of "padded" matrices."""
+    if layout == "columns":
+        return lay_out(tensor.mT, "padded", spacing).mT
+    if tensor.dim() == 2 or spacing == "dense":
+        return arrange(tensor, layout)
+    if spacing == "sliced":
+        pairs = torch.stack([tensor, torch.full_like(tensor, torch.nan)], -3)
+        return arrange(pairs, layout).select(-3, 0)
+    if spacing == "interleaved":
+        return arrange(tensor.transpose(0, -2), layout).transpose(0, -2)
+    assert spacing == "expanded"
+    return arrange(tensor.flatten(0, -3)[0], layout).expand(tensor.shape)
+
+
+@dataclass(frozen=True)
+class TiledCase:
+    op: ClassVar = "tiled_mm"
+
+    m: int
+    n: int
+    k: int
+    batch: tuple = ()
+    dtype: torch.dtype = F32
+    precision: str = "fp32"
+    out: torch.dtype = F32  # has the tightest bounds
+    a_layout: str = "padded"  # is read in place at any K
+    b_layout: str = "padded"
+    a_spacing: str = "dense"
+    b_spacing: str = "dense"
+
+    __str__ = spell_case
+
+    def arguments(self, device):
+        """Fresh random arguments for tiled_mm, all by keyword."""
+        a = normal((*self.batch, self.m, self.k), self.dtype, device)
+        b_batch = () if self.b_spacing == "shared" else self.batch
+        b = normal((*b_batch, self.n, self.k), self.dtype, device)
+        return {
+            "a": lay_out(a, self.a_layout, self.a_spacing),
+            "b": lay_out(b, self.b_layout, self.b_spacing),
+            "precision": self.precision,
+            "out_dtype": self.out,
+        }
+
+
+def multiply(*args, **kwargs):
+    """`mirgemm.tiled_mm`, into a poisoned output."""
+    with poisoned():
+        return mirgemm.tiled_mm(*args, **kwargs)
+
+
+class Expected:
+    """The float64 product for a call, and how far each element and the whole may be from it."""
+
+    def __init__(self, a, b, precision="fp32", out_dtype=None, *, plain_sums=False):
+        """With `plain_sums`, float32 operands too get the allowance of a float32 loop over K."""
+        self.dtype = out_dtype or a.dtype
+        self.exact = a.double() @ b.double().mT
+        rounds_to_tf32 = a.dtype == F32 and precision == "tf32" and a.is_cuda
+        # As a share of the terms' magnitudes.
+        summation, operands = 2**-20, 2**-10 if rounds_to_tf32 else 0
+        if a.dtype != F32 or rounds_to_tf32 or plain_sums:
+            summation += a.shape[-1] * 2**-24
+            self.norm = (summation + operands) * self.exact.norm()
+        else:
+            assert torch.get_float32_matmul_precision() == "highest"
+            torch_error = ((a @ b.mT).double() - self.exact).norm()
+            self.norm = torch.maximum(2 * torch_error, _FP32_FLOOR * self.exact.norm())
+
+        self.each = (summation + 2 * operands) * (a.double().abs() @ b.double().abs().mT)
+        if self.dtype != F32:
+            limits = torch.finfo(self.dtype)
+            rounding = self.exact.abs().clamp(min=limits.smallest_normal) * (limits.eps / 2)
+            self.each, self.norm = self.each + rounding, self.norm + rounding.norm()
+
+    def check(self, c):
+        assert (c.shape, c.dtype, c.device) == (self.exact.shape, self.dtype, self.exact.device)
+        assert c.is_contiguous()
+        norm = self.norm if c.numel() >= _NORM_BOUND_OUTPUTS else None
+        assert_within(c, self.exact, self.each, norm)
+
+
+def _with_expected(case, device, plain_sums):
+    arguments = case.arguments(device)
+    return arguments, Expected(**arguments, plain_sums=plain_sums)
+
+
+_with_shared_expected = functools.lru_cache(maxsize=1024)(_with_expected)
+
+
+def check_case(case, device, *, plain_sums=False):
+    """Runs a case against its reference, which kernels share unless it is large."""
+    is_small = torch.Size((*case.batch, case.m, case.n)).numel() < 2**20
+    make = _with_shared_expected if is_small else _with_expected
+    arguments, expected = make(case, device, plain_sums)
+    expected.check(multiply(**arguments))
