@@ -13,6 +13,7 @@ from support.cases import BLOCKS, Case
 from support.checks import assert_same_bits
 from support.data import BF16, F32, bits, normal
 from support.process import cpu_threads
+from support.tiled import TiledCase
 
 # Between them these reach each family of kernels, and each kind of scratch memory.
 CALLS = {
@@ -27,6 +28,10 @@ CALLS = {
     "token, unaligned": (Case(16, 96, 3420, x=BF16, w_layout="contiguous"), "token"),
     "group": (Case(300, 520, 1040, x=BF16, **BLOCKS), "group"),
     "tensor": (Case(300, 520, 1040, x=BF16), "tensor"),
+    "float32": (TiledCase(300, 520, 1040), None),
+    "float32, few tiles": (TiledCase(8, 64, 8192, b_layout="columns"), None),
+    "tf32, copied": (TiledCase(300, 520, 520, precision="tf32", a_layout="columns"), None),
+    "bf16 batch": (TiledCase(70, 130, 300, (5,), BF16, out=BF16), None),
 }
 
 _BUSY_CYCLES = 5_000_000  # long enough for the host to queue a call behind it
@@ -36,7 +41,12 @@ _BUSY_CYCLES = 5_000_000  # long enough for the host to queue a call behind it
 def draw(request):
     """Makes new arguments for one kind of call."""
     case, act_quant = CALLS[request.param]
-    return lambda device="cuda": case.arguments(device) | {"act_quant": act_quant}
+    options = {"act_quant": act_quant} if act_quant else {}
+    return lambda device="cuda": case.arguments(device) | options
+
+
+def product(arguments):
+    return (mirgemm.tiled_mm if "a" in arguments else mirgemm.fp8_mm)(**arguments)
 
 
 def overwrite(arguments, source):
@@ -47,18 +57,18 @@ def overwrite(arguments, source):
 
 
 def everything(arguments):
-    """All three operators, each reading what the last has just written."""
-    q, scale = mirgemm.quantize(mirgemm.fp8_mm(**arguments), per_tensor=True)
+    """Three operators, each reading what the last has just written."""
+    q, scale = mirgemm.quantize(product(arguments), per_tensor=True)
     return mirgemm.dequantize(q, scale)
 
 
 def test_works_as_the_first_call_of_a_thread(device, draw):
     arguments = draw(device)
-    expected = mirgemm.fp8_mm(**arguments)
+    expected = product(arguments)
     # Leaves freed blocks in the allocator, so that the thread need not even call cudaMalloc.
-    mirgemm.fp8_mm(**arguments)
+    product(arguments)
     with ThreadPoolExecutor(1) as pool:
-        assert_same_bits(pool.submit(mirgemm.fp8_mm, **arguments).result(), expected)
+        assert_same_bits(pool.submit(product, arguments).result(), expected)
 
 
 def test_threads_do_not_disturb_each_other(device, draw):
@@ -118,18 +128,37 @@ class TestCuda:
             graph.replay()
             assert_same_bits(result, everything(source))
 
-    @pytest.mark.parametrize("name", ["x", "w", "w_scale"])
-    def test_sees_what_the_kernel_before_it_wrote(self, draw, name):
-        arguments = draw()
-        versions = [arguments | {name: draw()[name]} for _ in range(2)]
-        expected = [mirgemm.fp8_mm(**version) for version in versions]
-        results = []
-        torch.cuda._sleep(_BUSY_CYCLES)  # so that the launches below follow each other closely
-        for version in versions * 8:
-            overwrite({name: arguments[name]}, version)
-            results.append(mirgemm.fp8_mm(**arguments))
-        for result, wanted in zip(results, expected * 8, strict=True):
-            assert_same_bits(result, wanted)
+    def test_sees_what_the_kernel_before_it_wrote(self, draw):
+        for name in sorted({"x", "w", "w_scale", "a", "b"} & draw().keys()):
+            arguments = draw()
+            versions = [arguments | {name: draw()[name]} for _ in range(2)]
+            expected = [product(version) for version in versions]
+            results = []
+            torch.cuda._sleep(_BUSY_CYCLES)  # so that the launches below follow each other closely
+            for version in versions * 8:
+                overwrite({name: arguments[name]}, version)
+                results.append(product(arguments))
+            for result, wanted in zip(results, expected * 8, strict=True):
+                assert_same_bits(result, wanted)
+
+    @pytest.mark.parametrize("size", [64, 512, 2048])
+    @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+    def test_a_chain_of_tiled_products_waits_for_both_operands(self, size, dtype):
+        first, factor = (normal((size, size), dtype, "cuda", size**-0.5) for _ in range(2))
+
+        def chain(between):
+            c = first
+            for _ in range(8):
+                between()
+                c = mirgemm.tiled_mm(c, factor)
+                between()
+                c = mirgemm.tiled_mm(factor, c.mT)
+            return c
+
+        expected = chain(torch.cuda.synchronize)
+        assert expected.isfinite().all()
+        torch.cuda._sleep(_BUSY_CYCLES)
+        assert_same_bits(chain(lambda: None), expected)
 
     @pytest.mark.parametrize("m", [1, 16, 100])
     @pytest.mark.parametrize("act_quant", ["none", "token", "group"])

@@ -1,17 +1,21 @@
 """Offsets beyond 32 bits, grids beyond 65535 blocks, and what a call allocates and reads."""
 
+import math
+
 import pytest
 import torch
 
 import mirgemm
 from mirgemm import _kernels
-from support import reference
+from support import reference, tiled
 from support.cases import BLOCKS, ROWS, Case, multiply
-from support.checks import assert_accurate, assert_same_bits
+from support.checks import assert_accurate, assert_same_bits, check_each
 from support.data import BF16, E4M3, F32, bits, normal
-from support.kernels import check_with, each_kernel, in_all_types
+from support.kernels import check_with, device_of, each_kernel, each_tiled_kernel, in_all_types
 from support.poison import poisoned
 from support.process import cpu_threads, run_python
+from support.tiled import MODES, Expected, TiledCase
+from support.tiled_suites import ORDERS, in_its_modes
 
 ENDS = (slice(None, 128), slice(-128, None))
 
@@ -42,6 +46,30 @@ def test_rows_of_w_may_lie_beyond_32_bit_offsets(kernel):
         assert_accurate(y, reference.fp8_mm(**arguments))
 
     check_with(kernel, in_all_types(kernel, Case(9, 300, 272))[:1], check)
+
+
+def spread_out(tensor):
+    """A copy whose outermost dimension reaches beyond byte 2^32, and which otherwise lies alike."""
+    strides = list(tensor.stride())
+    outer = strides.index(max(strides))
+    strides[outer] = (2**32 // tensor.itemsize // (tensor.shape[outer] - 1) // 16 + 1) * 16
+    # Always the same size, so that the allocator keeps one such block.
+    storage = torch.empty(2**32 + 2**24, dtype=torch.uint8, device=tensor.device)
+    return storage.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
+
+
+@each_tiled_kernel(lambda kernel: device_of(kernel) == "cuda")
+def test_a_and_b_may_lie_beyond_32_bit_offsets(kernel):
+    def check(case, device):
+        arguments = case.arguments(device)
+        expected = tiled.multiply(**arguments)
+        for name in "ab":
+            c = tiled.multiply(**arguments | {name: spread_out(arguments[name])})
+            assert_same_bits(c, expected)
+
+    cases = [TiledCase(70, 300, 72, **order) for order in (ORDERS[0], ORDERS[-1])]
+    cases += [TiledCase(70, 300, 72, (3,))]
+    check_with(kernel, in_its_modes(kernel, *cases), check, at_least=2, deal=True)
 
 
 @pytest.mark.cuda
@@ -76,6 +104,19 @@ class TestGigabytes:
             y = multiply(x, w)
         for rows in ENDS:
             assert_accurate(y[rows], reference.fp8_mm(x[rows], w))
+
+    @pytest.mark.parametrize("batch", [(), (64,)], ids=str)
+    def test_tiled_output(self, batch):
+        m = 32832 // math.prod(batch)
+        a, b = (normal((*batch, rows, 16), F32, "cuda") for rows in (m, 65536))
+        last = (-1,) * len(batch)
+        patterns = ["portable_mma*", "portable_fma*"]
+        if torch.cuda.get_device_capability() == (9, 0):
+            patterns += ["sm90_128x*", "sm90_swapped*_c1", "sm90_swapped_128x*_s2"]
+        expected = Expected(a[last][-128:], b[last], out_dtype=BF16)
+        for pattern in patterns:
+            with _kernels.forced(pattern):
+                expected.check(tiled.multiply(a, b, out_dtype=BF16)[last][-128:])
 
     @pytest.mark.parametrize("act_quant", ["none", "token"])
     def test_activations(self, act_quant):
@@ -122,9 +163,9 @@ def test_quantizes_more_rows_than_a_grid_is_high(block):
 
 def bytes_allocated(call, device):
     if device == "cuda":
-        before = torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
+        before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
         call()
-        return torch.cuda.memory_stats()["allocated_bytes.all.allocated"] - before
+        return torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     return sum(max(event.nbytes(), 0) for event in profile.kineto_results.events())
@@ -137,6 +178,26 @@ def test_makes_no_copy_of_the_weight(device, m, k, layout):
     arguments = Case(m, n, k, out=BF16, w_layout=layout, **BLOCKS).arguments(device)
     with cpu_threads(2):  # each has scratch memory of its own
         assert 0 < bytes_allocated(lambda: mirgemm.fp8_mm(**arguments), device) < n * k
+
+
+@pytest.mark.parametrize("mode", ["fp32", "tf32", "bf16"])
+def test_tiled_scratch_is_at_most_twice_the_inputs(device, mode):
+    def check(case):
+        arguments = case.arguments(device)
+        result = math.prod(case.batch) * case.m * case.n * case.out.itemsize
+        scratch = bytes_allocated(lambda: mirgemm.tiled_mm(**arguments), device) - result
+        assert 0 <= scratch <= 2 * (arguments["a"].nbytes + arguments["b"].nbytes)
+
+    sizes = [(1, 1, 1), (700, 600, 1), (700, 600, 3), (700, 600, 5), (300, 280, 257), (9, 1, 999)]
+    layouts = [
+        {"a_layout": "offset", "b_layout": "strided"},
+        ORDERS[-1],
+        {"batch": (2, 2), "a_spacing": "interleaved", "b_spacing": "interleaved"},
+        {"batch": (2,), "a_layout": "transposed", "b_spacing": "shared"},
+    ]
+    cases = [TiledCase(*size, **MODES[mode], **layout) for size in sizes for layout in layouts]
+    with cpu_threads(4):
+        check_each(cases, check)
 
 
 @pytest.mark.cuda

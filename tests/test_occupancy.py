@@ -16,9 +16,12 @@ def plan_with(kernel, device, target=None):
     """Plans a call that any kernel can run."""
     x = torch.empty(16, 1024, dtype=BF16 if kernel.quantizes else DTYPES[kernel.x], device=device)
     w = torch.empty(256, 1024, dtype=DTYPES[kernel.w], device=device)
-    options = {"act_quant": "token" if kernel.quantizes else "none", "out_dtype": BF16}
+    if kernel.scaling == "none":
+        op, options = mirgemm.tiled_mm, {"precision": "tf32"}
+    else:
+        op, options = mirgemm.fp8_mm, {"act_quant": "token" if kernel.quantizes else "none"}
     with _kernels.forced(kernel.name):
-        plan = mirgemm.explain(mirgemm.fp8_mm, x, w, **options, target=target)
+        plan = mirgemm.explain(op, x, w, **options, out_dtype=BF16, target=target)
     assert plan.kernel == kernel.name
     return plan
 

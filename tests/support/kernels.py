@@ -15,6 +15,7 @@ from support.data import BF16, E4M3, E5M2, F16, F32, FLOATS, FP8S
 CATALOGUE = _kernels.catalogue()
 CPU_ISAS = ("generic", "avx2", "avx512")  # a processor that has one has all before it
 
+_UNCLUSTERED = [kernel for kernel in CATALOGUE if kernel.cluster == 1]
 _DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32}
 
 
@@ -54,19 +55,29 @@ def _kernel_marks(kernel):
 
 
 def compiled_kernels(*, quantizing=False):
-    """Each compiled kernel once. Those that quantize x take calls of their own."""
-    return [
-        kernel for kernel in CATALOGUE if kernel.cluster == 1 and kernel.quantizes == quantizing
-    ]
+    """Each of fp8_mm's compiled kernels once. Those that quantize x take calls of their own."""
+    return [k for k in _UNCLUSTERED if k.scaling != "none" and k.quantizes == quantizing]
 
 
-def each_kernel(wanted=lambda _: True, *, quantizing=False):
-    """Parametrizes a test's `kernel` over the compiled kernels."""
-    kernels = filter(wanted, compiled_kernels(quantizing=quantizing))
+def tiled_kernels():
+    """The same for tiled_mm: its own kernels, and those that take any types."""
+    return [kernel for kernel in _UNCLUSTERED if kernel.scaling == "none" or kernel.w is None]
+
+
+def _parametrize(kernels):
     return pytest.mark.parametrize(
         "kernel",
         [pytest.param(kernel, id=kernel.name, marks=_kernel_marks(kernel)) for kernel in kernels],
     )
+
+
+def each_kernel(wanted=lambda _: True, *, quantizing=False):
+    """Parametrizes a test's `kernel` over the compiled kernels."""
+    return _parametrize(filter(wanted, compiled_kernels(quantizing=quantizing)))
+
+
+def each_tiled_kernel(wanted=lambda _: True):
+    return _parametrize(filter(wanted, tiled_kernels()))
 
 
 # The implementations of quantize and dequantize, as a device and a pattern to force.
@@ -104,7 +115,8 @@ def typed_for(kernel, cases):
 
 @functools.cache
 def _able_kernels(case, device):
-    plan = _kernels.plan(**case.arguments(device), target="h100" if device == "meta" else None)
+    target = "h100" if device == "meta" else None
+    plan = _kernels.plan(**case.arguments(device), op=case.op, target=target)
     return {candidate.name for candidate in plan.candidates if candidate.obstacle is None}
 
 
@@ -129,5 +141,7 @@ def check_with(kernel, cases, check, at_least=1, *, deal=False):
         own = cases
         if deal and launch in splits:
             own = shuffled[splits.index(launch) % len(cases) :: len(splits)]
+        # A pair's blocks each load half a tile, which may be too narrow for a transposed operand.
+        own = runnable(launch, own, at_least=1)
         with _kernels.forced(launch.name):
             check_each(own, lambda case: check(case, device_of(kernel)), title=launch.name)

@@ -1,6 +1,7 @@
 """Descriptions of tiled_mm calls, and the bounds that their results are held to."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -26,6 +27,39 @@ SPACINGS = ("dense", "sliced", "interleaved", "expanded")
 # With fewer outputs, a norm is a matter of luck.
 _NORM_BOUND_OUTPUTS = 256
 _FP32_FLOOR = 5e-7
+
+
+def _powers_of_two(shape, limit, device):
+    return torch.randint(-limit, limit + 1, shape, device=device).float().exp2()
+
+
+def _constant(a, b):
+    return tuple(torch.full_like(t, 0.5 + torch.rand(()).item()) for t in (a, b))
+
+
+def _wide(a, b):
+    """Magnitudes 2^60 apart along K, of which every term counts."""
+    gain = _powers_of_two(a.shape[-1:], 30, a.device)
+    return a * gain, b / gain
+
+
+def _next_to_largest(a, b):
+    """Values that would round up to infinity in any narrower type."""
+    huge = a.sign() * torch.finfo(F32).max * (1 - torch.rand_like(a) * 2**-10)
+    return huge, b / (8 * a.shape[-1])
+
+
+# Each makes float32 operands of some kind from normally distributed ones.
+DATA = {
+    "normal": lambda a, b: (a, b),
+    "positive": lambda a, b: (a.abs(), b.abs()),
+    "constant": _constant,
+    "wide": _wide,
+    "scattered": lambda *pair: (t * _powers_of_two(t.shape, 30, t.device) for t in pair),
+    "uneven rows": lambda *pair: (t * _powers_of_two((len(t), 1), 40, t.device) for t in pair),
+    "huge a": _next_to_largest,
+    "huge b": lambda a, b: _next_to_largest(b, a)[::-1],
+}
 
 
 def lay_out(tensor, layout, spacing="dense"):
@@ -58,17 +92,18 @@ class TiledCase:
     b_layout: str = "padded"
     a_spacing: str = "dense"
     b_spacing: str = "dense"
+    data: str = "normal"
 
     __str__ = spell_case
 
     def arguments(self, device):
         """Fresh random arguments for tiled_mm, all by keyword."""
-        a = normal((*self.batch, self.m, self.k), self.dtype, device)
         b_batch = () if self.b_spacing == "shared" else self.batch
-        b = normal((*b_batch, self.n, self.k), self.dtype, device)
+        shapes = (*self.batch, self.m, self.k), (*b_batch, self.n, self.k)
+        a, b = DATA[self.data](*(normal(shape, F32, device) for shape in shapes))
         return {
-            "a": lay_out(a, self.a_layout, self.a_spacing),
-            "b": lay_out(b, self.b_layout, self.b_spacing),
+            "a": lay_out(a.to(self.dtype), self.a_layout, self.a_spacing),
+            "b": lay_out(b.to(self.dtype), self.b_layout, self.b_spacing),
             "precision": self.precision,
             "out_dtype": self.out,
         }
@@ -88,17 +123,17 @@ class Expected:
         self.dtype = out_dtype or a.dtype
         self.exact = a.double() @ b.double().mT
         rounds_to_tf32 = a.dtype == F32 and precision == "tf32" and a.is_cuda
-        # As a share of the terms' magnitudes.
-        summation, operands = 2**-20, 2**-10 if rounds_to_tf32 else 0
+        share = 2**-19  # of the terms' magnitudes
         if a.dtype != F32 or rounds_to_tf32 or plain_sums:
-            summation += a.shape[-1] * 2**-24
-            self.norm = (summation + operands) * self.exact.norm()
+            # Tensor cores may cut both operands off after 11 bits.
+            share += a.shape[-1] * 2**-24 + (2 * 2**-10 if rounds_to_tf32 else 0)
+            self.norm = share * self.exact.norm()
         else:
             assert torch.get_float32_matmul_precision() == "highest"
             torch_error = ((a @ b.mT).double() - self.exact).norm()
             self.norm = torch.maximum(2 * torch_error, _FP32_FLOOR * self.exact.norm())
 
-        self.each = (summation + 2 * operands) * (a.double().abs() @ b.double().abs().mT)
+        self.each = share * (a.double().abs() @ b.double().abs().mT)
         if self.dtype != F32:
             limits = torch.finfo(self.dtype)
             rounding = self.exact.abs().clamp(min=limits.smallest_normal) * (limits.eps / 2)
@@ -121,7 +156,7 @@ _with_shared_expected = functools.lru_cache(maxsize=1024)(_with_expected)
 
 def check_case(case, device, *, plain_sums=False):
     """Runs a case against its reference, which kernels share unless it is large."""
-    is_small = torch.Size((*case.batch, case.m, case.n)).numel() < 2**20
+    is_small = math.prod(case.batch) * max(case.m * case.n, (case.m + case.n) * case.k) < 2**22
     make = _with_shared_expected if is_small else _with_expected
     arguments, expected = make(case, device, plain_sums)
     expected.check(multiply(**arguments))
