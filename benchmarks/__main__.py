@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from benchmarks import tiled
 from benchmarks.report import describe_setup, report
 from benchmarks.results import Result, Screening
 from benchmarks.runner import Method, run_suite
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for suite in suites:
         if suite.device == "cuda" and not torch.cuda.is_available():
             parser.error(f"{suite.name} needs a GPU; or pass --device cpu, with a small --shape")
-        if not suite.rows or not (suite.products or suite.others):
+        if not suite.case_count or not (suite.products or suite.others):
             parser.error(f"--band and --contender leave nothing of {suite.name}")
         if options.apart and suite.grad_modes:
             parser.error(f"{suite.name} times plain calls, so it cannot be run with --apart")
@@ -58,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("suites", nargs="*", type=_suite_name, metavar="SUITE", help=", ".join(SUITES))
     add("--out", type=Path, default=Path("results"), help="the folder to write (%(default)s)")
-    add("--band", nargs="+", help="keep these bands: decode, mid, prefill, or such as M=16")
+    add("--band", nargs="+", help="keep these bands: decode, mid, prefill, or such as M=16 or fp32")
     add("--contender", nargs="+", metavar="GLOB", help="keep these contenders, and the baselines")
     add("--shape", nargs="+", type=_shape, metavar="NxK", help="instead of the suite's shapes")
     add("--m", nargs="+", type=_positive, help="instead of the suite's row counts")
@@ -89,10 +90,16 @@ def _narrow(suite: Suite, options: argparse.Namespace) -> Suite:
     def is_wanted(name: str) -> bool:
         return any(fnmatchcase(name, glob) for glob in options.contender or ["*"])
 
-    rows = options.m if options.m and suite.products else suite.rows
+    if suite.tiled_shapes:
+        suite = replace(
+            suite,
+            tiled_shapes=tiled.chosen_shapes(options.m, options.shape) or suite.tiled_shapes,
+            tiled_modes=tuple(mode for mode in tiled.MODES if mode in (options.band or [mode])),
+        )
+    rows = options.m if options.m and suite.products and suite.rows else suite.rows
     return replace(
         suite,
-        shapes=tuple(dict.fromkeys(options.shape or suite.shapes)),
+        shapes=tuple(dict.fromkeys(suite.shapes and (options.shape or suite.shapes))),
         rows=tuple(
             m for m in sorted(set(rows)) if not options.band or suite.band(m) in options.band
         ),

@@ -4,14 +4,18 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
-from benchmarks.operands import Operands
-
 # Returns a tensor or a tuple of tensors.
 Call: TypeAlias = Callable[[], Any]
+
+
+class OnDevice(Protocol):
+    """A case's operands, of whatever kind its suite's contenders take."""
+
+    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,11 @@ class Work:
 @dataclass(frozen=True)
 class Contender:
     name: str
-    prepare: Callable[[Operands], Work]
+    prepare: Callable[[Any], Work]
     is_peer: bool = False  # a peer may refuse a case or get it wrong without failing the run
     is_choice: bool = False  # of the forced candidates, the one that the planner picks
 
-    def warm_up(self, operands: Operands) -> Work:
+    def warm_up(self, operands: OnDevice) -> Work:
         """Prepares the calls and makes one, which raises if the contender refuses the case."""
         work = self.prepare(operands)
         with work.context():
@@ -45,9 +49,9 @@ class Contender:
     def apart(self) -> "Contender":
         """The same, with a tiny elementwise kernel before each call, and timed with it."""
 
-        def prepare(operands: Operands) -> Work:
+        def prepare(operands: OnDevice) -> Work:
             work = self.prepare(operands)
-            spacer = torch.zeros(1, device=operands.weights.source.device)
+            spacer = torch.zeros(1, device=operands.device)
             return replace(work, calls=[partial(_after, spacer, call) for call in work.calls])
 
         return replace(self, prepare=prepare)

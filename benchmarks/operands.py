@@ -89,7 +89,7 @@ class Operands:
     """Random activations to go with a weight."""
 
     def __init__(self, m: int, weights: Weights) -> None:
-        self.weights = weights
+        self.weights, self.device = weights, weights.source.device
         self._source = weights.source.new_empty(m, weights.source.shape[1]).normal_()
         self._stored: dict[Form, Stored] = {}
         self._products: dict[tuple[Form, Form], Tensor] = {}

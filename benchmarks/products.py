@@ -1,5 +1,6 @@
 """The ways of calling ``mirgemm.fp8_mm`` that are timed."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -17,6 +18,23 @@ from mirgemm import _kernels
 _ERROR_BOUNDS = {torch.bfloat16: 3.5e-3, torch.float32: 3e-4}
 
 
+def candidates_in(
+    plan: _kernels.Plan, glob: str, product: str, forcing: Callable[[str, int], Callable[..., Work]]
+) -> list[Contender]:
+    """``forcing`` takes a kernel and its estimated cycles, and gives a contender's ``prepare``."""
+    cycles = {
+        candidate.name: candidate.cycles
+        for candidate in plan.candidates
+        if candidate.cycles is not None and fnmatchcase(candidate.name, glob)
+    }
+    # If the glob leaves out the planner's pick, the cheapest of the rest stands in.
+    choice = min(cycles, key=lambda name: (name != plan.kernel, cycles[name]), default=None)
+    return [
+        Contender(f"{product}/{name}", forcing(name, cycles[name]), is_choice=name == choice)
+        for name in cycles
+    ]
+
+
 @dataclass(frozen=True)
 class Product:
     name: str
@@ -31,22 +49,11 @@ class Product:
 
     def candidates(self, glob: str, operands: Operands) -> list[Contender]:
         """One contender for each kernel that matches ``glob`` and can run the case."""
-        plan = self._plan(operands)
-        cycles = {
-            candidate.name: candidate.cycles
-            for candidate in plan.candidates
-            if candidate.cycles is not None and fnmatchcase(candidate.name, glob)
-        }
-        # If the glob leaves out the planner's pick, the cheapest of the rest stands in.
-        choice = min(cycles, key=lambda name: (name != plan.kernel, cycles[name]), default=None)
-        return [
-            Contender(
-                f"{self.name}/{name}",
-                partial(replace(self, kernels=name)._work, kernel=name, cycles=cycles[name]),
-                is_choice=name == choice,
-            )
-            for name in cycles
-        ]
+
+        def forcing(kernel: str, cycles: int) -> Callable[[Operands], Work]:
+            return partial(replace(self, kernels=kernel)._work, kernel=kernel, cycles=cycles)
+
+        return candidates_in(self._plan(operands), glob, self.name, forcing)
 
     def _prepare(self, operands: Operands) -> Work:
         plan = self._plan(operands)

@@ -17,10 +17,11 @@ class Case:
     n: int
     k: int
     grad_mode: str | None = None  # given where the host's time is measured
+    note: str | None = None  # what else sets it apart
 
     def __str__(self) -> str:
         shape = f"{self.m}×{self.n}×{self.k}" if self.m else f"{self.n}×{self.k}"
-        return f"{shape} {self.grad_mode}" if self.grad_mode else shape
+        return " ".join(filter(None, [shape, self.grad_mode, self.note]))
 
 
 @dataclass(frozen=True)

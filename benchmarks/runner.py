@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from benchmarks.contender import Contender, Work
+from benchmarks import tiled
+from benchmarks.contender import Contender, OnDevice, Work
 from benchmarks.operands import Operands, Weights
 from benchmarks.results import Case, Result, Screening
 from benchmarks.screening import screen
@@ -27,6 +29,10 @@ class Method:
 def run_suite(suite: Suite, method: Method) -> Iterator[tuple[list[Result], list[Screening]]]:
     """Yields what was measured for one case at a time."""
     device = torch.device(suite.device)
+    for mode, shape in itertools.product(suite.tiled_modes, suite.tiled_shapes):
+        case, pair = shape.case(suite.name, mode), tiled.Pair(shape, tiled.MODES[mode], device)
+        contenders, screenings = _line_up(suite, case, pair, method)
+        yield run_case(case, contenders, pair, method), screenings
     for n, k in suite.shapes:
         weights = Weights(n, k, device, method.rotation_bytes)
         for m, grad_mode in itertools.product(suite.rows, suite.grad_modes or [None]):
@@ -40,7 +46,7 @@ def run_suite(suite: Suite, method: Method) -> Iterator[tuple[list[Result], list
 
 
 def run_case(
-    case: Case, contenders: Sequence[Contender], operands: Operands, method: Method
+    case: Case, contenders: Sequence[Contender], operands: OnDevice, method: Method
 ) -> list[Result]:
     results: dict[Contender, Result] = {}
     ready: dict[Contender, Work] = {}
@@ -53,16 +59,15 @@ def run_case(
                 case, contender.name, "refused", contender.is_peer, message=message
             )
 
-    device = operands.weights.source.device
     timer = time_host if case.grad_mode else time_together
-    timings = timer(list(ready.values()), device, method.rounds)
+    timings = timer(list(ready.values()), operands.device, method.rounds)
     for (contender, work), timing in zip(ready.items(), timings, strict=True):
         results[contender] = _judge(case, contender, work, timing)
     return [results[contender] for contender in contenders]
 
 
 def _line_up(
-    suite: Suite, case: Case, operands: Operands, method: Method
+    suite: Suite, case: Case, operands: Any, method: Method
 ) -> tuple[list[Contender], list[Screening]]:
     def spaced(contenders: Sequence[Contender]) -> list[Contender]:
         return [contender.apart() if method.apart else contender for contender in contenders]

@@ -3,8 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from benchmarks.contender import Contender, Work
-from benchmarks.operands import Operands
+from benchmarks.contender import Contender, OnDevice, Work
 from benchmarks.results import Screened
 from benchmarks.timing import time_briefly
 
@@ -14,7 +13,7 @@ _BURST_CALLS = 4
 
 
 def screen(
-    candidates: Sequence[Contender], operands: Operands, finalist_count: int
+    candidates: Sequence[Contender], operands: OnDevice, finalist_count: int
 ) -> tuple[list[Contender], list[Screened]]:
     """Returns the candidates that go on, and the times of all that ran, fastest first.
 
@@ -31,8 +30,7 @@ def screen(
         return list(candidates), []
 
     def microseconds(group: Sequence[Contender], calls: int, rounds: int) -> dict[Contender, float]:
-        device = operands.weights.source.device
-        seconds = time_briefly([works[candidate] for candidate in group], device, calls, rounds)
+        seconds = time_briefly([works[each] for each in group], operands.device, calls, rounds)
         return {candidate: each * 1e6 for candidate, each in zip(group, seconds, strict=True)}
 
     single = microseconds(list(works), calls=1, rounds=2)

@@ -1,10 +1,10 @@
 """The suites: which shapes, which contenders, and against what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks import conversions, peers
+from benchmarks import conversions, peers, tiled
 from benchmarks.contender import Contender
 from benchmarks.operands import BF16, BLOCK, FLOAT32, GROUP, GROUP_M_MAJOR, ROW, TENSOR, Form
 from benchmarks.products import Product
@@ -16,16 +16,20 @@ class Suite:
     shapes: tuple[tuple[int, int], ...]  # N, K
     rows: tuple[int, ...]  # M; 0 where there is only the N×K matrix
     baselines: tuple[Contender, ...]
-    products: tuple[Product, ...] = ()
+    products: tuple[Product | tiled.TiledProduct, ...] = ()
     others: tuple[Contender, ...] = ()
     device: str = "cuda"
     band_per_m: bool = False
     candidates: str | None = None  # a glob: each product is screened on every kernel that matches
     grad_modes: tuple[str, ...] = ()  # if any: the host's time is measured, under each of these
+    # tiled_mm's cases, instead of shapes and rows. Each mode is a band.
+    tiled_shapes: tuple[tiled.Shape, ...] = ()
+    tiled_modes: tuple[str, ...] = tuple(tiled.MODES)
 
     @property
     def case_count(self) -> int:
-        return len(self.shapes) * len(self.rows) * max(len(self.grad_modes), 1)
+        fp8_cases = len(self.shapes) * len(self.rows) * max(len(self.grad_modes), 1)
+        return fp8_cases + len(self.tiled_shapes) * len(self.tiled_modes)
 
     def band(self, m: int) -> str:
         if m == 0:
@@ -59,6 +63,8 @@ _DENSE_PRODUCTS = (
     *_COMMON_PRODUCTS,
     Product("block_m_major", GROUP_M_MAJOR, BLOCK),
 )
+
+_TILED = Suite("tiled", (), (), (tiled.MATMUL,), (tiled.TiledProduct(),), tiled_shapes=tiled.CUBES)
 
 _ALL = (
     Suite(
@@ -100,6 +106,14 @@ _ALL = (
             conversions.dequantize("dequantize_row", ROW),
             conversions.dequantize("dequantize_128x128", BLOCK),
         ),
+    ),
+    _TILED,
+    replace(_TILED, name="tiled_shapes", tiled_shapes=tiled.OTHER_SHAPES),
+    replace(
+        _TILED,
+        name="tiled_candidates",
+        tiled_shapes=tiled.CUBES + tiled.OTHER_SHAPES,
+        candidates="sm90_*",
     ),
     Suite(
         "portable",

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
+from benchmarks import tiled
 from benchmarks.results import Baseline, Choice, Result, choices, group_by
 from benchmarks.suites import Suite
 
@@ -15,6 +16,8 @@ def summary(suite: Suite, results: Sequence[Result]) -> str:
     if suite.candidates is not None:
         picks = choices(results)
         return f"{_choice_summary(suite, picks, baselines[0])}\n\n{_worst_choices(suite, picks)}"
+    if suite.tiled_shapes:
+        return _tiled_summary(suite, results, baselines[0])
     cell = _microseconds_and_means if suite.grad_modes else _means
     bands = list(dict.fromkeys(result.case.band for result in results))
     rows = []
@@ -39,6 +42,49 @@ def details(suite: Suite, results: Sequence[Result]) -> str:
         ["case", *dict.fromkeys(result.contender for result in results)],
         ([str(case), *(_cell(r, baseline) for r in own)] for case, own in by_case.items()),
     )
+
+
+def _tiled_summary(suite: Suite, results: Sequence[Result], baseline: Baseline) -> str:
+    """Every case, as there are few, and then the bars if the cases are theirs."""
+    peers = {result.case: result for result in results if result.contender == baseline.name}
+    ours = [result for result in results if result.contender != baseline.name]
+
+    def case_row(result: Result) -> list[str]:
+        pair = result, peers[result.case]
+        return [
+            str(result.case),
+            " / ".join(f"{r.microseconds:.1f}" if r.status == "ok" else r.status for r in pair),
+            _ratio(baseline.speed(result)),
+            " / ".join("-" if r.error is None else f"{r.error:.1e}" for r in pair),
+            result.kernel or "",
+        ]
+
+    def bar_row(bar: tiled.Bar) -> list[str]:
+        cases = {tiled.Shape(size, size, size).case(suite.name, bar.mode) for size in bar.sizes}
+        own = [result for result in ours if result.case in cases and baseline.speed(result)]
+        speed = baseline.mean_speed(own) if len(own) == len(cases) else None
+        verdict = "not measured" if speed is None else "met" if speed >= bar.speed else "missed"
+        return [
+            bar.mode,
+            ", ".join(map(str, bar.sizes)),
+            _ratio(speed),
+            f"{bar.speed:.2f}",
+            verdict,
+        ]
+
+    cases = _table(
+        f"{suite.name}: tiled_mm / {baseline.name}",
+        ["case", "µs", "speed", "relative error", "kernel"],
+        map(case_row, ours),
+    )
+    if suite.tiled_shapes != tiled.CUBES:
+        return cases
+    bars = _table(
+        f"{suite.name}: geometric means, and the bars for an H100",
+        ["mode", "cubes", "speed", "bar", ""],
+        map(bar_row, tiled.BARS),
+    )
+    return f"{cases}\n\n{bars}"
 
 
 def _choice_summary(suite: Suite, picks: Sequence[Choice], baseline: Baseline) -> str:
