@@ -11,6 +11,7 @@ import mirgemm
 from mirgemm._cli import main
 from support.cases import BLOCKS, Case
 from support.data import BF16, E5M2, F16, F32
+from support.tiled import MODES, TiledCase
 
 
 @pytest.mark.parametrize(
@@ -43,8 +44,19 @@ def test_explain_prints_the_plan_of_the_call(capsys, options, fields, keywords):
     assert capsys.readouterr().out == f"{plan}\n"
 
 
+@pytest.mark.parametrize(("name", "mode"), [("f32", "fp32"), ("tf32", "tf32"), ("f16", "f16")])
+def test_explain_plans_tiled_mm(capsys, name, mode):
+    main(f"explain 300 1280 3420 --target h100 --tiled {name} --out-dtype bf16".split())
+    dense = {"a_layout": "contiguous", "b_layout": "contiguous"}
+    arguments = TiledCase(300, 1280, 3420, out=BF16, **dense, **MODES[mode]).arguments("meta")
+    plan = mirgemm.explain(mirgemm.tiled_mm, **arguments, target="h100")
+    assert capsys.readouterr().out == f"{plan}\n"
+
+
 @pytest.mark.parametrize("sizes", ["0 8 8", "8 8 0", "1 1 1", "2147483647 2147483647 2147483647"])
-@pytest.mark.parametrize("target", ["", "--target h100"])
+@pytest.mark.parametrize(
+    "target", ["", "--target h100", "--tiled bf16", "--tiled f16 --target h100"]
+)
 def test_explain_takes_any_size(capsys, sizes, target):
     main(f"explain {sizes} {target}".split())
     report = capsys.readouterr().out
@@ -66,6 +78,7 @@ def test_explain_takes_any_size(capsys, sizes, target):
         ("explain 1 2 3 --target tpu", "invalid choice"),
         ("explain 1 2 3 --x-dtype e4m3 --act-quant token", 'act_quant must be "none" for an FP8 x'),
         ("explain 1 2 3 --x-dtype bf16 --x-scale row", "x_scale must be None for a float x"),
+        ("explain 1 2 3 --tiled f32 --act-quant token", "--act-quant is for fp8_mm"),
     ],
 )
 def test_bad_input_gets_a_message_and_a_status(capsys, command, message):

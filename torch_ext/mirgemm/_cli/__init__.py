@@ -16,7 +16,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    explain.add_arguments(add_command("explain", "say what fp8_mm would run for a size, and why"))
+    explain.add_arguments(
+        add_command("explain", "say what a product would run for a size, and why")
+    )
     add_command("info", "show versions, built architectures and each device's back end")
 
     options = parser.parse_args(argv)
