@@ -8,14 +8,18 @@ from mirgemm._explain import explain
 from mirgemm._ops import dequantize, fp8_mm, quantize, tiled_mm
 from mirgemm._plan import Plan
 from mirgemm._scaled_mm import scaled_mm
+from mirgemm.nn import ConversionReport, Fp8Linear, quantize_model
 
 __all__ = [
+    "ConversionReport",
+    "Fp8Linear",
     "Plan",
     "__version__",
     "dequantize",
     "explain",
     "fp8_mm",
     "quantize",
+    "quantize_model",
     "scaled_mm",
     "tiled_mm",
 ]

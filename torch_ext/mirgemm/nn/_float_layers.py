@@ -1,0 +1,28 @@
+"""The float layers that ``Fp8Linear`` stands in for."""
+
+from torch import Tensor, nn
+
+
+def linear_class(module: nn.Module) -> type[nn.Module] | None:
+    """``nn.Linear`` or transformers' ``Conv1D``, if the module is an instance of either."""
+    for cls in type(module).__mro__:
+        # Going by name spares importing transformers.
+        is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+        if cls is nn.Linear or is_conv1d:
+            return cls
+    return None
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether a linear layer stores its weight as ``[K, N]``, as ``Conv1D`` does."""
+    return linear_class(layer) is not nn.Linear
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    """A linear layer's weight as ``[N, K]``, with no copy."""
+    weight: Tensor = layer.weight  # type: ignore[assignment]
+    return weight.detach().T if is_transposed(layer) else weight.detach()
+
+
+def bias_of(layer: nn.Module) -> Tensor | None:
+    return layer.bias if isinstance(layer.bias, Tensor) else None

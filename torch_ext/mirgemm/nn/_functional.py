@@ -1,0 +1,33 @@
+"""A layer's product, on tensors that are passed in."""
+
+import torch
+from torch import Tensor
+
+from mirgemm._fakes.checks import FLOAT_TYPES
+from mirgemm._ops import fp8_mm
+from mirgemm.nn._scheme import Scheme
+
+
+def fp8_linear(
+    x: Tensor,
+    weight: Tensor,
+    input_scale: Tensor | None,
+    weight_scale: Tensor | None,
+    bias: Tensor | None,
+    scheme: Scheme,
+) -> Tensor:
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and x.dtype in FLOAT_TYPES:
+        x = x.to(torch.get_autocast_dtype(device))
+    return fp8_mm(
+        x,
+        weight,
+        input_scale,
+        weight_scale,
+        bias,
+        x_block=scheme.x_block,
+        w_block=scheme.w_block,
+        act_quant=scheme.act_quant,
+        act_pow2=scheme.act_pow2,
+        act_amax_limit=scheme.act_amax_limit,
+    )

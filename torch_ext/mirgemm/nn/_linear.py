@@ -1,0 +1,134 @@
+"""The stand-in for ``nn.Linear``."""
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype, fail
+from mirgemm.nn._float_layers import bias_of, linear_class, weight_of
+from mirgemm.nn._functional import fp8_linear
+from mirgemm.nn._module import Fp8Module
+from mirgemm.nn._requantize import requantize
+from mirgemm.nn._scheme import Recipe, Scheme, describe, quantize_weight, scheme_of
+
+
+class Fp8Linear(Fp8Module):
+    """A linear layer with a frozen FP8 weight. Gradients reach its input and its bias.
+
+    A new layer holds ``nn.Linear``'s random values, quantized.
+
+    Args:
+        in_features: K, the last size of an input.
+        out_features: N, the last size of a result.
+        bias: Whether the layer has one.
+        device: Where its tensors lie.
+        dtype: The float dtype of the bias. A result has the dtype of the input, or autocast's.
+        recipe: ``"row"``, ``"block"`` or ``"tensor"`` for the scales of both the weight and the
+            input, or ``"weight_only"`` for row scales and an input that stays float.
+
+    Attributes:
+        weight: FP8 ``[N, K]``.
+        weight_scale: What multiplies the weight. Only a checkpoint can leave it None.
+        input_scale: The fixed scale of inputs, if a checkpoint gave one.
+        bias: Float ``[N]``, or None.
+    """
+
+    # Pickles store this path, and only the public one is sure to last.
+    __module__ = "mirgemm"
+
+    _QUANTIZED = ("weight", "weight_scale", "input_scale")
+
+    in_features: int
+    out_features: int
+    weight: Tensor
+    weight_scale: Tensor | None
+    input_scale: Tensor | None
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: Recipe = "row",
+    ) -> None:
+        super().__init__()
+        scheme = scheme_of(recipe)
+        check_dtype("dtype", dtype or torch.get_default_dtype(), FLOAT_TYPES)
+        linear = nn.Linear(in_features, out_features, bias, device, dtype)
+        self._adopt(*quantize_weight(linear.weight, recipe), linear.bias, None, scheme)
+
+    @classmethod
+    def from_linear(cls, linear: nn.Module, recipe: Recipe = "row") -> Self:
+        """Quantizes an ``nn.Linear`` or transformers' ``Conv1D``, and shares nothing with it."""
+        if linear_class(linear) is None:
+            raise TypeError(
+                "mirgemm: linear must be an nn.Linear or transformers' Conv1D, "
+                f"got {type(linear).__name__}"
+            )
+        weight, bias = weight_of(linear), bias_of(linear)
+        check_dtype("linear.weight", weight.dtype, FLOAT_TYPES)
+        if bias is not None:
+            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        layer = cls._from_tensors(*quantize_weight(weight, recipe), bias, scheme=scheme_of(recipe))
+        return layer.train(linear.training)
+
+    @classmethod
+    def _from_tensors(
+        cls,
+        weight: Tensor,
+        weight_scale: Tensor | None,
+        bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        *,
+        scheme: Scheme,
+    ) -> Self:
+        """Wraps tensors as they are, unchecked. A bias that is a Parameter stays that object."""
+        layer = cls.__new__(cls)
+        Fp8Module.__init__(layer)
+        layer._adopt(weight, weight_scale, bias, input_scale, scheme)
+        return layer
+
+    def _adopt(
+        self,
+        weight: Tensor,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+        input_scale: Tensor | None,
+        scheme: Scheme,
+    ) -> None:
+        self.out_features, self.in_features = weight.shape
+        self._scheme = scheme
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            bias = nn.Parameter(bias)
+        self.register_parameter("weight", nn.Parameter(weight, requires_grad=False))
+        self.register_parameter("bias", bias)
+        self.register_buffer("weight_scale", weight_scale)
+        self.register_buffer("input_scale", input_scale)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fp8_linear(
+            input, self.weight, self.input_scale, self.weight_scale, self.bias, self._scheme
+        )
+
+    def requantize_(self, weight: Tensor) -> Self:
+        """Quantizes a float ``[N, K]`` weight, from any device, into the layer's own storage.
+
+        Compiled and captured graphs stay valid, and use the new weight.
+        """
+        check_dtype("weight", weight.dtype, FLOAT_TYPES)
+        if weight.shape != self.weight.shape:
+            fail(f"weight must have shape {list(self.weight.shape)}, got {list(weight.shape)}")
+        if self.weight.is_meta and not weight.is_meta:
+            fail("a layer on the meta device has no storage for weight; call to_empty first")
+        requantize(self.weight, self.weight_scale, self._scheme, weight.to(self.weight.device))
+        return self
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, {describe(self._scheme, self.weight_scale)}"
+        )

@@ -1,0 +1,88 @@
+"""What all modules with FP8 weights share: state that PyTorch's usual handling cannot spoil.
+
+To ``nn.Module``, FP8 values and scales are floats like any other. It would round them in
+``half()``, and copy a float weight into them without a scale in ``load_state_dict``.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mirgemm._fakes.checks import FP8_TYPES
+from mirgemm.nn._scheme import Scheme
+
+
+class Fp8Module(nn.Module):
+    """A module whose FP8 weights and scales keep their bits through casts, loads and pickling."""
+
+    # The attributes that hold FP8 values and scales. An instance may have None in some.
+    _QUANTIZED: ClassVar[tuple[str, ...]]
+
+    _scheme: Scheme
+
+    def _quantized_tensors(self) -> dict[str, Tensor]:
+        tensors = {name: getattr(self, name) for name in self._QUANTIZED}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        quantized = list(self._quantized_tensors().values())
+
+        def without_cast(tensor: Tensor) -> Tensor:
+            if not any(tensor is kept for kept in quantized):
+                return fn(tensor)
+            # An empty tensor shows what fn does, without a float copy of the weight.
+            probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        return super()._apply(without_cast, recurse)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        objections = [
+            f"mirgemm: {prefix}{name} {objection}"
+            for name, own in self._quantized_tensors().items()
+            if isinstance(given := state_dict.get(prefix + name), Tensor)
+            and (objection := _objection(own, given))
+        ]
+        if objections:
+            # Values and scales make sense only together, so none of them is loaded.
+            error_msgs.extend(objections)
+            return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    # A pickle must open in later releases, so it names no private class.
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_scheme": dataclasses.asdict(self._scheme)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_scheme": Scheme(**state["_scheme"])})
+
+
+def _objection(own: Tensor, given: Tensor) -> str | None:
+    """Why a tensor from a state dict cannot take the place of a weight or a scale."""
+    if own.dtype in FP8_TYPES and given.dtype != own.dtype:
+        return (
+            f"must be {own.dtype}, got {given.dtype}; load float weights before quantize_model, "
+            "or pass them to requantize_"
+        )
+    if given.shape != own.shape and not given.numel() == own.numel() == 1:
+        return (
+            f"must have shape {list(own.shape)}, got {list(given.shape)}; is the recipe the same?"
+        )
+    widens = own.dtype == torch.float32 and given.is_floating_point() and given.itemsize < 4
+    if given.dtype != own.dtype and not widens:
+        return f"must be {own.dtype}, got {given.dtype}, which would be rounded"
+    return None

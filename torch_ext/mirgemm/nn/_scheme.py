@@ -1,0 +1,56 @@
+"""How a layer is quantized, and the recipes that name the usual ways."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from torch import Tensor
+
+from mirgemm._fakes.checks import one_of
+from mirgemm._ops import ActQuant, Block, quantize
+
+Recipe: TypeAlias = Literal["row", "block", "tensor", "weight_only"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """What ``fp8_mm`` needs beside a layer's tensors. Fields are named for its keywords.
+
+    Pickles hold the fields by name, so none may be renamed, and a new one needs a default.
+    """
+
+    w_block: Block | None = None
+    act_quant: ActQuant = "none"
+    x_block: Block | None = None
+    act_pow2: bool = False
+    act_amax_limit: float | None = None
+
+
+RECIPES: dict[str, Scheme] = {
+    "row": Scheme(act_quant="token"),
+    "block": Scheme(w_block=(128, 128), act_quant="group"),
+    "tensor": Scheme(act_quant="tensor"),
+    "weight_only": Scheme(),
+}
+
+
+def scheme_of(recipe: str) -> Scheme:
+    if not isinstance(recipe, str) or recipe not in RECIPES:
+        choices = one_of([repr(name) for name in RECIPES])
+        raise ValueError(f"mirgemm: recipe must be {choices}, got {recipe!r}")
+    return RECIPES[recipe]
+
+
+def quantize_weight(weight: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
+    """The FP8 values and the scale that a recipe makes of a float ``[N, K]`` weight."""
+    return quantize(weight.detach(), scheme_of(recipe).w_block, per_tensor=recipe == "tensor")
+
+
+def describe(scheme: Scheme, weight_scale: Tensor | None) -> str:
+    """Names the scales of the weight and of the activations, for people to read."""
+    if weight_scale is None:
+        form = "none"
+    elif scheme.w_block is not None:
+        form = "x".join(map(str, scheme.w_block))
+    else:
+        form = "tensor" if weight_scale.numel() == 1 else "row"
+    return f"weight_scale={form}, act_quant={scheme.act_quant}"
