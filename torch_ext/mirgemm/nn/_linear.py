@@ -1,5 +1,7 @@
 """The stand-in for ``nn.Linear``."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
@@ -114,6 +116,10 @@ class Fp8Linear(Fp8Module):
             input, self.weight, self.input_scale, self.weight_scale, self.bias, self._scheme
         )
 
+    if TYPE_CHECKING:  # to which a call of nn.Module returns Any
+
+        def __call__(self, input: Tensor) -> Tensor: ...
+
     def requantize_(self, weight: Tensor) -> Self:
         """Quantizes a float ``[N, K]`` weight, from any device, into the layer's own storage.
 
@@ -122,6 +128,8 @@ class Fp8Linear(Fp8Module):
         check_dtype("weight", weight.dtype, FLOAT_TYPES)
         if weight.shape != self.weight.shape:
             fail(f"weight must have shape {list(self.weight.shape)}, got {list(weight.shape)}")
+        if hasattr(self.weight, "device_mesh"):
+            fail("a sharded layer cannot be requantized; use load_state_dict")
         if self.weight.is_meta and not weight.is_meta:
             fail("a layer on the meta device has no storage for weight; call to_empty first")
         requantize(self.weight, self.weight_scale, self._scheme, weight.to(self.weight.device))

@@ -4,12 +4,14 @@ To ``nn.Module``, FP8 values and scales are floats like any other. It would roun
 ``half()``, and copy a float weight into them without a scale in ``load_state_dict``.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from mirgemm._fakes.checks import FP8_TYPES
 from mirgemm.nn._scheme import Scheme
@@ -37,7 +39,7 @@ class Fp8Module(nn.Module):
             probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        return super()._apply(without_cast, recurse)
+        return nn.Module._apply(self, without_cast, recurse)
 
     def _load_from_state_dict(
         self,
@@ -63,12 +65,39 @@ class Fp8Module(nn.Module):
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
-    # A pickle must open in later releases, so it names no private class.
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_scheme": dataclasses.asdict(self._scheme)}
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        # A pickle must open in later releases, so it names no private class.
+        state["_scheme"] = dataclasses.asdict(self._scheme)
+        # The pickle module, unlike torch.load, cannot read an FP8 tensor back. It can read bytes.
+        dtypes = state["_fp8_dtypes"] = {
+            name: tensor.dtype
+            for name, tensor in self._quantized_tensors().items()
+            if tensor.itemsize == 1
+        }
+        return _viewed(state, dict.fromkeys(dtypes, torch.uint8))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_scheme": Scheme(**state["_scheme"])})
+        state = _viewed(state, state["_fp8_dtypes"])
+        del state["_fp8_dtypes"]
+        nn.Module.__setstate__(self, state | {"_scheme": Scheme(**state["_scheme"])})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # By way of __getstate__'s views, a weight that two layers share would become two.
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        nn.Module.__setstate__(clone, copy.deepcopy(nn.Module.__getstate__(self), memo))
+        return clone
+
+
+def _viewed(state: dict[str, Any], dtypes: dict[str, torch.dtype]) -> dict[str, Any]:
+    """A copy of a module's state in which the named tensors are viewed as other dtypes."""
+    parameters, buffers = dict(state["_parameters"]), dict(state["_buffers"])
+    for name, dtype in dtypes.items():
+        if name in parameters:
+            parameters[name] = nn.Parameter(parameters[name].view(dtype), requires_grad=False)
+        else:
+            buffers[name] = buffers[name].view(dtype)
+    return state | {"_parameters": parameters, "_buffers": buffers}
 
 
 def _objection(own: Tensor, given: Tensor) -> str | None:
@@ -78,7 +107,7 @@ def _objection(own: Tensor, given: Tensor) -> str | None:
             f"must be {own.dtype}, got {given.dtype}; load float weights before quantize_model, "
             "or pass them to requantize_"
         )
-    if given.shape != own.shape and not given.numel() == own.numel() == 1:
+    if given.shape != own.shape:
         return (
             f"must have shape {list(own.shape)}, got {list(given.shape)}; is the recipe the same?"
         )

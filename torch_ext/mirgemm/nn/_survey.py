@@ -76,7 +76,7 @@ def _obstacles_around(model: nn.Module, names: Sequence[str]) -> Iterator[str]:
     for name in names:
         parts = name.split(".")
         for depth in reversed(range(len(parts))):
-            ancestor = type(model.get_submodule(".".join(parts[:depth])))
+            ancestor: type = type(model.get_submodule(".".join(parts[:depth])))
             below = "." + ".".join(parts[depth:])
             if any(below.endswith(f".{path}") for path in weight_reads(ancestor)):
                 yield f"{ancestor.__name__} reads its weight directly"
@@ -89,7 +89,7 @@ def _obstacles_within(layer: nn.Module) -> Iterator[str]:
         yield "it has a parametrization"
     if "forward" in vars(layer) or plain is None or type(layer).forward is not plain.forward:
         yield f"this {type(layer).__name__} has a forward of its own"
-    if nn.parameter.is_lazy(layer.weight):
+    if isinstance(layer.weight, nn.UninitializedParameter):
         yield "its weight is not initialized yet"
     if any(getattr(layer, hooks) for hooks in _HOOKS):
         yield "it has hooks"

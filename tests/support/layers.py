@@ -1,0 +1,87 @@
+"""Fp8Linear in each form that a recipe or a checkpoint can give it."""
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+import mirgemm
+from mirgemm.nn._scheme import RECIPES, Scheme
+from support import reference
+from support.checks import assert_same_bits
+from support.data import BF16, E4M3, E5M2, E8M0, F16, F32, normal, scales
+
+# Beside the recipes: the weight's dtype, the form and dtype of its scale, and the scheme.
+STORED = {
+    "static": (E4M3, "tensor", F32, Scheme(act_quant="static")),
+    "capped": (E4M3, "row", BF16, Scheme(act_quant="token", act_amax_limit=1.7)),
+    "mx": (E4M3, (1, 32), E8M0, Scheme(w_block=(1, 32), act_quant="group", act_pow2=True)),
+    "half_grid": (E4M3, (128, 128), F16, Scheme(w_block=(128, 128))),
+    "unscaled": (E5M2, None, None, Scheme()),
+}
+FORMS = [*RECIPES, *STORED]
+
+
+def make_layer(form, k, n, device="cpu", dtype=F32):
+    if form in RECIPES:
+        return mirgemm.Fp8Linear(k, n, device=device, dtype=dtype, recipe=form)
+    weight_dtype, scale_form, scale_dtype, scheme = STORED[form]
+    return mirgemm.Fp8Linear._from_tensors(
+        normal((n, k), weight_dtype, device),
+        scales((n, k), scale_form, device, scale_dtype, around=k**-0.5),
+        normal(n, dtype, device),
+        torch.tensor(0.005, device=device) if scheme.act_quant == "static" else None,
+        scheme=scheme,
+    )
+
+
+def float_weight(layer):
+    return reference.dequantize(layer.weight, layer.weight_scale, layer._scheme.w_block, dtype=F32)
+
+
+def quantized_input(layer, x):
+    """What the layer is to make of x, as `(values, scale, block)`, without mirgemm."""
+    scheme = layer._scheme
+    if scheme.act_quant == "none":
+        return x, None, None
+    block = (1, scheme.w_block[1]) if scheme.act_quant == "group" else None
+    options = {"pow2": scheme.act_pow2, "amax_limit": scheme.act_amax_limit}
+    per_tensor = scheme.act_quant == "tensor"
+    return *reference.quantize(x, block, layer.input_scale, per_tensor=per_tensor, **options), block
+
+
+def exact_product(layer, x):
+    q, scale, block = quantized_input(layer, x.detach())
+    bias = None if layer.bias is None else layer.bias.detach()
+    blocks = {"x_block": block, "w_block": layer._scheme.w_block}
+    return reference.fp8_mm(q, layer.weight, scale, layer.weight_scale, bias, **blocks)
+
+
+def snapshot(module):
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+def assert_same_state(actual, expected):
+    assert list(actual) == list(expected)
+    for name, tensor in expected.items():
+        assert_same_bits(actual[name].cpu(), tensor.cpu())
+
+
+def traced(function, *args):
+    """Returns a function's results, and the products in its forward graph as Inductor gets it."""
+    products = []
+
+    def record(graph, _):
+        products.extend(
+            n for n in graph.graph.nodes if n.target == torch.ops.mirgemm.fp8_mm.default
+        )
+        return make_boxed_func(graph)
+
+    results = torch.compile(function, backend=aot_autograd(fw_compiler=record), fullgraph=True)(
+        *args
+    )
+    return results, products
+
+
+def quantizations(products):
+    assert all(product.args[0].meta["val"].dtype == E4M3 for product in products)
+    return len({product.args[0] for product in products})
