@@ -12,8 +12,9 @@ from support.tiled import TiledCase
 # From the dispatcher, so that a new operator is tested, or fails for lack of samples.
 OPERATORS = tensor_operators()
 PUBLIC = [name for name in OPERATORS if not name.startswith("_")]
-# _refuse always raises. test_autograd.py tests it.
-RUNNABLE = [name for name in OPERATORS if name != "_refuse"]
+# _refuse always raises. test_autograd.py tests it. _fusing_fp8_mm comes apart in a compiled
+# graph, which test_layers_compiled.py tests.
+RUNNABLE = [name for name in OPERATORS if name not in ("_refuse", "_fusing_fp8_mm")]
 # The arguments that have gradients, if they are float.
 DIFFERENTIABLE = {"fp8_mm": {"x", "bias"}, "_fp8_mm_grad_x": {"grad"}, "tiled_mm": {"a", "b"}}
 

@@ -62,6 +62,7 @@ def _fold_tiled_mm(call: Call, mapped: set[str]) -> Call | None:
 
 _FOLDS: Mapping[str, Fold] = {
     "fp8_mm": _fold_fp8_mm,
+    "_fusing_fp8_mm": _fold_fp8_mm,
     "quantize": _fold_quantize,
     "dequantize": partial(_fold_rows, values="q", scale="scale", block="block"),
     "tiled_mm": _fold_tiled_mm,

@@ -9,6 +9,7 @@ _DERIVATIVES = {
     "fp8_mm": fp8_mm.OF_PRODUCT,
     "_fp8_mm_grad_x": fp8_mm.OF_GRAD_X,
     "tiled_mm": tiled_mm.OF_PRODUCT,
+    "_fusing_fp8_mm": fp8_mm.OF_PRODUCT,
 }
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mirgemm._fakes.checks import FLOAT_TYPES
+from mirgemm._fusing import fusing_fp8_mm
 from mirgemm._ops import fp8_mm
 from mirgemm.nn._scheme import Scheme
 
@@ -19,7 +20,10 @@ def fp8_linear(
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype in FLOAT_TYPES:
         x = x.to(torch.get_autocast_dtype(device))
-    return fp8_mm(
+    # An exported program outlives this release, so it may name no private operator.
+    fuses = torch.compiler.is_dynamo_compiling() and not _is_exporting()
+    product = fusing_fp8_mm if fuses else fp8_mm
+    return product(
         x,
         weight,
         input_scale,
@@ -31,3 +35,12 @@ def fp8_linear(
         act_pow2=scheme.act_pow2,
         act_amax_limit=scheme.act_amax_limit,
     )
+
+
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# In PyTorch 2.11, Dynamo takes is_exporting() to be True under torch.compile too. This mark has it
+# run the call instead. assume_constant_result sets the same, but would import Dynamo.
+vars(_is_exporting)["_dynamo_marked_constant"] = True

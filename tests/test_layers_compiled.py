@@ -1,0 +1,260 @@
+"""Fp8Linear under torch.compile and torch.export, and the quantization that layers share there."""
+
+import contextlib
+import math
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
+
+import mirgemm
+from mirgemm._fusing import split
+from mirgemm._fusing.quantization import Quantization
+from support.checks import assert_accurate, assert_same_bits
+from support.data import BF16, E4M3, F16, F32, normal
+from support.layers import FORMS, exact_product, float_weight, make_layer, quantizations, traced
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+K, ROWS = 256, 40
+
+
+class Projections(nn.ModuleList):
+    """Layers that take one input, as q, k and v do."""
+
+    def __init__(self, forms, device="cpu", dtype=BF16, k=K):
+        super().__init__(make_layer(form, k, 48, device, dtype) for form in forms)
+
+    def forward(self, x):
+        return [layer(x) for layer in self]
+
+    def check(self, x, results):
+        for layer, y in zip(self, results, strict=True):
+            assert_accurate(y.detach(), exact_product(layer, x))
+
+
+@pytest.mark.parametrize("recipe", ["row", "block"])
+@torch.no_grad()
+def test_inductor_quantizes_once_for_q_k_and_v_inside_the_norm(device, recipe):
+    qkv, x = Projections([recipe] * 3, device, F32), normal((2, ROWS, K), F32, device)
+
+    def normed(x):
+        return x / x.abs().amax(-1, keepdim=True).ceil().exp2()  # exact, in any compiler
+
+    results, (code,) = run_and_get_code(torch.compile(lambda x: qkv(normed(x)), fullgraph=True), x)
+    for layer, y in zip(qkv, results, strict=True):
+        torch.testing.assert_close(y, layer(normed(x)), rtol=0, atol=1e-3)
+
+    calls = re.findall(
+        r"= torch\.ops\.mirgemm\.(\w+)\.default\((?:reinterpret_tensor\()?(\w+)", code
+    )
+    assert calls == [("fp8_mm", calls[0][1])] * 3
+    buffers = re.findall(r"= empty_strided_\w+\(\(([\d, ]*)\), .*, torch\.(\w+)\)", code)
+    as_large_as_x = [
+        dtype
+        for shape, dtype in buffers
+        if math.prod(map(int, re.findall(r"\d+", shape))) >= x.numel()
+    ]
+    assert as_large_as_x == ["float8_e4m3fn"]
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        contextlib.nullcontext,
+        lambda: torch.autocast("cpu", F16),
+    ],
+    ids=["no_grad", "inference_mode", "training", "autocast"],
+)
+def test_layers_share_a_quantization_in_every_mode(context):
+    qkv = Projections(["row"] * 3, dtype=F32)
+    with context():
+        x = normal((ROWS, K), F32, "cpu")
+        results, products = traced(qkv, x)
+        for actual, expected in zip(results, qkv(x), strict=True):
+            assert_same_bits(actual, expected)
+    assert (len(products), quantizations(products)) == (3, 1)
+
+
+def test_only_layers_that_quantize_alike_share(device):
+    forms = ["row", "block", "tensor", "capped", "mx"] * 2 + ["static"] * 2
+    layers, x = Projections(forms, device), normal((ROWS, K), BF16, device)
+    layers[-1].input_scale *= 3
+    results, products = traced(layers, x)
+    layers.check(x, results)
+    assert quantizations(products) == 7
+
+
+def test_groups_that_do_not_divide_k_are_shared_too(device):
+    qkv, x = Projections(["block"] * 3, device, k=200), normal((ROWS, 200), BF16, device)
+    results, products = traced(qkv, x)
+    qkv.check(x, results)
+    assert quantizations(products) == 1
+
+
+def test_few_rows_are_those_that_a_hopper_kernel_quantizes_itself():
+    w = torch.empty(4096, 4096, dtype=E4M3, device="meta")
+
+    def where(m):
+        x = torch.empty(m, 4096, dtype=BF16, device="meta")
+        return mirgemm.explain(mirgemm.fp8_mm, x, w, act_quant="token", target="h100").quantizes_x
+
+    assert (where(1), where(split._FEW_ROWS + 1)) == ("inside", "before")
+
+
+def test_few_rows_are_left_to_the_products_own_kernel():
+    qkv, x = Projections(["row", "block"]), normal((2, 8, K), BF16, "cpu")
+    results, products = traced(qkv, x)
+    qkv.check(x, results)
+    assert [product.kwargs["act_quant"] for product in products] == ["token", "group"]
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x.add_(1), lambda x: x[3].zero_(), lambda x: x.detach().view(-1).mul_(3)],
+    ids=["itself", "a_row", "an_alias"],
+)
+def test_an_input_that_changed_is_quantized_again(change, context):
+    layer = make_layer("row", K, 48)
+
+    def twice(x):
+        before = layer(x)
+        change(x)
+        return before, layer(x), layer(x)
+
+    with context():
+        x = normal((ROWS, K), F32, "cpu")
+        results, products = traced(twice, x.clone())
+        for actual, expected in zip(results, twice(x), strict=True):
+            assert_same_bits(actual, expected)
+    assert quantizations(products) == 2
+
+
+@torch.no_grad()
+def test_different_views_of_an_input_do_not_share():
+    layer, x = make_layer("row", K, 48), normal((K, K), F32, "cpu")
+
+    def on_views(x):
+        return [layer(view) for view in (x, x.T, x[:ROWS], x[ROWS:], x[ROWS:], x.half())]
+
+    results, products = traced(on_views, x)
+    for actual, expected in zip(results, on_views(x), strict=True):
+        assert_same_bits(actual, expected)
+    assert quantizations(products) == 5
+
+
+@torch.no_grad()
+def test_a_branch_does_not_borrow_from_the_graph_around_it():
+    layers, x = Projections(["row"] * 3), normal((ROWS, K), BF16, "cpu")
+
+    def branching(x, choice):
+        return layers[0](x), torch.cond(choice, layers[1].forward, layers[2].forward, (x,))
+
+    compiled = torch.compile(branching, backend="aot_eager", fullgraph=True)
+    for choice, layer in (True, layers[1]), (False, layers[2]):
+        assert_same_bits(compiled(x, torch.tensor(choice))[1], layer(x))
+
+
+def hard_values(device):
+    """Rows of every magnitude, with the cases that the rule singles out."""
+    x = torch.randn(2048, K) * torch.logspace(-44, 37, 2048)[:, None]
+    x[0], x[1], x[2], x[3] = 0, -0.0, math.nan, -math.inf
+    x[1000, :4] = torch.tensor([math.nan, -math.nan, math.inf, -math.inf])
+    x[4, 0] = torch.finfo(F32).max
+    # With a scale of 1: halfway between e4m3 values, and a hair to either side.
+    grid = torch.arange(127, dtype=torch.uint8).view(E4M3).float()
+    ties = (grid[1:] + grid[:-1]) / 2
+    for row, values in enumerate([ties, ties.nextafter(grid[1:]), ties.nextafter(grid[:-1])], 5):
+        x[row] = torch.cat([values, grid[-2:], -values, grid[-2:]])
+    return x.to(device)
+
+
+def test_inductor_quantizes_to_the_bit(device):
+    x, plain = hard_values(device), Quantization(None, False, False, None)
+    cases = [
+        (x, None, plain),
+        (x.to(BF16), None, plain._replace(block=(1, 128))),
+        (x.T.contiguous().T, None, plain._replace(block=(1, 32), pow2=True)),
+        (x.to(F16), None, plain._replace(amax_limit=1.7)),
+        (x[900:1100].clone(), None, plain._replace(per_tensor=True)),
+        *((x, torch.tensor([scale], device=device), plain) for scale in (0.37, 0.0)),
+    ]
+    compiled = torch.compile(lambda: [rule(x, scale) for x, scale, rule in cases], fullgraph=True)
+    for (x, scale, rule), results in zip(cases, compiled(), strict=True):
+        expected = mirgemm.quantize(x, scale=scale, **rule._asdict())
+        for actual, wanted in zip(results, expected, strict=True):
+            assert_same_bits(actual, wanted)
+
+
+@torch.no_grad()
+def test_one_graph_serves_every_m(device):
+    # Without a limit on amax, as Dynamo starts over once when it meets a float attribute.
+    layers = Projections(["row", "block", "tensor", "static"], device)
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(layers, backend=counter, fullgraph=True, dynamic=True)
+    for m in (ROWS, 2, 16, 17, 129, 1000, 5000):
+        x = normal((m, K), BF16, device)
+        layers.check(x, compiled(x))
+    assert counter.frame_count == 1
+
+
+@torch.no_grad()
+def test_m_may_depend_on_data():
+    layers, x = Projections(FORMS), normal((ROWS, K), BF16, "cpu")
+    compiled = torch.compile(lambda x, keep: layers(x[keep]), backend="aot_eager", fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for m in (30, 1, 0):
+            layers.check(x[:m], compiled(x, torch.arange(ROWS) < m))
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_gradients_pass_straight_through(device, recomputes):
+    layers = Projections(["row", "row", "block", "capped"], device, F32)
+
+    def total(x):
+        return sum(checkpoint(layers, x, use_reentrant=False) if recomputes else layers(x))
+
+    x, grad = normal((ROWS, K), F32, device).requires_grad_(), normal((ROWS, 48), F32, device)
+    torch.compile(total, backend="aot_eager", fullgraph=True)(x).backward(grad)
+    expected = grad @ sum(map(float_weight, layers))
+    torch.testing.assert_close(x.grad, expected, rtol=1e-4, atol=1e-4)
+    for layer in layers:
+        torch.testing.assert_close(layer.bias.grad, grad.sum(0))
+
+
+def test_a_back_end_that_does_not_functionalize_gets_the_same_results(device):
+    layers, x = Projections(FORMS, device), normal((ROWS, K), BF16, device)
+    layers.check(x, torch.compile(layers, backend="eager", fullgraph=True)(x))
+
+
+@torch.no_grad()
+def test_new_weights_need_no_new_graph():
+    layers, counter = Projections(["block"]), CompileCounterWithBackend("aot_eager")
+    compiled, x = torch.compile(layers, backend=counter), normal((ROWS, K), BF16, "cpu")
+    compiled(x)
+    layers[0].requantize_(torch.randn(48, K))
+    layers.check(x, compiled(x))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_holds_one_public_node_for_each_layer(strict, tmp_path):
+    layers, example = Projections(["row", "block", "static"]), normal((ROWS, K), BF16, "cpu")
+    shapes = ({0: torch.export.Dim("m")},)
+    program = torch.export.export(layers, (example,), dynamic_shapes=shapes, strict=strict)
+    for graph in (program.graph, program.run_decompositions().graph):
+        targets = [str(node.target) for node in graph.nodes if node.op == "call_function"]
+        assert targets == ["mirgemm.fp8_mm.default"] * 3
+
+    torch.export.save(program, tmp_path / "layers.pt2")
+    loaded = torch.export.load(tmp_path / "layers.pt2").module()
+    for m in (1, 300):
+        x = normal((m, K), BF16, "cpu")
+        layers.check(x, loaded(x))
