@@ -18,13 +18,15 @@ OPERATORS = sorted(
     if name.startswith("mirgemm::") and not name.startswith("mirgemm::_")
 )
 PYTHON_NAMES = ["Plan", "explain", "scaled_mm"]
+PYTHON_NAMES += ["ConversionReport", "Fp8Linear", "quantize_model"]
+SUBPACKAGES = {"nn", "parallel"}  # an attribute once anything has imported it
 PACKAGE = Path(mirgemm.__file__).parent
 
 
 def test_exports_only_the_public_names():
     public = {*OPERATORS, *PYTHON_NAMES}
     assert sorted(mirgemm.__all__) == sorted({"__version__", *public})
-    assert {name for name in dir(mirgemm) if not name.startswith("_")} == public
+    assert {name for name in dir(mirgemm) if not name.startswith("_")} - SUBPACKAGES == public
 
 
 def test_is_marked_as_typed():
@@ -44,7 +46,8 @@ def test_importing_starts_neither_cuda_nor_the_compiler(device):
         if torch.cuda.is_available():
             assert not torch._C._cuda_hasPrimaryContext(0)
         added = set(sys.modules) - before
-        print(sorted(added & {"sympy", "torch._dynamo", "torch.utils.cpp_extension"}))
+        slow = {"sympy", "torch._dynamo", "torch.distributed.tensor", "torch.utils.cpp_extension"}
+        print(sorted(added & slow))
     """
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     assert run_python(script, **hidden).stdout == "[]\n"

@@ -1,0 +1,79 @@
+"""The two styles. Each rank runs an ordinary product on its own shard."""
+
+import math
+from functools import partial
+from typing import TypeVar
+
+from torch import Size, Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+from mirgemm.nn import Fp8Linear
+from mirgemm.nn._functional import fp8_linear
+from mirgemm.parallel._sharding import shard
+
+_MaybeTensor = TypeVar("_MaybeTensor", bound=Tensor | None)
+
+
+class Fp8ColwiseParallel(ColwiseParallel):
+    """``ColwiseParallel``, with its arguments, that can also split an ``Fp8Linear`` along N."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if not isinstance(module, Fp8Linear):
+            return super()._apply(module, device_mesh)
+        shard(module, 0, device_mesh, self.src_data_rank)
+        vars(module)["forward"] = partial(self._forward, module, device_mesh)
+        return module
+
+    def _forward(self, layer: Fp8Linear, mesh: DeviceMesh, input: Tensor) -> Tensor:
+        x = _whole(input, mesh, self.input_layouts[0], layer.in_features)
+        # Each rank's columns of y give one term of the gradient.
+        local = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+        y = _whole(_product(layer, local, layer.bias), mesh, Shard(-1), layer.out_features)
+        y = y.redistribute(placements=self.output_layouts)
+        return y.to_local() if self.use_local_output else y
+
+
+class Fp8RowwiseParallel(RowwiseParallel):
+    """``RowwiseParallel``, with its arguments, that can also split an ``Fp8Linear`` along K.
+
+    Each rank quantizes its own part of the input, with scales that it computes from that part.
+    """
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if not isinstance(module, Fp8Linear):
+            return super()._apply(module, device_mesh)
+        shard(module, 1, device_mesh, self.src_data_rank)
+        vars(module)["forward"] = partial(self._forward, module, device_mesh)
+        return module
+
+    def _forward(self, layer: Fp8Linear, mesh: DeviceMesh, input: Tensor) -> Tensor:
+        x = _whole(input, mesh, self.input_layouts[0], layer.in_features)
+        local = x.redistribute(placements=[Shard(-1)]).to_local()
+        terms = DTensor.from_local(_product(layer, local, bias=None), mesh, [Partial()])
+        y: Tensor = terms.redistribute(placements=self.output_layouts)
+        if layer.bias is not None:
+            y = (y + layer.bias).to(y.dtype)  # after the sum, so that it counts once
+        return _local(y) if self.use_local_output else y
+
+
+def _product(layer: Fp8Linear, x: Tensor, bias: Tensor | None) -> Tensor:
+    scales = _local(layer.input_scale), _local(layer.weight_scale)
+    return fp8_linear(x, _local(layer.weight), *scales, _local(bias), layer._scheme)
+
+
+def _local(tensor: _MaybeTensor) -> Tensor | _MaybeTensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _whole(tensor: Tensor, mesh: DeviceMesh, layout: Placement, width: int) -> DTensor:
+    """The DTensor, ``width`` wide, of which a plain tensor is this rank's part."""
+    if isinstance(tensor, DTensor):
+        return tensor
+    if not isinstance(layout, Shard) or layout.dim not in (-1, tensor.dim() - 1):
+        return DTensor.from_local(tensor, mesh, [layout])
+    # Left to itself, DTensor takes all shards to be as wide as this one.
+    shape = Size([*tensor.shape[:-1], width])
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return DTensor.from_local(tensor.contiguous(), mesh, [layout], shape=shape, stride=strides)
