@@ -96,7 +96,8 @@ def _narrow(suite: Suite, options: argparse.Namespace) -> Suite:
             tiled_shapes=tiled.chosen_shapes(options.m, options.shape) or suite.tiled_shapes,
             tiled_modes=tuple(mode for mode in tiled.MODES if mode in (options.band or [mode])),
         )
-    rows = options.m if options.m and suite.products and suite.rows else suite.rows
+    rows = options.m if options.m and any(suite.rows) else suite.rows
+    others = suite.others + (suite.on_request if options.contender else ())
     return replace(
         suite,
         shapes=tuple(dict.fromkeys(suite.shapes and (options.shape or suite.shapes))),
@@ -104,7 +105,7 @@ def _narrow(suite: Suite, options: argparse.Namespace) -> Suite:
             m for m in sorted(set(rows)) if not options.band or suite.band(m) in options.band
         ),
         products=tuple(product for product in suite.products if is_wanted(product.name)),
-        others=tuple(other for other in suite.others if is_wanted(other.name)),
+        others=tuple(other for other in others if is_wanted(other.name)),
         device=options.device or suite.device,
         candidates=suite.candidates and (options.kernel or suite.candidates),
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks import conversions, peers, tiled
+from benchmarks import conversions, layers, peers, tiled
 from benchmarks.contender import Contender
 from benchmarks.operands import BF16, BLOCK, FLOAT32, GROUP, GROUP_M_MAJOR, ROW, TENSOR, Form
 from benchmarks.products import Product
@@ -18,6 +18,7 @@ class Suite:
     baselines: tuple[Contender, ...]
     products: tuple[Product | tiled.TiledProduct, ...] = ()
     others: tuple[Contender, ...] = ()
+    on_request: tuple[Contender, ...] = ()  # more others, which only --contender brings in
     device: str = "cuda"
     band_per_m: bool = False
     candidates: str | None = None  # a glob: each product is screened on every kernel that matches
@@ -114,6 +115,15 @@ _ALL = (
         name="tiled_candidates",
         tiled_shapes=tiled.CUBES + tiled.OTHER_SHAPES,
         candidates="sm90_*",
+    ),
+    Suite(
+        "layers",
+        shapes=((14336, 4096),),
+        rows=(1, 2048),
+        baselines=(layers.FLOAT,),
+        others=layers.RECIPES,
+        on_request=(layers.STOCK,),
+        band_per_m=True,
     ),
     Suite(
         "portable",
