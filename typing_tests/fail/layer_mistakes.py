@@ -8,7 +8,7 @@ layer = mirgemm.Fp8Linear(256, 8)
 report = mirgemm.quantize_model(layer)
 
 mirgemm.Fp8Linear(256, 8, recipe="token")  # E: Argument "recipe" to "Fp8Linear" has incompatible type "Literal['token']"; expected "Literal['row', 'block', 'tensor', 'weight_only']"  [arg-type]
-mirgemm.Fp8Linear.from_linear(torch.ones(8, 256))  # E: Argument 1 to "from_linear" of "Fp8Linear" has incompatible type "Tensor"; expected "Module"  [arg-type]
+mirgemm.Fp8Linear.from_linear(torch.ones(8, 256))  # E: Argument 1 to "from_linear" of "Fp8Linear" has incompatible type "Tensor"; expected Module  [arg-type]
 layer([1.0])  # E: Argument 1 to "__call__" of "Fp8Linear" has incompatible type "list[float]"; expected "Tensor"  [arg-type]
 layer.weight_scale.max()  # E: Item "None" of "Tensor | None" has no attribute "max"  [union-attr]
 mirgemm.quantize_model(layer, skip=[layer])  # E: List item 0 has incompatible type "Fp8Linear"; expected "str"  [list-item]
