@@ -4,6 +4,7 @@ Importing the package registers its operators under ``torch.ops.mirgemm``.
 """
 
 from mirgemm import _autograd, _fakes, _flops, _vmap
+from mirgemm._checkpoint import from_pretrained, load_checkpoint, save_checkpoint
 from mirgemm._explain import explain
 from mirgemm._ops import dequantize, fp8_mm, quantize, tiled_mm
 from mirgemm._plan import Plan
@@ -18,8 +19,11 @@ __all__ = [
     "dequantize",
     "explain",
     "fp8_mm",
+    "from_pretrained",
+    "load_checkpoint",
     "quantize",
     "quantize_model",
+    "save_checkpoint",
     "scaled_mm",
     "tiled_mm",
 ]

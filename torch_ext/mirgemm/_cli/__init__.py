@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from mirgemm._cli import explain, info
+from mirgemm._cli import convert, explain, info
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -19,11 +19,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     explain.add_arguments(
         add_command("explain", "say what a product would run for a size, and why")
     )
+    convert.add_arguments(add_command("convert", "quantize a float checkpoint into a new folder"))
     add_command("info", "show versions, built architectures and each device's back end")
 
     options = parser.parse_args(argv)
     try:
-        print(explain.report(options) if options.command == "explain" else info.report())
-    except RuntimeError as error:
+        match options.command:
+            case "convert":
+                print(convert.report(options))
+            case "explain":
+                print(explain.report(options))
+            case "info":
+                print(info.report())
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
         message = str(error).removeprefix("mirgemm: ")
         parser.exit(2, f"mirgemm {options.command}: error: {message}\n")

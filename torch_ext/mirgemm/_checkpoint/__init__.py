@@ -1,0 +1,19 @@
+"""FP8 checkpoints: loading, saving and converting them.
+
+Loading goes one way, and only its last step touches the model:
+
+    files       which safetensors files there are, and what their headers list
+    formats     what the config says of each FP8 layer
+    contents    each FP8 weight with its scales, and the other tensors
+    plan        where each of them goes in the model, with every check
+    load        reads one tensor at a time into its place
+
+`linear` holds all that is particular to one kind of layer, for loading and for saving.
+Packages other than torch are imported by the functions that use them.
+"""
+
+from mirgemm._checkpoint.load import load_checkpoint
+from mirgemm._checkpoint.pretrained import from_pretrained
+from mirgemm._checkpoint.save import save_checkpoint
+
+__all__ = ["from_pretrained", "load_checkpoint", "save_checkpoint"]

@@ -1,0 +1,139 @@
+"""What a checkpoint holds: FP8 weights, each with its scales, and plain tensors."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from mirgemm._checkpoint.files import Files, Stored
+from mirgemm._checkpoint.formats.base import Format, Layout, layer_of, member
+from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES
+from mirgemm._ops import dequantize
+from mirgemm.nn._scheme import Scheme
+
+# With these, other engines round results and attention's inputs to FP8. Here they stay float.
+_OTHER_SCALES = ("output_scale", "kv_scale", "k_scale", "v_scale", "q_scale", "prob_scale")
+
+
+@dataclass(frozen=True)
+class Fp8Weight:
+    """An FP8 tensor and its scales. Shapes and reads are of `[N, K]`, however it is stored."""
+
+    values: Stored
+    scale: Stored | None
+    input_scale: Stored | None
+    layout: Layout
+    format_title: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape[::-1] if self.layout.transposed else self.values.shape
+
+    def read_values(self) -> Tensor:
+        return self.values.read().T if self.layout.transposed else self.values.read()
+
+    def read_scale(self) -> Tensor | None:
+        """Checked, and in the shape that `quantize` gives, but in the dtype that it has."""
+        if self.scale is None:
+            return None
+        rows, cols = self._grid()
+        stored = (cols, rows) if self.layout.transposed else (rows, cols)
+        if not self._fits(self.scale.shape, stored):
+            expected = "one element" if self.layout.form == "tensor" else f"shape {list(stored)}"
+            raise self.scale.fault(
+                f"must have {expected} for a weight of shape {list(self.values.shape)} "
+                f"(format: {self.format_title}), got {list(self.scale.shape)}"
+            )
+        scale = _read_scale(self.scale, self.layout.byte_exponents)
+        if self.layout.form == "tensor":
+            return scale.reshape(())
+        return scale.reshape(stored).T if self.layout.transposed else scale.reshape(stored)
+
+    def read_input_scale(self) -> Tensor | None:
+        if self.input_scale is None or self.layout.scheme.act_quant != "static":
+            return None
+        if math.prod(self.input_scale.shape) != 1:
+            raise self.input_scale.fault(
+                f"must have one element, got shape {list(self.input_scale.shape)}"
+            )
+        return _read_scale(self.input_scale, self.layout.byte_exponents).reshape(())
+
+    def read_float(self) -> Tensor:
+        values, scale = self.read_values(), self.read_scale()
+        if scale is None:
+            return values.float()
+        if self.layout.form != "block":  # with one scale, it may even have no dimensions
+            return values.float().mul_(scale.float())
+        return dequantize(values, scale, self.layout.scheme.w_block, dtype=torch.float32)
+
+    def _grid(self) -> tuple[int, int]:
+        if self.layout.form == "tensor":
+            return 1, 1
+        n, k = self.shape
+        block = self.layout.scheme.w_block
+        return (n, 1) if block is None else (-(-n // block[0]), -(-k // block[1]))
+
+    def _fits(self, shape: tuple[int, ...], grid: tuple[int, int]) -> bool:
+        if self.layout.form == "tensor":
+            return math.prod(shape) == 1
+        if self.layout.form == "row":
+            return shape in (grid, (math.prod(grid),))
+        return shape in (grid, (grid[0], 1, grid[1], 1))  # ModelOpt keeps the blocks' dimensions
+
+
+Entry: TypeAlias = Stored | Fp8Weight
+
+
+def contents_of(files: Files, format: Format) -> dict[str, Entry]:
+    """Which layers are FP8 is read from the dtypes: each family matches its ignore list its way."""
+    entries: dict[str, Entry] = dict(files.tensors)
+    for name, values in files.tensors.items():
+        if values.dtype in FP8_TYPES and (layout := format.layout_of(name)):
+            weight = _with_scales(values, layout, files, format)
+            entries[name] = weight
+            for scale in filter(None, (weight.scale, weight.input_scale)):
+                entries.pop(scale.name)
+    return entries
+
+
+def stored_of(entry: Entry) -> Stored:
+    return entry.values if isinstance(entry, Fp8Weight) else entry
+
+
+def is_spare(name: str, format: Format) -> bool:
+    """Whether a tensor for which the model has no place can be passed over."""
+    return name.rpartition(".")[2] in (*_OTHER_SCALES, *format.spare_names)
+
+
+def _with_scales(values: Stored, layout: Layout, files: Files, format: Format) -> Fp8Weight:
+    def find(attributes: tuple[str, ...]) -> Stored:
+        names = [member(layer_of(values.name) or "", attribute) for attribute in attributes]
+        found = [files.tensors[name] for name in names if name in files.tensors]
+        if not found:
+            raise values.fault(
+                f"is FP8, but its scale {' or '.join(names)} is missing (format: {format.title})"
+            )
+        if len(found) > 1:
+            raise values.fault(f"has two scales, {found[0].name} and {found[1].name}")
+        return found[0]
+
+    if (layout.form in ("row", "block") or layout.transposed) and len(values.shape) != 2:
+        raise values.fault(f"must have 2 dimensions, got shape {list(values.shape)}")
+    scale = None if layout.form == "none" else find(format.scale_names)
+    input_scale = find(format.input_scale_names) if layout.scheme.act_quant == "static" else None
+    if values.dtype == torch.float8_e5m2:  # activations are quantized only for e4m3 weights
+        layout = replace(layout, scheme=Scheme(w_block=layout.scheme.w_block))
+    return Fp8Weight(values, scale, input_scale, layout, format.title)
+
+
+def _read_scale(stored: Stored, byte_exponents: bool) -> Tensor:
+    scale = stored.read()
+    if byte_exponents and scale.dtype == torch.uint8:
+        scale = scale.view(torch.float8_e8m0fnu)
+    if scale.dtype not in (*FLOAT_TYPES, torch.float8_e8m0fnu):
+        raise stored.fault(f"must be a float scale, got {scale.dtype}")
+    if not scale.float().isfinite().all():
+        raise stored.fault("holds a scale that is NaN or infinite")
+    return scale

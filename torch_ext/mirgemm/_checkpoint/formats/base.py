@@ -1,0 +1,51 @@
+"""The terms in which every format is described."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from mirgemm.nn._scheme import Scheme
+
+ScaleForm: TypeAlias = Literal["none", "tensor", "row", "block"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one FP8 layer is stored, and how it is run."""
+
+    form: ScaleForm
+    scheme: Scheme
+    # Whether the weight is [K, N], and its scale turned with it. Most formats do not say.
+    transposed: bool | None = None
+    # Whether a uint8 scale is an exponent, as in float8_e8m0fnu.
+    byte_exponents: bool = False
+
+
+@dataclass(frozen=True)
+class Format:
+    """One checkpoint's conventions. Names are the last parts of tensors' names."""
+
+    title: str
+    # From the name of an FP8 tensor. None if the format gives that tensor no meaning.
+    layout_of: Callable[[str], Layout | None]
+    scale_names: tuple[str, ...] = ("weight_scale",)
+    input_scale_names: tuple[str, ...] = ("input_scale",)
+    # Tensors that tell other engines something that makes no difference here.
+    spare_names: tuple[str, ...] = ()
+
+
+UNSCALED = Layout("none", Scheme())
+
+
+def layer_of(name: str) -> str | None:
+    """The layer whose weight a tensor is, going by its name."""
+    layer, _, attribute = name.rpartition(".")
+    return layer if attribute == "weight" else None
+
+
+def member(layer: str, attribute: str) -> str:
+    return f"{layer}.{attribute}" if layer else attribute
+
+
+def for_every_weight(layout: Layout) -> Callable[[str], Layout | None]:
+    return lambda name: None if layer_of(name) is None else layout

@@ -1,0 +1,129 @@
+"""transformers' models without their weights: built from configs, and described in them."""
+
+import copy
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from mirgemm._checkpoint.errors import fault
+from mirgemm._checkpoint.files import CONFIG, GENERATION_CONFIG, Files
+from mirgemm._checkpoint.formats import without_quantization
+from mirgemm._checkpoint.hf_names import is_transformers
+from mirgemm._checkpoint.settings import Settings
+from mirgemm._fakes.checks import FLOAT_TYPES
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+
+def skeleton_of(files: Files, dtype: torch.dtype | None = None) -> "PreTrainedModel":
+    """The model that a checkpoint's configs describe, on the meta device."""
+    from transformers import AutoConfig, GenerationConfig
+
+    settings, generation = files.settings(CONFIG), files.settings(GENERATION_CONFIG)
+    if not settings.values:
+        raise fault(settings.file, "is missing or empty, so there is no telling what model this is")
+    cls = _model_class(settings)
+    culprit = settings
+    with tempfile.TemporaryDirectory() as folder:
+        # transformers reads copies: it refuses a byte-order mark, and would act on quantization.
+        Path(folder, CONFIG).write_text(json.dumps(without_quantization(settings.values)))
+        Path(folder, GENERATION_CONFIG).write_text(json.dumps(generation.values))
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config.name_or_path = str(files.path.parent)
+            model = _on_meta(cls, config, dtype or config.dtype or _stored_dtype(files))
+            if model.can_generate() and generation.values:
+                culprit = generation
+                model.generation_config = GenerationConfig.from_pretrained(folder)
+            elif model.can_generate():  # older models keep these settings in their config
+                model.generation_config = GenerationConfig.from_pretrained(
+                    folder, config_file_name=CONFIG, _from_model_config=True
+                )
+        except Exception as error:  # a bad value can raise anything, anywhere in a constructor
+            reason = f"{type(error).__name__}: {error}".replace(folder, str(files.path.parent))
+            raise fault(culprit.file, f"transformers cannot use it: {reason}") from error
+    return model
+
+
+def float_twin(model: nn.Module) -> nn.Module | None:
+    """A model as transformers would build it, on the meta device. None if it would not."""
+    if not (is_transformers(model) and type(model).__module__.startswith("transformers.")):
+        return None
+    return _on_meta(type(model), copy.deepcopy(model.config), torch.float32)
+
+
+def configs_of(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """The contents of a model's JSON files, by their names."""
+    if not is_transformers(model):
+        return {}
+    config = json.loads(model.config.to_json_string())
+    config["architectures"] = [type(model).__name__]
+    dtypes = (tensor.dtype for tensor in model.parameters() if tensor.dtype in FLOAT_TYPES)
+    config["dtype"] = str(next(dtypes, torch.float32)).removeprefix("torch.")
+    if not model.can_generate():
+        return {CONFIG: config}
+    generation = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
+    return {CONFIG: config, GENERATION_CONFIG: json.loads(generation)}
+
+
+def computed_buffers(model: nn.Module, name: str) -> dict[str, Tensor]:
+    """Those of a submodule's buffers that transformers can compute, such as rotary frequencies."""
+    module, parts = model.get_submodule(name), name.split(".") if name else []
+    lineage = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
+    owner = next(filter(is_transformers, lineage), None)
+    if owner is None or not all(parameter.is_meta for parameter in module.parameters()):
+        return {}
+
+    def initialized(filler: int) -> dict[str, Tensor]:
+        stand_in = copy.deepcopy(module)
+        for attribute, buffer in module.named_buffers(recurse=False):
+            setattr(stand_in, attribute, torch.full_like(buffer, filler, device="cpu"))
+        with torch.no_grad(), torch.device("cpu"):
+            owner._init_weights(stand_in)
+        return dict(stand_in.named_buffers(recurse=False))
+
+    # A buffer that was passed over still has its filler, which must not be taken for its value.
+    first, second = initialized(0), initialized(1)
+    return {key: buffer for key, buffer in first.items() if torch.equal(buffer, second[key])}
+
+
+def _model_class(config: Settings) -> "type[PreTrainedModel]":
+    import transformers
+
+    match config.values.get("architectures"):
+        case [str(name), *_]:
+            cls = getattr(transformers, name, None)
+            if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel):
+                return cls
+    raise config.wrong(
+        "architectures",
+        f"a model class of transformers {transformers.__version__} (no checkpoint's code is run)",
+    )
+
+
+def _stored_dtype(files: Files) -> torch.dtype:
+    """That of the largest float tensor, which is not a scale."""
+    floats = [tensor for tensor in files.tensors.values() if tensor.dtype in FLOAT_TYPES]
+    largest = max(floats, key=lambda tensor: tensor.nbytes, default=None)
+    return torch.bfloat16 if largest is None else largest.dtype
+
+
+def _on_meta(
+    cls: "type[PreTrainedModel]", config: "PreTrainedConfig", dtype: torch.dtype
+) -> "PreTrainedModel":
+    from transformers.initialization import meta_device_safe_creation_ops
+
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        model: PreTrainedModel = cls._from_config(config, dtype=dtype)
+    # Routers' biases and the like, which transformers' own loader keeps in float32.
+    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
+            tensor.data = tensor.data.float()
+    return model

@@ -1,0 +1,79 @@
+"""Fills a model from a checkpoint."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from mirgemm._checkpoint.errors import require
+from mirgemm._checkpoint.files import open_files
+from mirgemm._checkpoint.formats.base import member
+from mirgemm._checkpoint.hf_models import computed_buffers
+from mirgemm._checkpoint.plan import Plan, plan_for, report_of
+from mirgemm._checkpoint.slots import Slot, unwrapped
+from mirgemm.nn._report import ConversionReport
+
+
+def load_checkpoint(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int | None = None,
+) -> ConversionReport:
+    """Loads an FP8 checkpoint into a model, and swaps in an ``Fp8Linear`` for each FP8 layer.
+
+    FP8 values and scales are used just as they are stored. Other tensors take the model's dtypes.
+    Everything is checked first, so a checkpoint that does not fit leaves the model as it was.
+
+    Args:
+        model: Any module, on any devices. On the meta device, it never holds a float weight.
+        path: A safetensors file, an index of shards, or a folder with either.
+        device: Where tensors go that are on the meta device. By default, PyTorch's default device.
+
+    Returns:
+        Which linear layers are FP8 now, and why the others are not.
+    """
+    require("load_checkpoint", "safetensors")
+    model, device = unwrapped(model), real_device(device)
+    with open_files(Path(path)) as files:
+        return carry_out(plan_for(model, files), model, device)
+
+
+def real_device(device: torch.device | str | int | None) -> torch.device:
+    """Raises at once for a device that is not there, and not with half of a model loaded."""
+    found = torch.empty(0, device=device).device
+    if found.type != "meta":
+        return found
+    if device is not None:
+        raise ValueError("mirgemm: device must be one that can hold values, got meta")
+    return torch.device("cpu")
+
+
+def carry_out(plan: Plan, model: nn.Module, device: torch.device) -> ConversionReport:
+    """Uses up a plan, one tensor at a time. `device` is for those that replace meta tensors."""
+    for slot, values in _unstored_values(plan, model).items():
+        slot.fill(values, device)
+    # Fills come first, as swaps take over the biases. Each is dropped, since it refers to its layer
+    # and would keep a float weight alive.
+    while plan.fills:
+        plan.fills.pop(0).run(device)
+    swapped = {swap.name: swap.run(model, device) for swap in plan.swaps}
+    return report_of(swapped, plan)
+
+
+def _unstored_values(plan: Plan, model: nn.Module) -> dict[Slot, Tensor]:
+    """Values for the meta buffers that no checkpoint holds. Raises unless all have some."""
+    names = {module: name for name, module in model.named_modules()}
+    values = {}
+    for slot in plan.unstored:
+        module, attribute = slot.holders[0]
+        if slot.tensor.is_meta:
+            computed = computed_buffers(model, names[module])
+            if attribute not in computed:
+                raise RuntimeError(
+                    f"mirgemm: {member(names[module], attribute)} is on the meta device and is "
+                    "not part of a checkpoint: give it its values before loading"
+                )
+            values[slot] = computed[attribute]
+    return values

@@ -1,0 +1,118 @@
+"""Chooses the published format in which FP8 layers are written, and fills shards with them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from mirgemm._checkpoint.formats import compressed_tensors, fp8, own, without_quantization
+from mirgemm._checkpoint.formats.base import Layout, ScaleForm, member
+from mirgemm._checkpoint.writer import Draft
+from mirgemm.nn._scheme import RECIPES
+
+# A shard is all that has to be in the host's memory at one time.
+SHARD_BYTES = 5 * 10**9
+
+_RECIPE_FORMS: dict[str, ScaleForm] = {
+    "row": "row",
+    "block": "block",
+    "tensor": "tensor",
+    "weight_only": "row",
+}
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An FP8 `[N, K]` weight to write. Its scale has no dimensions, or two."""
+
+    layer: str
+    weight: Tensor
+    scale: Tensor | None
+    input_scale: Tensor | None
+    layout: Layout
+
+    def recipe(self) -> str | None:
+        """The recipe that makes such a weight, if there is one."""
+        if self.weight.dtype != torch.float8_e4m3fn:
+            return None
+        if self.scale is None or self.scale.dtype == torch.float8_e8m0fnu:
+            return None
+        key = self.layout.form, self.layout.scheme
+        return next((r for r, form in _RECIPE_FORMS.items() if key == (form, RECIPES[r])), None)
+
+
+Item: TypeAlias = Packed | tuple[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """A published format: the config that other programs read, and the names that they expect."""
+
+    config: dict[str, object] | None
+    scale_name: str = fp8.SCALE
+    input_scale_name: str = fp8.INPUT_SCALE
+    single_scale_shape: tuple[int, ...] = ()
+
+    def write(self, items: Iterable[Item], draft: Draft, *, sharded: bool = True) -> None:
+        """Adds at least one shard. A weight and its scales stay together."""
+        tensors: dict[str, Tensor] = {}
+        layouts: dict[str, Layout] = {}
+        size = 0
+        for item in items:
+            added = self._tensors(item) if isinstance(item, Packed) else dict([item])
+            added_size = sum(tensor.nbytes for tensor in added.values())
+            if sharded and tensors and size + added_size > SHARD_BYTES:
+                draft.add_shard(tensors, own.metadata_for(layouts))
+                tensors, layouts, size = {}, {}, 0
+            tensors |= added
+            size += added_size
+            if isinstance(item, Packed):
+                layouts[item.layer] = item.layout
+        draft.add_shard(tensors, own.metadata_for(layouts))
+
+    def described(self, model_config: dict[str, Any]) -> dict[str, Any]:
+        """A model's config with this format in it, in place of any other."""
+        plain = without_quantization(model_config)
+        return plain if self.config is None else {**plain, "quantization_config": self.config}
+
+    def _tensors(self, packed: Packed) -> dict[str, Tensor]:
+        def stored(tensor: Tensor) -> Tensor:
+            if tensor.dim() == 0:
+                return tensor.reshape(self.single_scale_shape)
+            return tensor.T if packed.layout.transposed else tensor
+
+        tensors = {
+            "weight": packed.weight,
+            self.scale_name: packed.scale,
+            self.input_scale_name: packed.input_scale,
+        }
+        return {member(packed.layer, k): stored(t) for k, t in tensors.items() if t is not None}
+
+
+def stacked_modules(model: nn.Module) -> list[str]:
+    """Float experts, which transformers takes for FP8 ones unless the config names them."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if name.endswith(".experts") and list(module.parameters(recurse=False))
+    ]
+
+
+def dialect_for(
+    recipes: Mapping[str, str | None], float_layers: Sequence[str], *, has_conv1d: bool
+) -> Dialect:
+    """`recipes` has each FP8 layer's recipe, or None where its scheme is not that of a recipe."""
+    if not recipes:
+        return Dialect(None)
+    named = {layer: recipe for layer, recipe in recipes.items() if recipe is not None}
+    only_blocks = set(recipes.values()) == {"block"}
+    config = fp8.config_for(RECIPES["block"].w_block if only_blocks else None, float_layers)
+    if has_conv1d or named != recipes:
+        # transformers has no FP8 layer for these. Told to, it multiplies any scale into its weight.
+        return Dialect({**config, "dequantize": True})
+    if only_blocks:
+        return Dialect(config)
+    config = compressed_tensors.config_for(named, float_layers)
+    return Dialect(config, compressed_tensors.SCALE, compressed_tensors.INPUT_SCALE, (1,))

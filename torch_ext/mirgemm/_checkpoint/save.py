@@ -1,0 +1,89 @@
+"""Writes a model as a checkpoint."""
+
+import os
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from mirgemm._checkpoint import hf_models, linear
+from mirgemm._checkpoint.errors import listed, require
+from mirgemm._checkpoint.files import CONFIG, DTYPES
+from mirgemm._checkpoint.packing import Packed, dialect_for, stacked_modules
+from mirgemm._checkpoint.settings import Settings
+from mirgemm._checkpoint.slots import Slot, slots_of, unwrapped
+from mirgemm._checkpoint.writer import draft_for
+from mirgemm.nn._float_layers import linear_class
+from mirgemm.nn._linear import Fp8Linear
+from mirgemm.nn._module import Fp8Module
+
+
+def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Saves a model so that ``load_checkpoint`` restores it bit for bit.
+
+    A checkpoint that is at ``path`` already is replaced only once the new one is whole. Other files
+    in its folder stay.
+
+    Args:
+        model: Any module. One of transformers' is saved with its configs, and transformers can
+            load it without mirgemm.
+        path: A folder, or a name that ends in ``.safetensors`` for a single file with no config.
+    """
+    require("save_checkpoint", "safetensors", "numpy")
+    model, path = unwrapped(model), Path(path)
+    single_file = path.suffix == ".safetensors" and not path.is_dir()
+    if not single_file and path.exists() and not path.is_dir():
+        raise FileExistsError(f"mirgemm: {path} is neither a folder nor a .safetensors file")
+
+    slots = [slot for slot in slots_of(model) if slot.names]
+    _check_storable(slots)
+    weights = _fp8_weights(model)
+    float_layers = [name for name, module in model.named_modules() if linear_class(module)]
+    dialect = dialect_for(
+        {packed.layer: packed.recipe() for packed in weights},
+        float_layers + stacked_modules(model),
+        has_conv1d=any(packed.layout.transposed for packed in weights),
+    )
+
+    with draft_for(path) as draft:
+        dialect.write([*_plain_tensors(slots), *weights], draft, sharded=not single_file)
+        if single_file:
+            draft.publish_file()
+            return
+        configs = hf_models.configs_of(model)
+        if CONFIG not in configs:  # a config that is there is the user's own
+            configs[CONFIG] = Settings.read_optional(path / CONFIG).values
+        for name, values in configs.items():
+            draft.add_json(name, dialect.described(values) if name == CONFIG else values)
+        draft.publish_folder()
+
+
+def _check_storable(slots: list[Slot]) -> None:
+    if empty := [slot.names[0] for slot in slots if slot.tensor.is_meta]:
+        raise RuntimeError(f"mirgemm: meta tensors have no values to save: {listed(empty)}")
+    for slot in slots:
+        if slot.tensor.dtype not in DTYPES.values():
+            raise RuntimeError(
+                f"mirgemm: {slot.names[0]} is {slot.tensor.dtype}, which a checkpoint cannot hold"
+            )
+
+
+def _fp8_weights(model: nn.Module) -> list[Packed]:
+    # An Fp8Linear does not know if it was a Conv1D, whose weight transformers wants as [K, N].
+    twin = hf_models.float_twin(model)
+    conv1d = {name for name, m in twin.named_modules() if linear.is_conv1d(m)} if twin else set()
+    weights = []
+    for name, module in model.named_modules():
+        if isinstance(module, Fp8Linear):
+            weights.append(linear.pack(name, module, transposed=name in conv1d))
+        elif isinstance(module, Fp8Module):  # or its scheme would be lost without a word
+            raise RuntimeError(f"mirgemm: {name} is a {type(module).__name__}, which has no format")
+    return weights
+
+
+def _plain_tensors(slots: list[Slot]) -> list[tuple[str, Tensor]]:
+    """A tied tensor is stored once, under its first name."""
+
+    def is_packed(slot: Slot) -> bool:
+        return any(isinstance(m, Fp8Module) and name in m._QUANTIZED for m, name in slot.holders)
+
+    return [(slot.names[0], slot.tensor) for slot in slots if not is_packed(slot)]

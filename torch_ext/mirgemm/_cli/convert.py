@@ -1,0 +1,37 @@
+"""``mirgemm convert``: a float checkpoint becomes an FP8 one."""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+from typing import get_args
+
+from mirgemm._checkpoint.convert import convert
+from mirgemm.nn._scheme import Recipe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SRC", help="a transformers model's folder, or its name on the hub")
+    add("target", metavar="DST", type=Path, help="a new or empty folder")
+    add("--recipe", choices=get_args(Recipe), default="row", help="default: row")
+    add(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="layers to leave as floats, such as lm_head; may be repeated",
+    )
+    add("--revision", help="a branch, tag or commit on the hub")
+
+
+def report(options: argparse.Namespace) -> str:
+    # Job schedulers stop a process with SIGTERM. Unwinding removes what was half written.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        result = convert(
+            options.source, options.target, options.recipe, options.skip, options.revision
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return f"{result}\nWrote {options.target}"

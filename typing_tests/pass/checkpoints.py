@@ -1,0 +1,25 @@
+"""Checked by mypy and never run: what users' type checkers see of checkpoints."""
+
+# mypy: disallow-any-expr
+
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+from typing_extensions import assert_type
+
+import mirgemm
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+
+assert_type(mirgemm.load_checkpoint(model, "folder"), mirgemm.ConversionReport)
+assert_type(mirgemm.load_checkpoint(model, Path("folder"), device=0), mirgemm.ConversionReport)
+assert_type(mirgemm.save_checkpoint(model, Path("model.safetensors")), None)
+
+assert_type(mirgemm.from_pretrained("some/model", revision="main"), PreTrainedModel)
+assert_type(
+    mirgemm.from_pretrained(
+        Path("folder"), device="cuda", recipe="block", skip=["lm_head"], dtype=torch.bfloat16
+    ),
+    PreTrainedModel,
+)
