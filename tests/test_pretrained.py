@@ -1,0 +1,293 @@
+"""`from_pretrained` and `mirgemm convert`, from folders and from the hub."""
+
+import json
+import os
+import signal
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+
+import mirgemm
+from mirgemm._checkpoint.writer import Draft
+from mirgemm._cli import main
+from support.checkpoints import assert_same_state, edited, file_bytes, write_json
+from support.data import BF16, F32
+from support.language_models import (
+    gpt2,
+    llama,
+    llava,
+    logits,
+    mixture,
+    save_with_tokenizer,
+    tied_llama,
+    tokens,
+)
+from support.process import run_python
+
+RECIPES = ("row", "block", "tensor", "weight_only")
+
+
+@pytest.fixture
+def source(tmp_path):
+    model = tied_llama().to(BF16)
+    model.generation_config.max_new_tokens = 5
+    save_with_tokenizer(model, tmp_path / "source", max_shard_size="300KB")
+    return tmp_path / "source"
+
+
+def convert(*arguments):
+    main(["convert", *map(str, arguments)])
+
+
+def failure_of(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        convert(*arguments)
+    assert stop.value.code == 2
+    return capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("build", "recipe"), [*((llama, r) for r in RECIPES), (gpt2, "block"), (llava, "row")]
+)
+def test_every_route_gives_the_same_model(build, recipe, device, tmp_path):
+    (expected := build()).save_pretrained(tmp_path / "float", max_shard_size="500KB")
+    mirgemm.quantize_model(expected.to(device), recipe, skip="*.1.*")
+    convert(tmp_path / "float", tmp_path / "fp8", "--recipe", recipe, "--skip", "*.1.*")
+    for model in (
+        mirgemm.from_pretrained(tmp_path / "float", device=device, recipe=recipe, skip="*.1.*"),
+        mirgemm.from_pretrained(tmp_path / "fp8", device=device),
+    ):
+        assert type(model) is type(expected)
+        assert_same_state(model, expected)
+        assert torch.equal(logits(model), logits(expected))
+
+
+@pytest.mark.parametrize("dtype", [None, F32])
+def test_generates_as_its_generation_config_says(dtype, source, device):
+    model = mirgemm.from_pretrained(str(source), device=device, recipe="row", dtype=dtype)
+    assert (model.dtype, model.training, model.name_or_path) == (dtype or BF16, False, str(source))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    prompt = tokens(device)
+    assert model.generate(prompt, min_new_tokens=5).shape[1] == prompt.shape[1] + 5
+
+
+def test_a_checkpoint_as_older_transformers_wrote_it(tmp_path):
+    """It has no prefix, no dtype and no generation config, and it stores attention masks."""
+    (expected := gpt2().to(BF16)).transformer.save_pretrained(tmp_path)
+    with edited(tmp_path / "model.safetensors") as tensors:
+        tensors["h.0.attn.bias"] = torch.ones(1, 1, 4, 4)
+    with edited(tmp_path / "config.json") as config:
+        config |= {"architectures": ["GPT2LMHeadModel"], "dtype": None, "max_length": 9}
+    model = mirgemm.from_pretrained(tmp_path, recipe="row")
+    mirgemm.quantize_model(expected)
+    assert_same_state(model, expected)
+    assert model.generation_config.max_length == 9
+
+
+def test_configs_with_a_byte_order_mark(source):
+    for file in source.glob("*.json"):
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert mirgemm.from_pretrained(source, recipe="row").generation_config.max_new_tokens == 5
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", {"architectures": ["MyModel"]}, "architectures must be a model class"),
+        ("config.json", {"architectures": ["pipeline"]}, "architectures must be a model class"),
+        ("config.json", {"hidden_size": "wide"}, "transformers cannot use it"),
+        ("config.json", {"model_type": "new", "auto_map": {"AutoConfig": "a.B"}}, "cannot use it"),
+        ("generation_config.json", {"max_new_tokens": -1}, "transformers cannot use it"),
+    ],
+)
+def test_a_bad_config_is_named(file, change, message, source):
+    with edited(source / file) as config:
+        config |= change
+    with pytest.raises(RuntimeError, match=f"{source / file}: .*{message}"):
+        mirgemm.from_pretrained(source, recipe="row")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({}, RuntimeError, "has no FP8 layer: pass a recipe"),
+        ({"recipe": "rows"}, ValueError, "recipe must be .*, got 'rows'"),
+        ({"skip": "lm_head"}, ValueError, "skip needs a recipe"),
+        ({"recipe": "row", "dtype": torch.int8}, RuntimeError, "dtype must be"),
+        ({"recipe": "row", "revision": "main"}, ValueError, "revision is for the hub"),
+    ],
+)
+def test_bad_arguments(options, error, message, source):
+    with pytest.raises(error, match=message):
+        mirgemm.from_pretrained(source, **options)
+
+
+@pytest.mark.parametrize(
+    ("skip", "message"), [("*.mpl.*", "matches no linear layer"), ("*", "no layer")]
+)
+def test_a_skip_that_matches_nothing_or_everything(skip, message, source, tmp_path, capsys):
+    with pytest.warns(UserWarning, match=message):
+        mirgemm.from_pretrained(source, recipe="row", skip=skip)
+    with pytest.raises(SystemExit):
+        convert(source, tmp_path / "fp8", "--skip", skip)
+    assert message in capsys.readouterr().err
+
+
+def test_nothing_is_quantized_twice(source, tmp_path, capsys):
+    convert(source, tmp_path / "once")
+    with pytest.raises(RuntimeError, match=r"proj\.weight is FP8 already"):
+        mirgemm.from_pretrained(tmp_path / "once", recipe="block")
+    assert "is FP8 already" in failure_of(capsys, tmp_path / "once", tmp_path / "twice")
+
+
+def test_float_experts_are_refused_too(tmp_path, capsys):
+    mixture().save_pretrained(tmp_path / "float")
+    with pytest.raises(RuntimeError, match="belongs to one expert"):
+        mirgemm.from_pretrained(tmp_path / "float", recipe="row")
+    assert "belongs to one expert" in failure_of(capsys, tmp_path / "float", tmp_path / "fp8")
+
+
+@pytest.mark.parametrize("package", ["transformers", "safetensors", "huggingface_hub"])
+def test_a_missing_package_is_named(package, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ImportError, match=f"needs {package}: pip install"):
+        mirgemm.from_pretrained("some/model")
+    assert f"needs {package}: pip install" in failure_of(capsys, "some/model", tmp_path)
+
+
+def test_importing_mirgemm_needs_none_of_them():
+    script = """
+        import sys
+        import torch
+
+        for name in "huggingface_hub", "safetensors", "tqdm", "transformers":
+            sys.modules[name] = None
+        import mirgemm._cli
+
+        print(mirgemm.from_pretrained.__name__)
+    """
+    assert run_python(script).stdout == "from_pretrained\n"
+
+
+def test_convert_keeps_shards_and_side_files_but_no_other_weights(source, tmp_path, capsys):
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tools.jinja").write_text("{{ tools }}")
+    wanted = file_bytes(source)
+    for name in "pytorch_model.bin", "pytorch_model.bin.index.json", ".gitattributes":
+        (source / name).write_text("not wanted")
+    (target := tmp_path / "empty").mkdir()
+    convert(source, target)
+
+    written = file_bytes(target)
+    assert written.keys() == wanted.keys()
+    changed = {name for name in wanted if written[name] != wanted[name]}
+    assert {name for name in changed if not name.startswith("model")} == {"config.json"}
+    config = json.loads(written["config.json"])
+    assert config.pop("quantization_config")["quant_method"] == "compressed-tensors"
+    assert config == json.loads(wanted["config.json"])
+    output = capsys.readouterr()
+    assert "Converted 14 of 15 linear layers" in output.out
+    assert "Quantizing: 100%" in output.err
+
+
+@pytest.mark.parametrize("target", ["source", "source/config.json", "."])
+def test_convert_never_overwrites(target, source, tmp_path, capsys):
+    before = file_bytes(tmp_path)
+    assert "exists and is not an empty folder" in failure_of(capsys, source, tmp_path / target)
+    assert file_bytes(tmp_path) == before
+
+
+def after_each_shard(monkeypatch, action):
+    add_shard = Draft.add_shard
+    monkeypatch.setattr(Draft, "add_shard", lambda *arguments: (add_shard(*arguments), action()))
+
+
+def test_convert_yields_to_a_folder_that_was_filled_meanwhile(
+    source, tmp_path, monkeypatch, capsys
+):
+    (target := tmp_path / "fp8").mkdir()
+    after_each_shard(monkeypatch, lambda: write_json(target / "config.json", {}))
+    assert "not an empty folder" in failure_of(capsys, source, target)
+    assert file_bytes(target) == {"config.json": b"{}"}
+
+
+def test_a_terminated_convert_leaves_nothing_behind(source, tmp_path, monkeypatch):
+    before = file_bytes(tmp_path)
+    after_each_shard(monkeypatch, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        convert(source, tmp_path / "fp8")
+    assert file_bytes(tmp_path) == before
+
+
+def test_convert_names_what_its_source_lacks(source, tmp_path, capsys):
+    assert "no such folder" in failure_of(capsys, tmp_path / "absent", tmp_path / "fp8")
+    (source / "config.json").unlink()
+    assert "config.json: is missing" in failure_of(capsys, source, tmp_path / "fp8")
+
+
+@pytest.fixture
+def snapshot(source, tmp_path, monkeypatch):
+    """Stands in for the hub, which has `source` as some/model. Holds what has been fetched."""
+    (folder := tmp_path / "0123abcd").mkdir()
+
+    def download(name, *, revision, allow_patterns, ignore_patterns):
+        if (name, revision) not in (("some/model", "v2"), ("some/model", folder.name)):
+            raise OSError("404 Client Error.\nRepository Not Found")
+        for file in huggingface_hub.utils.filter_repo_objects(
+            file_bytes(source), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+        ):
+            if not (folder / file).exists():
+                (folder / file).symlink_to(source / file)
+        return str(folder)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return folder
+
+
+def test_only_what_is_needed_comes_from_the_hub(snapshot, source, tmp_path):
+    needed = set(file_bytes(source))
+    for name in "consolidated.safetensors", "pytorch_model.bin":
+        (source / name).write_text("the same weights again")
+    model = mirgemm.from_pretrained("some/model", recipe="row", revision="v2")
+    assert set(file_bytes(snapshot)) == {name for name in needed if "tokenizer" not in name}
+    convert("some/model", tmp_path / "fp8", "--revision", "v2")
+    assert set(file_bytes(snapshot)) == needed
+    assert not any(path.is_symlink() for path in (tmp_path / "fp8").iterdir())
+    assert_same_state(mirgemm.from_pretrained(tmp_path / "fp8"), model)
+    with pytest.raises(OSError, match=r"other/model is not a folder, .* hub: 404 .* Not Found"):
+        mirgemm.from_pretrained("other/model")
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_converted_layers_take_at_most_051_of_bf16(recipe, tmp_path):
+    """With SmolLM2-135M's sizes. Its rows are short, so its row scales weigh the most."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 1}
+    original = llama(**sizes, num_attention_heads=9, num_key_value_heads=3).to(BF16)
+    original.save_pretrained(tmp_path)
+    model = mirgemm.from_pretrained(tmp_path, recipe=recipe)
+    names = [name for name, m in model.named_modules() if isinstance(m, mirgemm.Fp8Linear)]
+    after, before = (
+        sum(
+            tensor.untyped_storage().nbytes()
+            for name in names
+            for tensor in each.get_submodule(name).state_dict().values()
+        )
+        for each in (model, original)
+    )
+    assert len(names) == 8
+    assert after <= 0.51 * before
+
+
+@pytest.mark.skipif("MIRGEMM_REQUIRE_GPU" in os.environ, reason="GPU machines may be offline")
+def test_a_real_model_from_the_hub_knows_a_capital():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip("needs the hub")
+    model = mirgemm.from_pretrained(name, recipe="block")
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    assert tokenizer.decode(model.generate(**prompt, max_new_tokens=1)[0, -1]) == " Paris"

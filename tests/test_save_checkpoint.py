@@ -1,0 +1,307 @@
+"""Round trips, the format that later releases must read, and saves that are cut short."""
+
+import itertools
+import json
+import os
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import SafetensorError
+from safetensors import torch as safetensors_torch
+from torch import nn
+
+import mirgemm
+from mirgemm._checkpoint import packing
+from support import language_models
+from support.checkpoints import FAMILIES, Net, assert_same_state, file_bytes, refused, write_json
+from support.data import BF16, E4M3, F32, normal
+from support.models import Layers
+
+RECIPES = ("row", "block", "tensor", "weight_only")
+
+
+def quantized(recipe="row", model=None):
+    mirgemm.quantize_model(model := model or Net(), recipe)
+    return model
+
+
+def loaded(path, model=None):
+    mirgemm.load_checkpoint(model := model or Net(), path)
+    return model
+
+
+@pytest.mark.parametrize("name", ["folder", "new/one.safetensors"])
+@pytest.mark.parametrize("source", [*RECIPES, *FAMILIES])
+def test_every_scheme_round_trips_bit_for_bit(source, name, device, tmp_path):
+    if source in RECIPES:
+        model = quantized(source, Net().to(device))
+    else:
+        FAMILIES[source].write(tmp_path)
+        model = loaded(tmp_path, Net().to(device))
+    mirgemm.save_checkpoint(model, tmp_path / name)
+    restored = loaded(tmp_path / name, Net().to(device))
+    assert_same_state(restored, model)
+    assert restored.up._scheme == model.up._scheme
+    x = normal((3, 200), F32, device)
+    assert torch.equal(restored(x), model(x))
+
+
+def unusual():
+    """A block that is used twice, layers with one output or none, and views of one buffer."""
+    block = nn.Sequential(nn.Linear(8, 8))
+    model = nn.Sequential(block, block, nn.Linear(8, 1), nn.BatchNorm1d(1), nn.Linear(1, 0))
+    model.register_buffer("whole", torch.randn(4, 6))
+    model.register_buffer("part", model.whole[1:].T)
+    model.register_buffer("mask", torch.rand(5) > 0.5)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_unusual_models_round_trip(recipe, tmp_path):
+    mirgemm.save_checkpoint(model := quantized(recipe, unusual()), tmp_path)
+    assert_same_state(loaded(tmp_path, unusual()), model)
+    assert_same_state(loaded(tmp_path, quantized("row", unusual())), model)
+
+
+@pytest.mark.parametrize(
+    "build", [Net, lambda: Layers("cpu"), lambda: mirgemm.Fp8Linear(8, 4), language_models.mixture]
+)
+def test_models_without_swapped_layers_round_trip(build, tmp_path):
+    mirgemm.save_checkpoint(model := build(), tmp_path)
+    assert_same_state(loaded(tmp_path, build()), model)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_layers_that_were_conv1d_load_before_and_after_their_swap(recipe, tmp_path):
+    mirgemm.save_checkpoint(model := quantized(recipe, language_models.gpt2()), tmp_path)
+    assert_same_state(loaded(tmp_path, language_models.gpt2()), model)
+    assert_same_state(loaded(tmp_path, quantized("row", language_models.gpt2())), model)
+
+
+def test_the_configs_follow_the_model(tmp_path):
+    model = quantized("block", language_models.tied_llama()).to(BF16)
+    model.generation_config.max_new_tokens = 7
+    mirgemm.save_checkpoint(model, tmp_path)
+    restored = mirgemm.from_pretrained(tmp_path)
+    assert_same_state(restored, model)
+    assert restored.generation_config.max_new_tokens == 7
+    assert "lm_head.weight" not in safetensors_torch.load_file(tmp_path / "model.safetensors")
+    assert "quantization_config" not in model.config.to_dict()
+
+
+# Version 1, as its first release wrote it. These values must never change: a new version gets its
+# own beside them.
+RECORDS = {
+    "0": {"scale": "row", "act_quant": "token", "act_amax_limit": 3.0},
+    "1": {
+        "scale": "block",
+        "act_quant": "group",
+        "w_block": [2, 1],
+        "x_block": [1, 2],
+        "act_pow2": True,
+    },
+    "2": {"scale": "tensor", "act_quant": "static"},
+    "3": {"scale": "none", "act_quant": "none"},
+}
+TENSORS = {
+    "0.weight": ("F8_E4M3", [2, 2], "38404448"),
+    "0.weight_scale_inv": ("F32", [2, 1], "0000003f00000040"),
+    "1.weight": ("F8_E4M3", [2, 2], "38404448"),
+    "1.weight_scale_inv": ("F8_E8M0", [1, 2], "7e80"),
+    "2.weight": ("F8_E4M3", [2, 2], "38404448"),
+    "2.weight_scale_inv": ("BF16", [], "0040"),
+    "2.activation_scale": ("F32", [], "0000803e"),
+    "3.weight": ("F8_E5M2", [2, 2], "3c404244"),
+}
+
+
+def write_by_hand(file, record):
+    header, data = {"__metadata__": {"mirgemm": json.dumps(record)}}, b""
+    for name, (dtype, shape, digits) in TENSORS.items():
+        start, data = len(data), data + bytes.fromhex(digits)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, len(data)]}
+    text = json.dumps(header).encode()
+    file.write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def read_by_hand(file):
+    raw = file.read_bytes()
+    end = 8 + struct.unpack_from("<Q", raw)[0]
+    header, data = json.loads(raw[8:end]), raw[end:]
+    record = json.loads(header.pop("__metadata__")["mirgemm"])
+    return record, {
+        name: (entry["dtype"], entry["shape"], data[slice(*entry["data_offsets"])].hex())
+        for name, entry in header.items()
+    }
+
+
+def four_layers():
+    return nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(4)))
+
+
+def test_version_1_is_read_and_written_as_it_always_was(tmp_path):
+    old, new = tmp_path / "old.safetensors", tmp_path / "new.safetensors"
+    write_by_hand(old, {"version": 1, "layers": RECORDS})
+    model = loaded(old, four_layers())
+    # Every weight is [[1, 2], [3, 4]]. The first layer's limit turns the 6 into 3.
+    results = [layer(torch.tensor([3.0, 6.0])).tolist() for layer in model]
+    expected = [[4.5, 42.0], [25.5, 52.5], [30.0, 66.0], [15.0, 33.0]]
+    assert results == [pytest.approx(row) for row in expected]
+    mirgemm.save_checkpoint(model, new)
+    assert read_by_hand(new) == ({"version": 1, "layers": RECORDS}, TENSORS)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "method", "scale", "record"),
+    [
+        ("row", "compressed-tensors", ("weight_scale", [2, 1]), ("row", "token")),
+        ("block", "fp8", ("weight_scale_inv", [1, 1]), ("block", "group", [128, 128])),
+        ("tensor", "compressed-tensors", ("weight_scale", [1]), ("tensor", "tensor")),
+        ("weight_only", "compressed-tensors", ("weight_scale", [2, 1]), ("row", "none")),
+    ],
+)
+def test_each_recipe_keeps_its_published_format(recipe, method, scale, record, tmp_path):
+    mirgemm.save_checkpoint(quantized(recipe, four_layers()), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    header, tensors = read_by_hand(tmp_path / "model.safetensors")
+    assert config["quantization_config"]["quant_method"] == method
+    assert tensors[f"0.{scale[0]}"][:2] == ("F32", scale[1])
+    assert tuple(header["layers"]["0"].values()) == record
+
+
+@pytest.mark.parametrize(
+    ("version", "change", "message"),
+    [
+        (2, {}, "is in version 2 of mirgemm's format: upgrade"),
+        (1, {"3": RECORDS["3"] | {"rotation": 4}}, r"layers\.3\.rotation must be absent"),
+        (1, {"2": RECORDS["2"] | {"act_pow2": True}}, r"2\.weight has a scheme that cannot be run"),
+        (1, {"4": RECORDS["3"]}, r"4\.weight is missing"),
+    ],
+)
+def test_a_record_that_is_not_understood_is_refused(version, change, message, tmp_path):
+    write_by_hand(tmp_path / "a.safetensors", {"version": version, "layers": RECORDS | change})
+    with refused(model := four_layers(), rf"a\.safetensors: .*{message}"):
+        mirgemm.load_checkpoint(model, tmp_path)
+
+
+@pytest.fixture
+def save(monkeypatch):
+    def in_shards(model, path, sharded):
+        monkeypatch.setattr(packing, "SHARD_BYTES", 40_000 if sharded else 10**9)
+        mirgemm.save_checkpoint(model, path)
+
+    return in_shards
+
+
+@pytest.mark.parametrize(("was_sharded", "sharded"), list(itertools.product([0, 1], repeat=2)))
+def test_saving_again_replaces_the_weights_and_nothing_else(was_sharded, sharded, save, tmp_path):
+    others = {"tokenizer.json": b"{}", "adapter.safetensors": b"mine"}
+    for name, content in others.items():
+        (tmp_path / name).write_bytes(content)
+    write_json(tmp_path / "config.json", {"width": 200})
+    save(quantized("row"), tmp_path, was_sharded)
+    save(model := quantized("block"), tmp_path, sharded)
+
+    assert_same_state(loaded(tmp_path), model)
+    files = file_bytes(tmp_path)
+    assert others.items() <= files.items()
+    assert json.loads(files["config.json"])["width"] == 200
+    assert len(files) == 3 + (3 if sharded else 1)
+
+
+@pytest.mark.parametrize(("old_shards", "sharded"), list(itertools.product([1, 2], [0, 1])))
+def test_a_reader_finds_the_old_model_or_the_new_at_every_step(
+    old_shards, sharded, save, tmp_path, monkeypatch
+):
+    FAMILIES["fbgemm"].write(tmp_path, shards=old_shards)
+    models, x = [loaded(tmp_path), quantized("block"), quantized("tensor")], torch.randn(2, 200)
+    seen = []
+
+    def then_read(step):
+        def run(*args, **kwargs):
+            result = step(*args, **kwargs)
+            y = loaded(tmp_path)(x)
+            seen.append([torch.equal(model(x), y) for model in models].index(True))
+            return result
+
+        return run
+
+    for step in "replace", "rename", "unlink":
+        monkeypatch.setattr(Path, step, then_read(getattr(Path, step)))
+    for model in models[1:]:
+        save(model, tmp_path, sharded)
+    assert seen == sorted(seen)
+    assert set(seen) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("name", ["old", "new", "old/model.safetensors", "new.safetensors"])
+@pytest.mark.parametrize(
+    ("failure", "error"),
+    [(SafetensorError("No space"), OSError), (KeyboardInterrupt, KeyboardInterrupt)],
+)
+def test_a_save_that_fails_leaves_no_trace(name, failure, error, tmp_path, monkeypatch):
+    mirgemm.save_checkpoint(quantized(), tmp_path / "old")
+    before = file_bytes(tmp_path)
+
+    def fail(tensors, file, metadata):
+        Path(file).write_bytes(b"the first few bytes")
+        raise failure
+
+    monkeypatch.setattr(safetensors_torch, "save_file", fail)
+    with pytest.raises(error):
+        mirgemm.save_checkpoint(quantized("block"), tmp_path / name)
+    assert file_bytes(tmp_path) == before
+
+
+def test_a_link_to_a_file_is_replaced_and_its_target_kept(tmp_path):
+    (tmp_path / "blob").write_text("shared with other snapshots")
+    (link := tmp_path / "model.safetensors").symlink_to("blob")
+    mirgemm.save_checkpoint(model := quantized(), link)
+    assert_same_state(loaded(link), model)
+    assert (tmp_path / "blob").read_text() == "shared with other snapshots"
+
+
+def test_a_parallelized_model_is_refused(tmp_path):
+    from torch import distributed
+    from torch.distributed.tensor import DeviceMesh, distribute_module
+
+    mirgemm.save_checkpoint(model := Net(), tmp_path)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        distribute_module(model, DeviceMesh("cpu", [0]))
+        for function in mirgemm.save_checkpoint, mirgemm.load_checkpoint:
+            with pytest.raises(RuntimeError, match=r"norm\.weight is a DTensor"):
+                function(model, tmp_path)
+    finally:
+        distributed.destroy_process_group()
+
+
+def test_files_get_the_usual_permissions(tmp_path):
+    previous = os.umask(0o027)
+    try:
+        mirgemm.save_checkpoint(quantized(), tmp_path / "new")
+    finally:
+        os.umask(previous)
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "new").iterdir()} == {0o640}
+
+
+class Stateful(nn.Module):
+    def get_extra_state(self):
+        return {"steps": 3}
+
+
+def test_what_would_be_lost_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match=r"meta tensors have no values to save: norm\.weight"):
+        mirgemm.save_checkpoint(Net().to("meta"), tmp_path / "a")
+    with pytest.raises(RuntimeError, match="_extra_state, which is neither a parameter nor"):
+        mirgemm.save_checkpoint(Stateful(), tmp_path / "a")
+    odd = nn.ParameterList([torch.ones(2).to(torch.complex128), torch.ones(2).to(E4M3)])
+    with pytest.raises(RuntimeError, match=r"0 is torch\.complex128, which a checkpoint cannot"):
+        mirgemm.save_checkpoint(odd, tmp_path / "a")
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"notes\.txt is neither a folder nor"):
+        mirgemm.save_checkpoint(Net(), tmp_path / "notes.txt")
+    assert file_bytes(tmp_path) == {"notes.txt": b"mine"}
