@@ -1,147 +1,125 @@
-"""Quantizes a layer of a real model, and runs it on its real activations, eager and compiled.
-
-The exit status is 1 if a product is further from float64 than fp8_mm promises.
-"""
+"""Converts a language model to FP8, and lets it generate text beside the float model."""
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.benchmark import Timer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mirgemm
-import real_layer
-from mirgemm import _kernels
 
-ERROR_BOUND = 3.5e-3  # for bf16 results
-ROW = "{:<20} {:>9} {:>9} {:>12} {:>9} {:>12}  {}"
-LEGEND = f"""
-error:     against float64 on the values multiplied, the worse of eager and compiled; \
-at most {ERROR_BOUND:.1e}
-vs float:  against the layer as it was, so mostly the cost of rounding to FP8
-µs:        for a whole call; on a GPU, a layer this small mostly measures the launch"""
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "Why does the tide come in twice a day?"
+ROW = "{:<14} {:>14} {:>10}"
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """One call of fp8_mm, and the float64 result that it should round."""
+class Run:
+    """What one model made of the prompt."""
 
     name: str
-    expected: Tensor
-    x: Tensor
-    w: Tensor
-    x_scale: Tensor | None
-    w_scale: Tensor
-    keywords: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.x, self.w, self.x_scale, self.w_scale
+    weight_bytes: int
+    tokens: Tensor  # [1, prompt and answer]
+    tokens_per_second: float
 
 
-def recipes(x: Tensor, w: Tensor) -> list[Recipe]:
-    group, block = (1, 128), (128, 128)
-    x_rows, x_row_scale = mirgemm.quantize(x)
-    w_rows, w_row_scale = mirgemm.quantize(w)
-    x_groups, x_group_scale = mirgemm.quantize(x, group)
-    w_blocks, w_block_scale = mirgemm.quantize(w, block)
-
-    exact_w_rows = exact(w_rows, w_row_scale)
-    by_rows = exact(x_rows, x_row_scale) @ exact_w_rows.T
-    by_blocks = exact(x_groups, x_group_scale, group) @ exact(w_blocks, w_block_scale, block).T
-    blocks = {"x_block": group, "w_block": block}
-    per_token, per_group = {"act_quant": "token"}, {"act_quant": "group", "w_block": block}
-    return [
-        Recipe("FP8 x, row scales", by_rows, x_rows, w_rows, x_row_scale, w_row_scale),
-        Recipe(
-            "FP8 x, block scales",
-            by_blocks,
-            x_groups,
-            w_blocks,
-            x_group_scale,
-            w_block_scale,
-            blocks,
-        ),
-        Recipe('act_quant="token"', by_rows, x, w_rows, None, w_row_scale, per_token),
-        Recipe('act_quant="group"', by_blocks, x, w_blocks, None, w_block_scale, per_group),
-        Recipe("weight-only", x.double() @ exact_w_rows.T, x, w_rows, None, w_row_scale),
-    ]
+def encode(tokenizer: Any, prompt: str) -> Tensor:
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    special = not tokenizer.chat_template  # a template has put them in already
+    return torch.tensor([tokenizer.encode(prompt, add_special_tokens=special)])
 
 
-def exact(q: Tensor, scale: Tensor, block: tuple[int, int] | None = None) -> Tensor:
-    return mirgemm.dequantize(q, scale, block, dtype=torch.float32).double()
-
-
-def relative_error(y: Tensor, expected: Tensor) -> float:
-    return float((y.double() - expected).norm() / expected.norm())
-
-
-def microseconds(call: Callable[[], Tensor]) -> float:
-    timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-    return timer.blocked_autorange(min_run_time=0.1).median * 1e6
-
-
-def compare(layer: real_layer.Layer) -> list[str]:
-    """Prints the float layer's row and each recipe's. Returns the recipes beyond the bound."""
-    x, w = layer.activations, layer.weight
-    original = x.double() @ w.double().T
-
-    def show(
-        name: str, call: Callable[[], Tensor], expected: Tensor, size: int, kernel: str
-    ) -> bool:
-        torch.compiler.reset()  # or the rows would count as recompilations of one function
-        compiled = torch.compile(lambda: call(), fullgraph=True)
-        errors = [relative_error(each(), expected) for each in (call, compiled)]
-        columns = (
-            f"{max(errors):.1e}",
-            f"{relative_error(call(), original):.1e}",
-            f"{size:,}",
-            *(f"{microseconds(each):.0f}" for each in (call, compiled)),
+def run(name: str, model: Any, prompt: Tensor, count: int) -> Run:
+    def generate(count: int) -> Tensor:
+        mask = torch.ones_like(prompt)
+        tokens: Tensor = model.generate(
+            prompt, attention_mask=mask, max_new_tokens=count, do_sample=False
         )
-        print(ROW.format(name, *columns, kernel), flush=True)
-        return all(error <= ERROR_BOUND for error in errors)
+        return tokens.cpu()  # which waits for the GPU
 
-    print(ROW.format("", "error", "vs float", "weight bytes", "eager µs", "compiled µs", "kernel"))
-    show("bf16", partial(F.linear, x, w), original, w.nbytes, "F.linear")
-    if x.is_cpu:  # many processors have no bf16 arithmetic, which would flatter the rows below
-        show("float32", partial(F.linear, x.float(), w.float()), original, 2 * w.nbytes, "F.linear")
-    failures = []
-    for recipe in recipes(x, w):
-        call = partial(torch.ops.mirgemm.fp8_mm, *recipe.tensors, **recipe.keywords)
-        kernel = _kernels.plan(*recipe.tensors, **recipe.keywords).kernel
-        size = recipe.w.nbytes + recipe.w_scale.nbytes
-        if not show(recipe.name, call, recipe.expected, size, str(kernel)):
-            failures.append(recipe.name)
-    return failures
+    generate(2)  # first calls load kernels and choose plans
+    start = time.perf_counter()
+    tokens = generate(count)
+    speed = (tokens.shape[1] - prompt.shape[1]) / (time.perf_counter() - start)
+    weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return Run(name, weight_bytes, tokens, speed)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+@torch.no_grad()
+def predictions(model: Any, tokens: Tensor, first: int) -> Tensor:
+    """The log-probabilities that a model gives to each token from `first` on."""
+    logits: Tensor = model(tokens.to(model.device)).logits[0, first - 1 : -1]
+    return logits.float().log_softmax(-1)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--save", type=Path, metavar="FILE", help="also write the layer to a file")
-    parser.add_argument("--load", type=Path, metavar="FILE", help="use a saved layer, not the hub")
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=("cuda", "cpu"), default=default_device)
+    add = parser.add_argument
+    add("--model", default=MODEL, help="a folder, or a name on the hub; default: %(default)s")
+    add("--recipe", choices=("row", "block", "tensor", "weight_only"), default="row")
+    add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--prompt", default=PROMPT)
+    add("--tokens", type=int, default=64, help="the most to generate; default: %(default)s")
+    add("--save", type=Path, metavar="FOLDER", help="copy the float model there, for use offline")
     options = parser.parse_args(argv)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: PyTorch finds no GPU")
+    if options.tokens < 1 or not options.prompt:
+        parser.error("--tokens must be at least 1, and --prompt must not be empty")
+    if options.save and options.save.exists():
+        parser.error(f"--save: {options.save} exists")
+    return options
 
-    layer = real_layer.load(options.load) if options.load else real_layer.fetch()
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(argv)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(options.model)
+        model: Any = AutoModelForCausalLM.from_pretrained(options.model)
+    except (OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        sys.exit(f"Could not load {options.model}: {reason}\nOffline, pass --model FOLDER.")
     if options.save:
-        layer.save(options.save)
-    n, k = layer.weight.shape
-    device_name = torch.cuda.get_device_name() if options.device == "cuda" else "the CPU"
-    print(f"{layer.source}\n{len(layer.activations)} tokens, a {n}×{k} weight, on {device_name}\n")
-    failures = compare(layer.to(options.device))
-    print(LEGEND)
-    if failures:
-        sys.exit(f"beyond the error bound: {'; '.join(failures)}")
+        model.save_pretrained(options.save)
+        tokenizer.save_pretrained(options.save)
+
+    # Many processors have no bf16 arithmetic, which would flatter FP8.
+    dtype = torch.bfloat16 if options.device == "cuda" else torch.float32
+    model.to(options.device, dtype)
+    where = torch.cuda.get_device_name() if options.device == "cuda" else "the CPU"
+    print(f"{options.model} on {where}\n")
+    prompt = encode(tokenizer, options.prompt).to(options.device)
+    first = prompt.shape[1]
+
+    before = run(str(dtype).removeprefix("torch."), model, prompt, options.tokens)
+    expected = predictions(model, before.tokens, first)
+    report = mirgemm.quantize_model(model, options.recipe)
+    after = run(options.recipe, model, prompt, options.tokens)
+    actual = predictions(model, before.tokens, first)
+
+    print(f"{report}\n\nPrompt: {options.prompt}")
+    for each in before, after:
+        answer = tokenizer.decode(each.tokens[0, first:], skip_special_tokens=True)
+        print(f"\n{each.name}: {answer}")
+    print("\n" + ROW.format("", "weight bytes", "tokens/s"))
+    for each in before, after:
+        print(ROW.format(each.name, f"{each.weight_bytes:,}", f"{each.tokens_per_second:.1f}"))
+
+    # Both read the float model's text, since two texts part for good at their first difference.
+    same = int((actual.argmax(-1) == expected.argmax(-1)).sum())
+    divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
+    print(
+        f"\nAgreement: the same next token at {same} of {len(expected)} places in the float "
+        f"model's answer, and a mean KL divergence of {divergence:.4f}"
+    )
 
 
 if __name__ == "__main__":

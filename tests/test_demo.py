@@ -1,56 +1,52 @@
-"""The demo, on a small saved layer and without a network."""
+"""The demo and the perplexity script, on a small model in a folder."""
 
-import sys
-from pathlib import Path
+import re
 
 import pytest
-import torch
 
 import demo
-import real_layer
+import mirgemm
+from benchmarks import perplexity
+from support.language_models import gpt2, llama, save_with_tokenizer
 
 
 @pytest.fixture
-def layer() -> real_layer.Layer:
-    weight, activations = torch.randn(192, 320).bfloat16(), torch.randn(24, 320).bfloat16()
-    return real_layer.Layer("a small layer", weight, activations)
+def folder(tmp_path):
+    save_with_tokenizer(llama(eos_token_id=None, initializer_range=0.05), tmp_path / "model")
+    return str(tmp_path / "model")
 
 
-def test_runs_every_recipe_from_a_file(
-    layer: real_layer.Layer, device: str, tmp_path: Path, capsys: pytest.CaptureFixture[str]
-) -> None:
-    first, second = tmp_path / "first.safetensors", tmp_path / "new/second.safetensors"
-    layer.save(first)
-    demo.main(["--load", str(first), "--save", str(second), "--device", device])
-
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == "a small layer"
-    families = ("cpu_",) if device == "cpu" else ("sm90_", "portable_")
-    assert sum(line.rpartition(" ")[2].startswith(families) for line in lines) == 5
-    assert second.read_bytes() == first.read_bytes()
+def test_the_demo_compares_the_two_models(folder, device, capsys):
+    demo.main(["--model", folder, "--device", device, "--recipe", "block", "--tokens", "8"])
+    output = capsys.readouterr().out
+    assert "Converted 15 of 15 linear layers" in output
+    sizes = re.findall(r"^\w+ +([\d,]+) +[\d.]+$", output, re.MULTILINE)
+    before, after = (int(size.replace(",", "")) for size in sizes)
+    assert after < 0.6 * before
+    divergence = re.search(r"at \d of 8 places .* divergence of ([\d.]+)", output)[1]
+    assert 0 < float(divergence) < 0.05
 
 
-@pytest.mark.parametrize("factor", [1.01, torch.nan])
-def test_a_wrong_compiled_result_fails_the_demo(
-    layer: real_layer.Layer, factor: float, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    monkeypatch.setattr(real_layer, "fetch", lambda: layer)
-    monkeypatch.setattr(demo, "microseconds", lambda call: 0)
-    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *tensors: f(*tensors) * factor)
-    with pytest.raises(SystemExit, match=r"beyond the error bound: FP8 x.*weight-only"):
-        demo.main(["--device", "cpu"])
+def test_the_demo_runs_from_the_copy_that_it_saved(tmp_path, capsys):
+    save_with_tokenizer(gpt2(), first := tmp_path / "first")
+    options = ["--device", "cpu", "--tokens", "2"]
+    demo.main(["--model", str(first), "--save", str(tmp_path / "second"), *options])
+    demo.main(["--model", str(tmp_path / "second"), *options])
+    verdicts = re.findall("Agreement.*", capsys.readouterr().out)
+    assert verdicts == [verdicts[0]] * 2
 
 
-def test_without_the_model_it_generates_data_and_says_so(
-    monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
-) -> None:
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "generated data" in real_layer.fetch().source
-    assert f"Could not load {real_layer.MODEL}" in capsys.readouterr().out
+def test_the_demo_names_a_model_that_it_cannot_load(tmp_path):
+    with pytest.raises(SystemExit, match=f"Could not load {tmp_path}"):
+        demo.main(["--model", str(tmp_path)])
 
 
-@pytest.mark.parametrize("name", ["missing.safetensors", "notes.txt"])
-def test_a_bad_file_is_named(name: str, tmp_path: Path) -> None:
-    (tmp_path / "notes.txt").write_text("not a layer")
-    with pytest.raises(SystemExit, match=f"{name} is not a file that --save wrote"):
-        demo.main(["--load", str(tmp_path / name)])
+def test_each_recipe_has_the_perplexity_of_its_simulation(folder, device, capsys):
+    assert perplexity.main(["--model", folder, "--device", device, "--tokens", "1024"]) == 0
+    assert len(re.findall(r"%$", capsys.readouterr().out, re.MULTILINE)) == 4
+
+
+def test_a_wrong_product_fails_the_perplexity_check(folder, monkeypatch):
+    forward = mirgemm.Fp8Linear.forward
+    monkeypatch.setattr(mirgemm.Fp8Linear, "forward", lambda self, x: forward(self, x) * 1.2)
+    assert perplexity.main(["--model", folder, "--device", "cpu", "--tokens", "64"]) == 1
