@@ -71,6 +71,7 @@ struct ScaleGrid {
   int32_t block_cols = kWhole;
   int64_t row_stride = 0;
   int64_t col_stride = 0;
+  int64_t expert_stride = 0;  // from one expert's grid to the next one's; 0 if they share it
 
   [[nodiscard]] MIRGEMM_HD bool varies_along_k() const { return block_cols != kWhole; }
 
@@ -107,7 +108,7 @@ struct ScaleGrid {
 struct Operand {
   Matrix values;
   ScaleGrid scale{};
-  int64_t batch_stride = 0;  // from one product's values to the next one's; 0 if they share them
+  int64_t batch_stride = 0;  // to the next product's or expert's values; 0 if they share them
 
   [[nodiscard]] MIRGEMM_HD int64_t batch_bytes() const {
     return batch_stride * bytes_of(values.dtype);
@@ -135,6 +136,7 @@ struct Bias {
   const void* data = nullptr;
   DType dtype = DType::f32;
   int64_t stride = 0;
+  int64_t expert_stride = 0;
 
   [[nodiscard]] MIRGEMM_HD float at(int64_t col) const {
     return data == nullptr ? 0.0F : load_float(data, dtype, col * stride);

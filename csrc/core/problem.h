@@ -1,10 +1,11 @@
-// One checked call of fp8_mm or tiled_mm, as the planner and the kernels see it.
+// One checked call of a product, as the planner and the kernels see it.
 #pragma once
 
 #include <cstdint>
 
 #include "core/operand.h"
 #include "core/quantization.h"
+#include "core/routing.h"
 
 namespace mirgemm {
 
@@ -31,6 +32,9 @@ struct XSource {
 // In fp8_mm, w is FP8 and the caller's memory, with any strides and alignment. x is FP8, or float
 // with no scale, and always has aligned rows: the operator copies or quantizes it where needed.
 //
+// fp8_grouped_mm is fp8_mm with a routing. M counts the rows of all experts, and w, its scale and
+// the bias describe the first expert's. Rows past the last expert's are zero in y.
+//
 // In tiled_mm, x and w are a and b: of one float type, with any strides, and with no scale or bias.
 // There may be several such products, whose results follow one another in y.
 //
@@ -45,6 +49,7 @@ struct Problem {
   Accum accum = Accum::precise;
   Precision precision = Precision::fp32;
   int64_t batches = 1;
+  Routing routing;
 
   [[nodiscard]] MIRGEMM_HD bool has_fp8_weights() const { return is_fp8(w.values.dtype); }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/operand.h"
+#include "core/routing.h"
 
 namespace mirgemm {
 
@@ -87,6 +88,9 @@ struct ScaleOutput {
 
 // q = encode_fp8(infinity_to_nan(x) * (1 / scale)). x is float, not empty, with any strides.
 // Either `given` has data and is read with cell(), or `computed` has and is written.
+//
+// With a routing, x is one group. Rows past the last expert's then stay out of amax, and what they
+// get in q does not matter. If `given` has an expert_stride, each row takes its expert's scale.
 struct QuantizeProblem {
   Matrix x;
   Groups groups;
@@ -95,6 +99,7 @@ struct QuantizeProblem {
   ScaleOutput computed;
   uint8_t* q = nullptr;
   int64_t q_row_stride = 0;
+  Routing routing{};
 };
 
 // y = q * scale in float32, then rounded to y's type. q is FP8, not empty, with any strides, and

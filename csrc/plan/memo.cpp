@@ -25,6 +25,7 @@ Problem without_addresses(Problem problem) {
   }
   forget(problem.x_source.values.data);
   forget(problem.bias.data);
+  problem.routing.offsets = nullptr;
   problem.y.data = nullptr;
   return problem;
 }
