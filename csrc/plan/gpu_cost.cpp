@@ -56,20 +56,30 @@ Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
   // NOLINTEND(modernize-use-designated-initializers)
 }
 
-// Cycles for one K step of two float operands.
-double float_step(const Kernel& kernel, const sm90::Layout& layout) {
-  const double tensor = (kernel.splits ? 1.5 : 0.5) * layout.sum_cols * layout.consumer_warps;
-  return std::max(tensor + (kernel.splits ? 200 : 0), layout.stage_bytes / 55.0);
+// With two float operands, a step takes what the tensor cores or the loads from L2 need.
+double float_step(const Kernel& kernel, const sm90::Layout& layout, const Problem& problem) {
+  constexpr double kSplitting = 350;
+  constexpr double kLoadedBytesPerCycle = 50;
+  const double columns = layout.sum_cols * layout.consumer_warps;
+  const int64_t rows =
+      std::min<int64_t>(problem.m(), kernel.tile.m) + std::min<int64_t>(problem.n(), kernel.tile.n);
+  return overlapped(kernel.splits ? kSplitting + (1.5 * columns) : 0.5 * columns,
+                    real(rows * sm90::kSwizzleBytes) / kLoadedBytesPerCycle);
 }
 
-double hopper_step(const Kernel& kernel, const sm90::Layout& layout, const Problem& problem) {
+double float_epilogue(const Candidate& candidate, const sm90::Layout& layout,
+                      const Problem& problem) {
+  const double wide = layout.is_swapped ? 2.0 : 1.6;
+  const double per_column = problem.y.dtype == DType::f32 ? wide : 1.35;
+  return per_column * layout.sum_cols * layout.consumer_warps / candidate.split_k;
+}
+
+double fp8_step(const Kernel& kernel, const sm90::Layout& layout, const Problem& problem) {
   constexpr double kCyclesPerSegment = 6;
   constexpr double kWideTensorCyclesPerColumn = 1;  // for each warp, with 16-bit operands
-  constexpr double kMemoryLatency = 1570;
   constexpr double kGroupCycles = 96;
   constexpr double kGroupCyclesPerFourRows = 164;
 
-  if (is_float(kernel.w)) return float_step(kernel, layout);
   const Pace pace = pace_of(kernel, layout);
   double cycles = pace.fixed + (pace.per_column * layout.sum_cols);
   if (!layout.is_swapped && kernel.scaling == Scaling::k_loop) {
@@ -82,10 +92,11 @@ double hopper_step(const Kernel& kernel, const sm90::Layout& layout, const Probl
     cycles =
         std::max(cycles, kGroupCycles + (kGroupCyclesPerFourRows * real(ceil_div(problem.m(), 4))));
   }
-  return overlapped(cycles * kernel.tile.k / 128, kMemoryLatency / (layout.stages - 1));
+  return cycles * kernel.tile.k / 128;
 }
 
 KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
+  constexpr double kMemoryLatency = 1570;
   constexpr double kLaunch = 2840;
   constexpr double kPairLaunch = 190;
   constexpr double kEpilogueCyclesPerColumn = 15.4;
@@ -95,13 +106,16 @@ KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
 
   const Kernel& kernel = candidate.kernel();
   const sm90::Layout layout(kernel);
-  double epilogue = kEpilogueCyclesPerColumn * layout.sum_cols;
+  const bool is_fp8 = problem.has_fp8_weights();
+  const double step = (is_fp8 ? fp8_step : float_step)(kernel, layout, problem);
+  double epilogue = is_fp8 ? kEpilogueCyclesPerColumn * layout.sum_cols
+                           : float_epilogue(candidate, layout, problem);
   if (candidate.split_k > 1) {
     const double rows = real(std::min<int64_t>(problem.m(), kernel.tile.m));
     epilogue += kExchange + (kExchangePerPart * candidate.split_k) +
                 (kExchangePerWarpRow * rows * layout.consumer_warps);
   }
-  return {.k_step = hopper_step(kernel, layout, problem),
+  return {.k_step = overlapped(step, kMemoryLatency / (layout.stages - 1)),
           .epilogue = epilogue,
           .launch = kLaunch + (candidate.sharing_blocks > 1 ? kPairLaunch : 0)};
 }
