@@ -22,6 +22,7 @@ class ScaleReader {
       : data_(static_cast<const uint8_t*>(grid.data)),
         row_bytes_(grid.row_stride * bytes_of(grid.dtype)),
         col_bytes_(grid.col_stride * bytes_of(grid.dtype)),
+        expert_bytes_(grid.expert_stride * bytes_of(grid.dtype)),
         block_rows_(grid.block_rows),
         block_cols_(grid.block_cols),
         last_row_(static_cast<uint32_t>(matrix_rows - 1)),
@@ -36,9 +37,10 @@ class ScaleReader {
   // The cells that cover column `col` in matrix rows `row`, `row + row_step`, and so on. Rows
   // beyond the matrix repeat its last one, so that no read leaves the caller's tensor.
   template <int kCount = 1>
-  __device__ RawCells<kCount> fetch(uint32_t row, uint32_t col = 0, uint32_t row_step = 0) const {
+  __device__ RawCells<kCount> fetch(uint32_t expert, uint32_t row, uint32_t col = 0,
+                                    uint32_t row_step = 0) const {
     RawCells<kCount> cells;
-    const uint8_t* column = data_ + col / block_cols_ * col_bytes_;
+    const uint8_t* column = data_ + expert * expert_bytes_ + col / block_cols_ * col_bytes_;
     const auto read = [&]<typename Bits>(Bits) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -86,13 +88,16 @@ class ScaleReader {
     return value[0];
   }
 
-  __device__ float at(uint32_t row, uint32_t col = 0) const { return decode(fetch(row, col)); }
+  __device__ float at(uint32_t expert, uint32_t row, uint32_t col = 0) const {
+    return decode(fetch(expert, row, col));
+  }
 #endif
 
  private:
   const uint8_t* data_;
   int64_t row_bytes_;
   int64_t col_bytes_;
+  int64_t expert_bytes_;
   Divisor block_rows_;
   Divisor block_cols_;
   uint32_t last_row_;
@@ -111,7 +116,8 @@ struct Scales {
         bias({.data = problem.bias.data,
               .dtype = problem.bias.dtype,
               .block_rows = 1,
-              .row_stride = problem.bias.stride},
+              .row_stride = problem.bias.stride,
+              .expert_stride = problem.bias.expert_stride},
              problem.n(), /*absent=*/0.0F) {}
 
   ScaleReader x_loop;

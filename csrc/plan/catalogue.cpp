@@ -50,6 +50,7 @@ std::string Candidate::name() const {
     append(name_of(entry.w));
     append(name_of(entry.scaling));
   }
+  if (entry.grouped) append("grouped");
   if (entry.blocks_per_sm > 1) append('b' + std::to_string(entry.blocks_per_sm));
   if (entry.is_hopper()) append((split_k > 1 ? 's' : 'c') + std::to_string(cluster()));
   return name;

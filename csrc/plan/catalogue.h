@@ -53,6 +53,11 @@ constexpr Kernel quantizing(Kernel kernel) {
   return kernel;
 }
 
+constexpr Kernel grouped(Kernel kernel) {
+  kernel.grouped = true;
+  return kernel;
+}
+
 // For two float operands. A K step is one swizzled row of each.
 constexpr Kernel unscaled(Family family, Shape shape, DType dtype) {
   Kernel kernel = hopper(family, none, shape, {.x = dtype, .w = dtype});
@@ -143,6 +148,18 @@ constexpr void list_hopper_weight_only(auto add) {
   }
 }
 
+constexpr void list_hopper_grouped(auto add) {
+  for (const Scaling scaling : {epilogue, k_loop}) {
+    for (const int n : {256, 192, 128}) add(grouped(straight(scaling, {.m = 128, .n = n})));
+    add(grouped(straight(scaling, {.m = 64, .n = 128})));
+    for (const int m : {16, 32, 64}) add(grouped(swapped(scaling, {.m = m, .n = 64})));
+    for (const DType x : {bf16, f16}) {
+      add(grouped(swapped(scaling, {.m = 16, .n = 64}, {.x = x})));
+      for (const int m : {64, 128}) add(grouped(swapped(scaling, {.m = m, .n = 128}, {.x = x})));
+    }
+  }
+}
+
 constexpr void list_hopper_floats(auto add) {
   constexpr std::array kSwappedShapes{Shape{.m = 64, .n = 64}, Shape{.m = 64, .n = 128},
                                       Shape{.m = 128, .n = 128}};
@@ -172,6 +189,7 @@ constexpr void list_portable(auto add) {
 constexpr void list_all(auto add) {
   list_hopper_fp8(add);
   list_hopper_weight_only(add);
+  list_hopper_grouped(add);
   list_hopper_floats(add);
   list_portable(add);
   for (const Family family : {Family::cpu_panel, Family::cpu_dot}) {

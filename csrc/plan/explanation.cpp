@@ -129,6 +129,7 @@ Finding find_store(const Rehearsal& call) {
   switch (sm90::choose_store(call.problem, candidate, sm90::Layout(kernel))) {
     case sm90::Store::tma: return {.value = json::text("tma")};
     case sm90::Store::split_sums: return because("each block finishes only part of a tile");
+    case sm90::Store::routed_rows: return because("TMA cannot stop at the end of an expert");
     case sm90::Store::narrow_tile: return because("a tile has only ", kernel.tile.m, " rows");
     case sm90::Store::wide_values: return because("this kernel stages only 16-bit results");
     case sm90::Store::unaligned_rows:

@@ -184,14 +184,18 @@ double x_bytes(const Problem& problem) {
   return real(problem.m() * problem.k()) * real(problem.batches) * bytes_of(problem.x.values.dtype);
 }
 
+// Of one matrix.
 double w_bytes(const Problem& problem) {
-  const int64_t matrices = problem.w.batch_stride != 0 ? problem.batches : 1;
-  return real(problem.n() * problem.k()) * real(matrices) * bytes_of(problem.w.values.dtype);
+  return real(problem.n() * problem.k()) * bytes_of(problem.w.values.dtype);
 }
 
-}  // namespace
+double w_matrices_read(const Problem& problem) {
+  if (problem.w.batch_stride == 0) return 1;
+  return problem.routing.exists() ? likely_experts(problem) : real(problem.batches);
+}
 
-Load gpu_load(const Plan& plan, const Problem& problem, const DeviceInfo& device) {
+Load load_of(const Plan& plan, const KernelCost& cost, const Problem& problem,
+             const DeviceInfo& device) {
   // Below 1, as it also evens out what `overlapped` adds.
   constexpr double kMemoryWeight = 0.84;
   constexpr double kPrefetchedCycles = 1560;
@@ -199,12 +203,17 @@ Load gpu_load(const Plan& plan, const Problem& problem, const DeviceInfo& device
   const Kernel& kernel = plan.candidate.kernel();
   const double y_bytes =
       real(problem.m() * problem.n()) * real(problem.batches) * bytes_of(problem.y.dtype);
-  const double memory =
-      std::max(0.0, (kMemoryWeight * (x_bytes(problem) + w_bytes(problem) + y_bytes) /
-                     device.memory_bytes_per_cycle) -
-                        (kernel.is_hopper() ? kPrefetchedCycles : 0));
-  return {.arithmetic = sm_cycles(plan, kernel_cost(plan.candidate, problem), problem, device),
-          .memory = memory};
+  const double bytes = x_bytes(problem) + (w_bytes(problem) * w_matrices_read(problem)) + y_bytes;
+  const double prefetched = kernel.is_hopper() && !kernel.grouped ? kPrefetchedCycles : 0;
+  return {.arithmetic = sm_cycles(plan, cost, problem, device),
+          .memory =
+              std::max(0.0, (kMemoryWeight * bytes / device.memory_bytes_per_cycle) - prefetched)};
+}
+
+}  // namespace
+
+Load gpu_load(const Plan& plan, const Problem& problem, const DeviceInfo& device) {
+  return load_of(plan, kernel_cost(plan.candidate, problem), problem, device);
 }
 
 double gpu_cycles(const Plan& plan, const Problem& problem, const DeviceInfo& device) {
@@ -219,9 +228,9 @@ double gpu_cycles(const Plan& plan, const Problem& problem, const DeviceInfo& de
   const Kernel& kernel = plan.candidate.kernel();
   const KernelCost cost = kernel_cost(plan.candidate, problem);
 
-  const auto [arithmetic, memory] = gpu_load(plan, problem, device);
-  const double l2_bytes =
-      (x_bytes(problem) * plan.schedule.tiles_n) + (w_bytes(problem) * plan.schedule.tiles_m);
+  const auto [arithmetic, memory] = load_of(plan, cost, problem, device);
+  const double l2_bytes = (x_bytes(problem) * plan.schedule.tiles_n) +
+                          (w_bytes(problem) * real(problem.batches) * plan.schedule.tiles_m);
   const int64_t first_blocks =
       std::min(plan.blocks, int64_t{device.processors} * kernel.blocks_per_sm);
 

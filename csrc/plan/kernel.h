@@ -45,6 +45,7 @@ struct Kernel {
   int stages = 0;          // of a portable kernel; sm90::Layout works out a Hopper kernel's
   int blocks_per_sm = 1;   // that a Hopper kernel leaves room for
   bool quantizes = false;  // makes its FP8 x from a float one
+  bool grouped = false;    // a Hopper kernel for routed rows, and no others
   bool splits = false;     // float32 operands, into three bfloat16 parts each
 
   CpuIsa isa = CpuIsa::generic;

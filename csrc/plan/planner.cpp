@@ -1,6 +1,7 @@
 #include "plan/planner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <stdexcept>
 
@@ -42,6 +43,9 @@ const char* tma_obstacle(const Kernel& kernel, const Operand& operand, int box_r
 
 const char* sm90_obstacle(const Candidate& candidate, const Problem& problem) {
   const Kernel& kernel = candidate.kernel();
+  if (kernel.grouped != problem.routing.exists()) {
+    return kernel.grouped ? "takes only routed rows" : "takes no routed rows";
+  }
   const Tile box = candidate.loaded_tile();
   if (const char* reason = tma_obstacle(kernel, problem.w, box.n)) return reason;
   if (const char* reason = tma_obstacle(kernel, problem.x, box.m)) return reason;
@@ -83,7 +87,25 @@ bool suits_every_m(const Candidate& candidate) {
          !kernel.quantizes && candidate.split_k == 1;
 }
 
+// The rows of tiles in a grouped product: at most, and if rows find their experts at random.
+int64_t most_strips(const Problem& problem, int tile_rows) {
+  const int64_t experts = std::min(problem.routing.experts, problem.m());
+  return (problem.m() + (experts * (tile_rows - 1))) / tile_rows;
+}
+
+int64_t likely_strips(const Problem& problem, int tile_rows) {
+  const double experts = likely_experts(problem);
+  const double strips =
+      std::max(experts, (static_cast<double>(problem.m()) / tile_rows) + (experts / 2));
+  return std::min<int64_t>(std::llround(strips), most_strips(problem, tile_rows));
+}
+
 }  // namespace
+
+double likely_experts(const Problem& problem) {
+  const auto experts = static_cast<double>(problem.routing.experts);
+  return experts * (1 - std::pow(1 - (1 / experts), static_cast<double>(problem.m())));
+}
 
 bool sum_alike(const Kernel& a, const Kernel& b) {
   return a.family == b.family && a.scaling == b.scaling && a.isa == b.isa;
@@ -139,6 +161,10 @@ Plan lay_out(const Candidate& candidate, const Problem& problem, const DeviceInf
   const Tile tile = candidate.cluster_tile();
   plan.schedule = TileSchedule::cover(problem.m(), problem.n(), tile.m, tile.n, problem.batches);
   int64_t clusters = plan.schedule.count();
+  if (problem.routing.exists()) {
+    plan.schedule.tiles_m = static_cast<uint32_t>(likely_strips(problem, tile.m));
+    clusters = most_strips(problem, tile.m) * plan.schedule.tiles_n;
+  }
   if (candidate.is_persistent()) {
     clusters = std::min<int64_t>(clusters, device.resident_clusters.at(candidate.cluster()));
   }

@@ -14,7 +14,7 @@ namespace mirgemm {
 
 struct Plan {
   Candidate candidate;
-  TileSchedule schedule;  // over the tiles of whole clusters
+  TileSchedule schedule;  // over the tiles of whole clusters; with a routing, only an estimate
   int64_t blocks = 0;
   double cycles = 0;  // estimated
 };
@@ -33,6 +33,9 @@ Plan choose(const Problem& problem, const DeviceInfo& device, const Shortlist& s
 
 // The instruction set for quantize and dequantize on a CPU.
 CpuIsa choose_isa(const DeviceInfo& device, const Shortlist& shortlist);
+
+// How many experts get rows, if each row finds its expert at random.
+double likely_experts(const Problem& problem);
 
 // Such kernels differ in how they tile the output, and not in the bits that they give.
 bool sum_alike(const Kernel& a, const Kernel& b);

@@ -31,6 +31,7 @@ std::string catalogue_json() {
          {"cluster", number(candidate.cluster())},
          {"split_k", number(candidate.split_k)},
          {"quantizes", boolean(kernel.quantizes)},
+         {"grouped", boolean(kernel.grouped)},
          {"splits", boolean(kernel.splits)},
          {"stages", number(stages(kernel))},
          {"shared_bytes", number(shared_bytes(kernel))},

@@ -7,6 +7,7 @@
 #include "portable/config.cuh"
 #include "portable/layout.h"
 #include "portable/unit.cuh"
+#include "portable/work.cuh"
 
 namespace mirgemm::portable {
 namespace {
@@ -19,13 +20,13 @@ struct alignas(kVectorBytes) FloatTile {
   float values[kDepth]
               [kRows + kSquare];  // padded, so that the transposing stores spread over banks
 
-  __device__ void load(const Matrix& matrix, const gpu::ScaleReader& scale, uint32_t first_row,
-                       uint32_t first_k) {
+  __device__ void load(const Matrix& matrix, const gpu::ScaleReader& scale, uint32_t expert,
+                       uint32_t first_row, uint32_t first_k) {
     const uint32_t k = first_k + threadIdx.x % kDepth;
     for (uint32_t i = threadIdx.x / kDepth; i < kRows; i += blockDim.x / kDepth) {
       const uint32_t row = first_row + i;
       const bool inside = row < matrix.rows && k < matrix.cols;
-      values[k - first_k][i] = inside ? matrix.at(row, k) * scale.at(row, k) : 0.0F;
+      values[k - first_k][i] = inside ? matrix.at(row, k) * scale.at(expert, row, k) : 0.0F;
     }
   }
 };
@@ -36,14 +37,15 @@ __global__ void __launch_bounds__(C::kThreads) fma_gemm(const __grid_constant__ 
   __shared__ FloatTile<C::kTileM, C::kTileK> x;
   __shared__ FloatTile<C::kTileN, C::kTileK> w;
   static_assert(sizeof(x) + sizeof(w) == fma_shared_bytes(C::kKernel));
-  const TileIndex tile = params.schedule[blockIdx.x];
+  const Origin origin = start_block<C>(params);
+  if (origin.row_end == 0) return;
   const uint32_t top = threadIdx.x / (C::kTileN / kSquare) * kSquare;
   const uint32_t left = threadIdx.x % (C::kTileN / kSquare) * kSquare;
 
   float sums[kSquare][kSquare]{};
   for (uint32_t first_k = 0; first_k < params.k; first_k += C::kTileK) {
-    x.load(params.x.values_of(tile.batch), params.scales.x_loop, tile.m * C::kTileM, first_k);
-    w.load(params.w.values_of(tile.batch), params.scales.w_loop, tile.n * C::kTileN, first_k);
+    x.load(x_of(params, origin), params.scales.x_loop, origin.expert, origin.row, first_k);
+    w.load(w_of(params, origin), params.scales.w_loop, origin.expert, origin.col, first_k);
     __syncthreads();
     // Summing each step apart keeps long sums of like-signed terms accurate.
     float partials[kSquare][kSquare]{};
@@ -62,20 +64,21 @@ __global__ void __launch_bounds__(C::kThreads) fma_gemm(const __grid_constant__ 
     __syncthreads();
   }
 
-  const uint32_t col = tile.n * C::kTileN + left;
+  const uint32_t col = origin.col + left;
   float w_scales[kSquare];
   float bias[kSquare];
-  params.scales.w_epilogue.decode(params.scales.w_epilogue.fetch<kSquare>(col, 0, 1), w_scales);
-  params.scales.bias.decode(params.scales.bias.fetch<kSquare>(col, 0, 1), bias);
+  params.scales.w_epilogue.decode(params.scales.w_epilogue.fetch<kSquare>(origin.expert, col, 0, 1),
+                                  w_scales);
+  params.scales.bias.decode(params.scales.bias.fetch<kSquare>(origin.expert, col, 0, 1), bias);
 #pragma unroll
   for (int i = 0; i < kSquare; ++i) {
-    const uint32_t row = tile.m * C::kTileM + top + i;
-    if (row >= params.m || col >= params.n) return;
-    const float x_scale = params.scales.x_epilogue.at(row);
+    const uint32_t row = origin.row + top + i;
+    if (row >= origin.row_end || col >= params.n) return;
+    const float x_scale = params.scales.x_epilogue.at(origin.expert, row);
     float y[kSquare];
 #pragma unroll
     for (int j = 0; j < kSquare; ++j) y[j] = fmaf(sums[i][j] * w_scales[j], x_scale, bias[j]);
-    gpu::store_floats(params.y, params.y_index(tile.batch, row, col), y, params.n - col);
+    gpu::store_floats(params.y, params.y_index(origin.batch, row, col), y, params.n - col);
   }
 }
 

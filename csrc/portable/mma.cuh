@@ -10,6 +10,7 @@
 #include "portable/shared_tile.cuh"
 #include "portable/unit.cuh"
 #include "portable/warp_tile.cuh"
+#include "portable/work.cuh"
 
 namespace mirgemm::portable {
 
@@ -53,12 +54,8 @@ class MmaBlock {
     float bias[C::kTileN];
   };
 
-  __device__ MmaBlock(const Params& params, TileIndex tile, Shared& shared)
-      : params_(params),
-        shared_(shared),
-        batch_(tile.batch),
-        row_(tile.m * C::kTileM),
-        col_(tile.n * C::kTileN) {}
+  __device__ MmaBlock(const Params& params, const Origin& origin, Shared& shared)
+      : params_(params), shared_(shared), origin_(origin) {}
 
   __device__ void run() {
     const uint32_t steps = ceil_div(params_.k, C::kTileK);
@@ -107,11 +104,13 @@ class MmaBlock {
     if (k < params_.k) {
       x_loader_.load(shared_.stages[slot].x, k, is_fp8(C::kWType) || params_.x_is_aligned);
       w_loader_.load(shared_.stages[slot].w, k, params_.w_is_aligned);
-      const uint32_t row = fetches_for_x() ? row_ + threadIdx.x : col_ + threadIdx.x - C::kTileM;
+      const uint32_t row =
+          fetches_for_x() ? origin_.row + threadIdx.x : origin_.col + threadIdx.x - C::kTileM;
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         if (!has_scales(chunk)) continue;
-        pending.chunks[chunk] = own_reader().fetch(row, min(k + chunk * kChunkK, params_.k - 1));
+        pending.chunks[chunk] =
+            own_reader().fetch(origin_.expert, row, min(k + chunk * kChunkK, params_.k - 1));
       }
     }
     ptx::cp_async_commit();
@@ -131,11 +130,11 @@ class MmaBlock {
 
   __device__ void load_epilogue_scales() {
     for (uint32_t i = threadIdx.x; i < C::kTileM; i += C::kThreads) {
-      shared_.epilogue.x[i] = params_.scales.x_epilogue.at(row_ + i);
+      shared_.epilogue.x[i] = params_.scales.x_epilogue.at(origin_.expert, origin_.row + i);
     }
     for (uint32_t i = threadIdx.x; i < C::kTileN; i += C::kThreads) {
-      shared_.epilogue.w[i] = params_.scales.w_epilogue.at(col_ + i);
-      shared_.bias[i] = params_.scales.bias.at(col_ + i);
+      shared_.epilogue.w[i] = params_.scales.w_epilogue.at(origin_.expert, origin_.col + i);
+      shared_.bias[i] = params_.scales.bias.at(origin_.expert, origin_.col + i);
     }
   }
 
@@ -181,14 +180,14 @@ class MmaBlock {
   }
 
   __device__ void store(const Sums& sums) const {
-    const uint32_t col = col_ + first_w_;
+    const uint32_t col = origin_.col + first_w_;
     if (col >= params_.n) return;
 #pragma unroll
     for (int j = 0; j < kXBlocks; ++j) {
 #pragma unroll
       for (int second = 0; second < 2; ++second) {
         const uint32_t row = output_row(j) + second;
-        if (row_ + row >= params_.m) return;
+        if (origin_.row + row >= origin_.row_end) return;
         float y[kRun];
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
@@ -196,18 +195,17 @@ class MmaBlock {
           y[i] = fmaf(sum * shared_.epilogue.w[first_w_ + i], shared_.epilogue.x[row],
                       shared_.bias[first_w_ + i]);
         }
-        gpu::store_floats(params_.y, params_.y_index(batch_, row_ + row, col), y, params_.n - col);
+        gpu::store_floats(params_.y, params_.y_index(origin_.batch, origin_.row + row, col), y,
+                          params_.n - col);
       }
     }
   }
 
   const Params& params_;
   Shared& shared_;
-  const uint32_t batch_;
-  const uint32_t row_;
-  const uint32_t col_;
-  const TileLoader<XTile, C::kThreads> x_loader_{params_.x.values_of(batch_), row_};
-  const TileLoader<WTile, C::kThreads> w_loader_{params_.w.values_of(batch_), col_};
+  const Origin origin_;
+  const TileLoader<XTile, C::kThreads> x_loader_{x_of(params_, origin_), origin_.row};
+  const TileLoader<WTile, C::kThreads> w_loader_{w_of(params_, origin_), origin_.col};
 
   // Within the tile: this warp's first row of x, and this thread's first row of w.
   const uint32_t first_x_ = threadIdx.x / ptx::kWarpSize / kWarpsAcross * (kXBlocks * 8);
@@ -218,7 +216,8 @@ template <typename C>
 __global__ void __launch_bounds__(C::kThreads, 1) mma_gemm(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename MmaBlock<C>::Shared*>(shared_bytes);
-  MmaBlock<C>(params, params.schedule[blockIdx.x], shared).run();
+  const Origin origin = start_block<C>(params);
+  if (origin.row_end > 0) MmaBlock<C>(params, origin, shared).run();
 }
 
 template <int kId>

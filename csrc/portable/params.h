@@ -17,6 +17,7 @@ struct Params {
         n(static_cast<uint32_t>(problem.n())),
         k(static_cast<uint32_t>(problem.k())),
         schedule(plan.schedule),
+        routing(problem.routing),
         scales(problem),
         x_is_aligned(x.has_aligned_rows()),
         w_is_aligned(w.has_aligned_rows()),
@@ -33,6 +34,7 @@ struct Params {
   uint32_t n;
   uint32_t k;
   TileSchedule schedule;
+  Routing routing;
   gpu::Scales scales;
   bool x_is_aligned;
   bool w_is_aligned;

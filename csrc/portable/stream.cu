@@ -8,6 +8,7 @@
 #include "portable/layout.h"
 #include "portable/unit.cuh"
 #include "portable/warp_tile.cuh"
+#include "portable/work.cuh"
 #include "ptx/load.cuh"
 
 namespace mirgemm::portable {
@@ -30,16 +31,21 @@ class StreamBlock {
  public:
   using Shared = float[C::kWarps][C::kTileM][kPitch];
 
-  __device__ StreamBlock(const Params& params, TileIndex tile)
-      : params_(params), row_(tile.m * C::kTileM), col_(tile.n * C::kTileN) {}
+  __device__ StreamBlock(const Params& params, const Origin& origin)
+      : params_(params),
+        w_(w_of(params, origin)),
+        expert_(origin.expert),
+        row_(origin.row),
+        row_end_(origin.row_end),
+        col_(origin.col) {}
 
   __device__ void run(Shared& shared) const {
     // Fetched now, so that the end of the block does not wait for memory once more.
     const gpu::Scales& scales = params_.scales;
     const EpilogueCells cells{
-        .x = scales.x_epilogue.fetch<kOutputsPerThread>(row_ + warp_, 0, C::kWarps),
-        .w = scales.w_epilogue.fetch(col_ + ptx::lane_index()),
-        .bias = scales.bias.fetch(col_ + ptx::lane_index())};
+        .x = scales.x_epilogue.fetch<kOutputsPerThread>(expert_, row_ + warp_, 0, C::kWarps),
+        .w = scales.w_epilogue.fetch(expert_, col_ + ptx::lane_index()),
+        .bias = scales.bias.fetch(expert_, col_ + ptx::lane_index())};
 
     Sums sums;
     uint32_t k = warp_ * C::kTileK;
@@ -66,7 +72,7 @@ class StreamBlock {
   };
 
   // Rows beyond an operand repeat its last one.
-  __device__ uint32_t x_row(uint32_t row) const { return min(row_ + row, params_.m - 1); }
+  __device__ uint32_t x_row(uint32_t row) const { return min(row_ + row, row_end_ - 1); }
   __device__ uint32_t w_row(uint32_t row) const { return min(col_ + row, params_.n - 1); }
 
   template <bool kFullStep, bool kReadOnce, DType kType>
@@ -98,8 +104,8 @@ class StreamBlock {
     for (int i = 0; i < kRun; ++i) {
 #pragma unroll
       for (int part = 0; part < kLoads; ++part) {
-        load<kFullStep, true>(w[2 * part][i], w[2 * part + 1][i], params_.w.values,
-                              w_row(group_ * kRun + i), k + part * kGroupK);
+        load<kFullStep, true>(w[2 * part][i], w[2 * part + 1][i], w_, w_row(group_ * kRun + i),
+                              k + part * kGroupK);
       }
     }
 #pragma unroll
@@ -113,8 +119,8 @@ class StreamBlock {
 
     // Each lane fetches the scale of one row of each operand, and shuffles hand them out.
     const gpu::Scales& scales = params_.scales;
-    const auto x_cell = scales.x_loop.fetch(row_ + ptx::lane_index() % C::kTileM, first_k);
-    const auto w_cell = scales.w_loop.fetch(col_ + ptx::lane_index(), first_k);
+    const auto x_cell = scales.x_loop.fetch(expert_, row_ + ptx::lane_index() % C::kTileM, first_k);
+    const auto w_cell = scales.w_loop.fetch(expert_, col_ + ptx::lane_index(), first_k);
     Sums partial;
 #pragma unroll
     for (int i = 0; i < 2 * kLoads; ++i) partial.multiply(x[i], w[i]);
@@ -146,7 +152,7 @@ class StreamBlock {
 #pragma unroll
     for (int i = 0; i < kOutputsPerThread; ++i) {
       const uint32_t row = warp_ + i * C::kWarps;
-      if (row_ + row >= params_.m || col_ + col >= params_.n) return;
+      if (row_ + row >= row_end_ || col_ + col >= params_.n) return;
       float sum = 0;
 #pragma unroll
       for (int warp = 0; warp < C::kWarps; ++warp) sum += shared[warp][row][col];
@@ -156,7 +162,10 @@ class StreamBlock {
   }
 
   const Params& params_;
+  const Matrix w_;
+  const uint32_t expert_;
   const uint32_t row_;
+  const uint32_t row_end_;
   const uint32_t col_;
   const uint32_t warp_ = threadIdx.x / ptx::kWarpSize;
   const uint32_t group_ = ptx::lane_index() / 4;
@@ -167,7 +176,8 @@ template <typename C>
 __global__ void __launch_bounds__(C::kThreads) stream_gemm(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename StreamBlock<C>::Shared*>(shared_bytes);
-  StreamBlock<C>(params, params.schedule[blockIdx.x]).run(shared);
+  const Origin origin = start_block<C>(params);
+  if (origin.row_end > 0) StreamBlock<C>(params, origin).run(shared);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 // scratch memory. Shared memory holds one maximum for each warp, behind one __syncthreads.
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
+#include "cuda/routing.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "ptx/warp.cuh"
 #include "quantize/share.cuh"
@@ -66,8 +67,13 @@ __global__ void __launch_bounds__(kMostTeamThreads)
                     uint32_t* amax_bits) {
   // A product that follows can then set up, and prefetch its weights, while this kernel runs.
   ptx::let_next_kernel_start();
-  const Share share = teams.share(blockIdx.x, threadIdx.x);
+  Share share = teams.share(blockIdx.x, threadIdx.x);
   ptx::wait_for_earlier_kernels();
+  if (kPass == Pass::find_amax && problem.routing.exists()) {
+    const auto rows = static_cast<int32_t>(routed_rows(problem.routing, problem.groups.rows));
+#pragma unroll
+    for (Piece& piece : share.pieces) piece.count = piece.row < rows ? piece.count : 0;
+  }
   Packet<kX> packets[kPacketsPerThread];
   load_share(packets, problem.x, share);
   Values values;
@@ -108,7 +114,7 @@ void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runt
   const LaunchShape shape{
       .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
   uint32_t* amax_bits = nullptr;
-  if (!is_given && !teams.slices_groups()) {
+  if (!is_given && !teams.slices_groups() && !problem.routing.exists()) {
     return launch<quantize_kernel<kX, Pass::whole>>(shape, runtime, problem, teams, amax_bits);
   }
   if (!is_given) {
@@ -121,9 +127,33 @@ void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runt
   launch<quantize_kernel<kX, Pass::encode>>(shape, runtime, problem, teams, amax_bits);
 }
 
+// A row belongs to the first expert whose offset lies beyond it, even if some offsets fall.
+__global__ void spread_kernel(const ScaleGrid given, const Routing routing, uint32_t rows,
+                              float* scales) {
+  const uint32_t row = blockIdx.x * blockDim.x + threadIdx.x;
+  if (row >= rows) return;
+  int64_t expert = 0;
+  while (expert + 1 < routing.experts && routing.offset(expert) <= row) ++expert;
+  scales[row] = load_float(given.data, given.dtype, expert * given.expert_stride);
+}
+
+// Turns a scale for each expert into one for each row.
+QuantizeProblem with_row_scales(QuantizeProblem problem, Runtime& runtime) {
+  constexpr int kThreads = 256;
+  const uint32_t rows = problem.groups.rows;
+  auto* scales = static_cast<float*>(runtime.scratch(int64_t{rows} * sizeof(float)));
+  launch<spread_kernel>({.blocks = ceil_div(rows, kThreads), .threads = kThreads}, runtime,
+                        problem.given, problem.routing, rows, scales);
+  problem.given = {.data = scales, .block_rows = 1, .row_stride = 1};
+  problem.groups.block_rows = 1;
+  return problem;
+}
+
 }  // namespace
 
 void quantize(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
+  if (problem.given.expert_stride != 0)
+    return quantize(with_row_scales(problem, runtime), device, runtime);
   switch (problem.x.dtype) {
     case DType::bf16: return run<DType::bf16>(problem, device, runtime);
     case DType::f16: return run<DType::f16>(problem, device, runtime);

@@ -1,6 +1,7 @@
 #include "sm90/backend.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "sm90/layout.h"
@@ -15,28 +16,57 @@ OperandForm form_of(const Operand& operand) {
   return {.is_transposed = !operand.has_aligned_rows(), .is_batched = operand.batch_stride != 0};
 }
 
-OperandMaps map_operand(const Operand& operand, int64_t batches, const Kernel& kernel,
-                        int tile_rows, int box_rows) {
+// The rows in each of an operand's two boxes, or 0 if it has no use for that one.
+struct Boxes {
+  int whole = 0;
+  int edge = 0;
+};
+
+Boxes boxes_of(const Operand& operand, int tile_rows, int loaded_rows) {
+  const int64_t rows = operand.values.rows;
+  return {.whole = rows >= tile_rows ? loaded_rows : 0, .edge = static_cast<int>(rows % tile_rows)};
+}
+
+OperandMaps map_operand(const Operand& operand, int64_t matrices, const Kernel& kernel,
+                        Boxes boxes) {
   const OperandForm form = form_of(operand);
   const Matrix& matrix = operand.values;
   MatrixStack stack{.first = form.is_transposed ? matrix.transposed() : matrix,
                     .rounds_to_tf32 = kernel.rounds_to_tf32()};
   if (form.is_batched) {
-    stack.count = batches;
+    stack.count = matrices;
     stack.pitch_bytes = operand.batch_bytes();
   }
-  OperandMaps maps{};
-  if (form.is_transposed) {
-    maps.whole = map_swizzled_tiles(stack, kernel.tile.k, kSwizzleBytes);
-    return maps;
-  }
+  if (form.is_transposed) boxes = {.whole = kernel.tile.k};
   const int row_bytes = std::min(kernel.tile.k * bytes_of(matrix.dtype), kSwizzleBytes);
-  const auto edge_rows = static_cast<int>(matrix.rows % tile_rows);
-  if (matrix.rows >= tile_rows) {
-    maps.whole = map_swizzled_tiles(stack, box_rows, row_bytes);
-  }
-  if (edge_rows > 0) maps.edge = map_swizzled_tiles(stack, edge_rows, row_bytes);
+  OperandMaps maps{};
+  if (boxes.whole > 0) maps.whole = map_swizzled_tiles(stack, boxes.whole, row_bytes);
+  if (boxes.edge > 0) maps.edge = map_swizzled_tiles(stack, boxes.edge, row_bytes);
   return maps;
+}
+
+OperandMaps map_x(const Problem& problem, const Candidate& candidate) {
+  const Kernel& kernel = candidate.kernel();
+  if (kernel.quantizes) return {};
+  const Boxes boxes = kernel.grouped
+                          ? Boxes{.whole = kernel.tile.m, .edge = kernel.tile.m / 2}
+                          : boxes_of(problem.x, kernel.tile.m, candidate.loaded_tile().m);
+  return map_operand(problem.x, problem.batches, kernel, boxes);
+}
+
+OperandMaps map_w(const Problem& problem, const Candidate& candidate) {
+  const Kernel& kernel = candidate.kernel();
+  return map_operand(problem.w, kernel.grouped ? problem.routing.experts : problem.batches, kernel,
+                     boxes_of(problem.w, kernel.tile.n, candidate.loaded_tile().n));
+}
+
+// For routed rows, this can only be likely.
+bool reads_w_once(const Problem& problem, const Plan& plan) {
+  const bool is_shared = problem.w.batch_stride == 0;
+  if (problem.routing.exists()) {
+    return !is_shared && plan.schedule.tiles_m <= std::ceil(plan::likely_experts(problem));
+  }
+  return plan.schedule.tiles_m == 1 && (problem.batches == 1 || !is_shared);
 }
 
 std::optional<CUtensorMap> map_output(const Problem& problem, const Candidate& candidate,
@@ -55,7 +85,7 @@ struct SlabMap {
 };
 
 // TMA can fetch the scales of x if there is a float32 for each row and K step, in aligned rows or
-// in aligned columns.
+// in aligned columns. A box must start on a vector boundary, which in a column an expert may not.
 SlabMap map_x_scales(const Problem& problem, const Tile& tile) {
   const ScaleGrid& grid = problem.x.scale;
   if (grid.dtype != DType::f32 || grid.block_rows != 1 || grid.block_cols != tile.k) return {};
@@ -67,7 +97,7 @@ SlabMap map_x_scales(const Problem& problem, const Tile& tile) {
                      .col_stride = grid.col_stride};
   if (cells.has_aligned_rows())
     return {.map = map_plain_tiles({.first = cells}, tile.m, kSlabSteps)};
-  if (!cells.has_aligned_cols()) return {};
+  if (!cells.has_aligned_cols() || problem.routing.exists()) return {};
   return {.map = map_plain_tiles({.first = cells.transposed()}, kSlabSteps, tile.m),
           .order = SlabOrder::step_major};
 }
@@ -105,14 +135,12 @@ void multiply(const Problem& problem, const Plan& plan, const Runtime& runtime) 
   const Kernel& kernel = candidate.kernel();
   const Tile& tile = kernel.tile;
   const Layout layout(kernel);
-  const Tile box = candidate.loaded_tile();
   const std::optional<CUtensorMap> y_map = map_output(problem, candidate, layout);
   const SlabMap x_scales = layout.is_swapped ? SlabMap{} : map_x_scales(problem, tile);
 
   const Params params{
-      .x_maps = kernel.quantizes ? OperandMaps{}
-                                 : map_operand(problem.x, problem.batches, kernel, tile.m, box.m),
-      .w_maps = map_operand(problem.w, problem.batches, kernel, tile.n, box.n),
+      .x_maps = map_x(problem, candidate),
+      .w_maps = map_w(problem, candidate),
       .y_map = y_map.value_or(CUtensorMap{}),
       .x_scale_map = x_scales.map.value_or(CUtensorMap{}),
       .x_form = form_of(problem.x),
@@ -124,10 +152,10 @@ void multiply(const Problem& problem, const Plan& plan, const Runtime& runtime) 
       .n = static_cast<uint32_t>(problem.n()),
       .split = KSplit(static_cast<uint32_t>(ceil_div(problem.k(), tile.k)), candidate.split_k),
       .schedule = plan.schedule,
+      .routing = problem.routing,
       .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
       .prefetch_steps = prefetch_steps(plan),
-      .reads_w_once =
-          plan.schedule.tiles_m == 1 && (problem.batches == 1 || problem.w.batch_stride != 0),
+      .reads_w_once = reads_w_once(problem, plan),
       .scales = gpu::Scales(problem),
       .x_source = problem.x_source,
       .y = problem.y};

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "cuda/origin.h"
 #include "plan/catalogue.h"
 #include "ptx/warp.cuh"
 #include "sm90/layout.h"
@@ -12,7 +13,6 @@
 
 namespace mirgemm::sm90 {
 
-inline constexpr int kScaleWarps = kProducerWarps - 1;
 inline constexpr int kQuantizerGroup = 2;  // for ptx::sync_warpgroup, beside one of consumers
 
 // A catalogue entry as compile-time constants.
@@ -27,6 +27,7 @@ struct Config {
   static constexpr bool kScalesInLoop = kKernels[kId].scales_in_loop();
   static constexpr bool kScalesOperand = kKernels[kId].scaling == Scaling::operand;
   static constexpr bool kQuantizes = kKernels[kId].quantizes;
+  static constexpr bool kGrouped = kKernels[kId].grouped;
   static constexpr bool kSplits = kKernels[kId].splits;
   static constexpr bool kTakesTransposed = kKernels[kId].takes_transposed();
   static constexpr int kTileM = kKernels[kId].tile.m;
@@ -35,6 +36,8 @@ struct Config {
   static constexpr int kThreads = kKernels[kId].warps * ptx::kWarpSize;
   static constexpr int kBlocksPerSm = kKernels[kId].blocks_per_sm;
 
+  static constexpr int kScaleWarps = kProducerWarps - (kGrouped ? 2 : 1);
+  static constexpr int kScaleThreads = kScaleWarps * ptx::kWarpSize;
   static constexpr int kConsumerWarps = kLayout.consumer_warps;
   static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
   static constexpr int kSumCols = kLayout.sum_cols;
@@ -62,13 +65,7 @@ struct Config {
   static_assert(kWRowBytes == kSwizzleBytes || (kWRowBytes == kSwizzleBytes / 2 && kXPanels == 1));
 };
 
-// A tile's first row and column in y. Where a pair of blocks overhangs y, one of them lies beyond
-// it: that block still loads its half of the operand that they share, and stores nothing.
-struct Origin {
-  uint32_t row;
-  uint32_t col;
-  uint32_t batch;
-};
+using gpu::Origin;
 
 template <typename C>
 struct alignas(kVectorBytes) EpilogueData {
@@ -106,11 +103,13 @@ struct alignas(kAtomBytes) SharedMemory {
   };
   std::conditional_t<C::kQuantizes, QuantizerData, uint64_t> quantizer;
   EpilogueData<C> epilogue;
+  Origin origins[kOriginSlots];
 
   RingBarriers<C::kStages> stage_ring;
   RingBarriers<kSlabSlots> slab_ring;
   RingBarriers<kPartSlots> part_ring;
   RingBarriers<1> epilogue_ring;
+  RingBarriers<kOriginSlots> origin_ring;
   uint64_t exchange_full;
 };
 
@@ -120,27 +119,5 @@ __device__ inline StepRange own_steps(const Params& params) {
   if constexpr (!C::kCanSplit) return {.first = 0, .count = params.split.steps()};
   return params.split[params.split.parts() > 1 ? cuda::ptx::get_sreg_cluster_ctarank() : 0];
 }
-
-// Clusters take the schedule's entries in turn.
-class TileWalk {
- public:
-  __device__ explicit TileWalk(const Params& params) : params_(params) {}
-
-  __device__ bool done() const { return index_ >= params_.schedule.size(); }
-  __device__ void next() { index_ += cuda::ptx::get_sreg_nclusterid_x(); }
-
-  // The blocks of a pair differ in wgmma's 64-row operand.
-  template <typename C>
-  __device__ Origin origin() const {
-    TileIndex tile = params_.schedule[index_];
-    uint32_t& own = C::kSwapped ? tile.n : tile.m;
-    if (params_.sharing_blocks > 1) own = own * 2 + cuda::ptx::get_sreg_cluster_ctarank();
-    return {.row = tile.m * C::kTileM, .col = tile.n * C::kTileN, .batch = tile.batch};
-  }
-
- private:
-  const Params& params_;
-  uint32_t index_ = cuda::ptx::get_sreg_clusterid_x();
-};
 
 }  // namespace mirgemm::sm90

@@ -2,6 +2,7 @@
 //
 //   warp 0       one thread loads tiles of x and w by TMA           tile_loader.cuh
 //   warps 1-3    load scales and bias                               scale_loader.cuh
+//                in a grouped kernel, warp 3 finds the tiles instead   tile_walk.cuh
 //   then         one to three warpgroups multiply and store         straight/ or swapped/
 //   last         in some kernels, four warps quantize x             quantizer.cuh
 //                or split a float32 operand into bfloat16 parts     floats/splitter.cuh
@@ -16,6 +17,7 @@
 //   stages    a K step of x and w       full: TMA, quantizer     empty: consumers, a peer's too
 //   slabs     block scales of 8 stages  full: scale warps, TMA   empty: this block's consumers
 //   parts     a K step, split           full: splitter           empty: this block's consumers
+//   origins   where a routed tile lies  full: scheduler          empty: every other role
 //   epilogue  a tile's other scales     full: scale warps        empty: this block's consumers
 //
 // and staging memory for the epilogue. The rings run on across tiles, so the next tile loads during
@@ -54,9 +56,11 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
     constexpr int kReadingWarps = C::kConsumerWarps + (C::kSplits ? kSplitterWarps : 0);
     shared.stage_ring.init(C::kQuantizes ? 1 + ptx::kWarpSize : 1,
                            kReadingWarps * params.sharing_blocks);
-    if (C::kScalesInLoop) shared.slab_ring.init(kScaleThreads, C::kConsumerThreads);
+    if (C::kScalesInLoop) shared.slab_ring.init(C::kScaleThreads, C::kConsumerThreads);
     if (C::kSplits) shared.part_ring.init(floats::kSplitterThreads, C::kConsumerThreads);
-    shared.epilogue_ring.init(kScaleThreads, C::kConsumerThreads);
+    if (C::kGrouped)
+      shared.origin_ring.init(ptx::kWarpSize, 1 + C::kScaleThreads + C::kConsumerThreads);
+    shared.epilogue_ring.init(C::kScaleThreads, C::kConsumerThreads);
     cp::mbarrier_init(&shared.exchange_full, 1);
     cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
   }
@@ -76,9 +80,14 @@ __device__ inline void consume(const Params& params, SharedMemory<C>& shared, ui
   using Epilogue = std::conditional_t<C::kSwapped, swapped::Epilogue<C>, straight::Epilogue<C>>;
   MainLoop main_loop(params, shared, warp);
   Epilogue epilogue(params, shared, warp);
-  for (TileWalk walk(params); !walk.done(); walk.next()) {
+  for (TileWalk<C> walk(params, shared); !walk.done(); walk.next()) {
     float sums[C::kSums]{};
-    main_loop.run(sums);
+    if constexpr (C::kGrouped && !C::kSwapped && C::kConsumerWarps > kGroupWarps) {
+      const uint32_t rows = ptx::uniform(walk.origin().row_end - walk.origin().row);
+      warp / kGroupWarps* ptx::kWgmmaRows < rows ? main_loop.run(sums) : main_loop.skip();
+    } else {
+      main_loop.run(sums);
+    }
     epilogue.run(sums);
   }
   epilogue.drain();
@@ -101,7 +110,10 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   const uint32_t warp = ptx::warp_index();
   if (warp < kProducerWarps) {
     if constexpr (kMovesRegisters) ptx::shrink_registers_to<kProducerRegisters>();
-    if (warp > 0) {
+    if (C::kGrouped && warp > C::kScaleWarps) {
+      ptx::wait_for_earlier_kernels();
+      if constexpr (C::kGrouped) schedule_tiles(params, shared);
+    } else if (warp > 0) {
       ptx::wait_for_earlier_kernels();
       load_scales(params, shared, threadIdx.x - ptx::kWarpSize);
     } else if (ptx::elect_one()) {

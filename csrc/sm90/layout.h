@@ -49,6 +49,9 @@ MIRGEMM_HD constexpr int panel_width(DType dtype) { return kSwizzleBytes / bytes
 inline constexpr int kPartRowBytes = kSwizzleBytes / 2;
 inline constexpr int kPartSlots = 2;
 
+// Tiles that the scheduler of a grouped kernel may be ahead of the consumers.
+inline constexpr int kOriginSlots = 4;
+
 struct Layout {
   constexpr explicit Layout(const Kernel& kernel)
       : is_swapped(kernel.family == Family::sm90_swapped),
@@ -60,9 +63,9 @@ struct Layout {
         segments(kernel.tile.n / segment_rows),
         slab_rows(is_fp8(kernel.x) && !kernel.quantizes ? kernel.tile.m : 0),
         reads_scales_ahead(!is_swapped && kernel.tile.n <= 128),
-        can_pair(!is_swapped || kernel.tile.m >= 128),
-        can_split(is_swapped && kernel.tile.m <= 128),
-        stages_tile(is_swapped && kernel.tile.m >= 32),
+        can_pair(!kernel.grouped && (!is_swapped || kernel.tile.m >= 128)),
+        can_split(!kernel.grouped && is_swapped && kernel.tile.m <= 128),
+        stages_tile(!kernel.grouped && is_swapped && kernel.tile.m >= 32),
         stage_bytes(((kernel.tile.m * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *
                     kernel.tile.k),
         parts_bytes(kernel.splits ? kPartSlots * kFloatParts * sum_cols * kPartRowBytes : 0) {
@@ -73,7 +76,7 @@ struct Layout {
       // Room for all of the tile: in fp32, with the slots that an uneven split skips, or in 16
       // bits.
       const int bands = kernel.tile.m / kPatchRows;
-      staging_atoms = can_split ? bands + 1 : ceil_div(bands, 2);
+      staging_atoms = can_split ? bands + 1 : (stages_tile ? ceil_div(bands, 2) : 1);
       stages = std::min(kMostStages, (room - (staging_atoms * atom_bytes)) / stage_bytes);
     } else {
       // Staging gets what the stages leave, up to a warp's whole rows in 16 bits.
@@ -117,10 +120,10 @@ struct Layout {
   static constexpr int kWidestRound = 192;
   static constexpr int kMostStages = 12;
 
-  // Scales and barriers.
+  // Scales, origins and barriers.
   [[nodiscard]] constexpr int bookkeeping_bytes(const Kernel& kernel) const {
     constexpr int kFloatBytes = 4;
-    constexpr int kBarrierBytes = 352;
+    constexpr int kBarrierBytes = 512;
     int floats = kernel.tile.m + (2 * kernel.tile.n);
     if (kernel.scales_in_loop()) {
       floats += kSlabSlots * kSlabSteps * (slab_rows + round_up(segments, 4));

@@ -19,7 +19,7 @@ enum class SlabOrder : uint8_t { row_major, step_major };
 // panel.
 struct OperandMaps {
   CUtensorMap whole;  // a whole tile, or the half of it that one block of a pair loads
-  CUtensorMap edge;   // the rows that are left for a last, partial tile
+  CUtensorMap edge;   // the rows of a last, partial tile; for routed rows, half a tile
 };
 
 struct OperandForm {
@@ -42,6 +42,7 @@ struct Params {
   uint32_t n;
   KSplit split;
   TileSchedule schedule;
+  Routing routing;
   uint32_t sharing_blocks;  // 2 in a pair, and else 1
   uint32_t prefetch_steps;  // of each block's first tile of w
   bool reads_w_once;        // so that it need not push x, the scales and y out of L2

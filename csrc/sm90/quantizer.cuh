@@ -8,7 +8,7 @@
 
 #include "cuda/packet.cuh"
 #include "ptx/grid_dependency.cuh"
-#include "sm90/block.cuh"
+#include "sm90/tile_walk.cuh"
 
 namespace mirgemm::sm90 {
 
@@ -21,7 +21,7 @@ class Quantizer {
   __device__ void run() {
     const StepRange steps = own_steps<C>(params_);
     uint32_t tiles = 0;
-    for (TileWalk walk(params_); !walk.done(); walk.next()) ++tiles;
+    for (TileWalk<C> walk(params_, shared_); !walk.done(); walk.next()) ++tiles;
     const auto k_of = [&](uint32_t turn) {
       return (steps.first + turn % max(steps.count, 1)) * C::kTileK + chunk_ * kRunSize;
     };
@@ -134,7 +134,7 @@ class Quantizer {
     const uint32_t row = ptx::lane_index() % C::kTileM;
     float scale = 1.0F;
     if (source_.mode == ActQuant::given) {
-      scale = params_.scales.x_epilogue.at(0);
+      scale = params_.scales.x_epilogue.at(/*expert=*/0, /*row=*/0);
     } else if (source_.mode != ActQuant::group) {
       uint32_t bits = scan_rows();
       if (ptx::lane_index() < C::kTileM) data.amax_bits[row][warp_] = bits;

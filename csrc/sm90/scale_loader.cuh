@@ -4,11 +4,9 @@
 #pragma once
 
 #include "ptx/tma.cuh"
-#include "sm90/block.cuh"
+#include "sm90/tile_walk.cuh"
 
 namespace mirgemm::sm90 {
-
-inline constexpr int kScaleThreads = kScaleWarps * ptx::kWarpSize;
 
 // Every instruction here takes an issue slot from the consumers, so TMA brings the bulk of a slab,
 // the scales of x, wherever their layout allows.
@@ -23,21 +21,22 @@ __device__ inline void copy_x_scales(const Params& params, uint32_t row, uint32_
 }
 
 // Neighbouring threads take neighbouring K steps, then neighbouring rows or segments.
-inline constexpr int kRowsAtOnce = kScaleThreads / kSlabSteps;
+template <typename C>
+inline constexpr int kRowsAtOnce = C::kScaleThreads / kSlabSteps;
 
 template <typename C>
 __device__ inline void gather_x_scales(const gpu::ScaleReader& scales, uint32_t first_row,
                                        uint32_t k, uint32_t thread, float* slab) {
-  constexpr int kPasses = ceil_div(C::kTileM, kRowsAtOnce);
+  constexpr int kPasses = ceil_div(C::kTileM, kRowsAtOnce<C>);
   constexpr int kBatch = kPasses < 6 ? kPasses : 6;  // as many loads in flight as registers allow
   const uint32_t step = thread % kSlabSteps;
 #pragma unroll 1
-  for (uint32_t top = thread / kSlabSteps; top < C::kTileM; top += kBatch * kRowsAtOnce) {
+  for (uint32_t top = thread / kSlabSteps; top < C::kTileM; top += kBatch * kRowsAtOnce<C>) {
     float values[kBatch];
-    scales.decode(scales.fetch<kBatch>(first_row + top, k, kRowsAtOnce), values);
+    scales.decode(scales.fetch<kBatch>(/*expert=*/0, first_row + top, k, kRowsAtOnce<C>), values);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const uint32_t row = top + i * kRowsAtOnce;
+      const uint32_t row = top + i * kRowsAtOnce<C>;
       const uint32_t cell = C::kSwapped ? step * C::kTileM + row : row * kSlabSteps + step;
       if (row < C::kTileM) slab[cell] = values[i];
     }
@@ -48,7 +47,7 @@ template <typename C>
 __device__ inline void load_slab(const Params& params, Origin origin, uint32_t first_step,
                                  uint32_t thread, SharedMemory<C>& shared,
                                  const Cursor<kSlabSlots>& ring) {
-  static_assert(C::kSegments <= kRowsAtOnce);
+  static_assert(C::kSegments <= kRowsAtOnce<C>);
   const gpu::Scales& scales = params.scales;
   const uint32_t step = thread % kSlabSteps;
   const uint32_t segment = thread / kSlabSteps;
@@ -56,13 +55,13 @@ __device__ inline void load_slab(const Params& params, Origin origin, uint32_t f
 
   gpu::RawCells<1> w_cell;
   if (segment < C::kSegments) {
-    w_cell = scales.w_loop.fetch(origin.col + segment * C::kSegmentRows, k);
+    w_cell = scales.w_loop.fetch(origin.expert, origin.col + segment * C::kSegmentRows, k);
   }
   if constexpr (C::kSlabCells > 0) {
     float* x_slab = shared.slabs.x + ring.slot() * C::kSlabCells;
     if (C::kSwapped || !params.x_scale_has_map) {
       gather_x_scales<C>(scales.x_loop, origin.row, k, thread, x_slab);
-    } else if (thread == kScaleThreads - 1) {
+    } else if (thread == C::kScaleThreads - 1) {
       copy_x_scales(params, origin.row, first_step, x_slab, C::kSlabCells * sizeof(float),
                     ring.full());
     }
@@ -75,11 +74,14 @@ __device__ inline void load_slab(const Params& params, Origin origin, uint32_t f
 template <typename C>
 __device__ inline void load_epilogue_data(const gpu::Scales& scales, Origin origin, uint32_t thread,
                                           EpilogueData<C>& data) {
-  constexpr int kRowPasses = ceil_div(C::kTileM, kScaleThreads);
-  constexpr int kColPasses = ceil_div(C::kTileN, kScaleThreads);
-  const auto x = scales.x_epilogue.fetch<kRowPasses>(origin.row + thread, 0, kScaleThreads);
-  const auto w = scales.w_epilogue.fetch<kColPasses>(origin.col + thread, 0, kScaleThreads);
-  const auto bias = scales.bias.fetch<kColPasses>(origin.col + thread, 0, kScaleThreads);
+  constexpr int kRowPasses = ceil_div(C::kTileM, C::kScaleThreads);
+  constexpr int kColPasses = ceil_div(C::kTileN, C::kScaleThreads);
+  const auto x =
+      scales.x_epilogue.fetch<kRowPasses>(origin.expert, origin.row + thread, 0, C::kScaleThreads);
+  const auto w =
+      scales.w_epilogue.fetch<kColPasses>(origin.expert, origin.col + thread, 0, C::kScaleThreads);
+  const auto bias =
+      scales.bias.fetch<kColPasses>(origin.expert, origin.col + thread, 0, C::kScaleThreads);
 
   const auto write = [&]<int kPasses, int kSize>(float (&out)[kSize],
                                                  const gpu::ScaleReader& reader,
@@ -88,7 +90,7 @@ __device__ inline void load_epilogue_data(const gpu::Scales& scales, Origin orig
     reader.decode(cells, values);
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      if (thread + i * kScaleThreads < kSize) out[thread + i * kScaleThreads] = values[i];
+      if (thread + i * C::kScaleThreads < kSize) out[thread + i * C::kScaleThreads] = values[i];
     }
   };
   write(data.x_scales, scales.x_epilogue, x);
@@ -101,8 +103,8 @@ __device__ inline void load_scales(const Params& params, SharedMemory<C>& shared
   Cursor slabs(shared.slab_ring);
   Cursor epilogue(shared.epilogue_ring);
   [[maybe_unused]] const StepRange steps = own_steps<C>(params);
-  for (TileWalk walk(params); !walk.done(); walk.next()) {
-    const Origin origin = walk.origin<C>();
+  for (TileWalk<C> walk(params, shared); !walk.done(); walk.next()) {
+    const Origin origin = walk.origin();
     if constexpr (C::kScalesInLoop) {
 #pragma unroll 1
       for (uint32_t step = 0; step < steps.count; step += kSlabSteps) {

@@ -10,7 +10,14 @@
 namespace mirgemm::sm90 {
 
 // By TMA, or else what leaves the store to the threads.
-enum class Store : uint8_t { tma, split_sums, narrow_tile, wide_values, unaligned_rows };
+enum class Store : uint8_t {
+  tma,
+  split_sums,
+  routed_rows,
+  narrow_tile,
+  wide_values,
+  unaligned_rows
+};
 
 inline Matrix output_matrix(const Problem& problem) {
   return {.data = problem.y.data,
@@ -25,6 +32,7 @@ inline Store choose_store(const Problem& problem, const Candidate& candidate,
                           const Layout& layout) {
   if (layout.is_swapped) {
     if (candidate.split_k > 1) return Store::split_sums;
+    if (candidate.kernel().grouped) return Store::routed_rows;
     if (!layout.stages_tile) return Store::narrow_tile;
     if (problem.y.dtype == DType::f32) return Store::wide_values;
   }

@@ -3,7 +3,7 @@
 
 #include "ptx/grid_dependency.cuh"
 #include "ptx/tma.cuh"
-#include "sm90/block.cuh"
+#include "sm90/tile_walk.cuh"
 
 namespace mirgemm::sm90 {
 
@@ -86,10 +86,17 @@ class BandLoader {
 template <typename C>
 struct Bands {
   __device__ Bands(const Params& params, Origin origin)
-      : x(params.x_maps, params.x_form, origin.batch, C::kQuantizes ? 0 : params.m, origin.row,
+      : x(params.x_maps, params.x_form, origin.batch, x_rows(params, origin), origin.row,
           C::kSwapped && params.sharing_blocks > 1),
-        w(params.w_maps, params.w_form, origin.batch, params.n, origin.col,
-          !C::kSwapped && params.sharing_blocks > 1) {}
+        w(params.w_maps, params.w_form, C::kGrouped ? origin.expert : origin.batch, params.n,
+          origin.col, !C::kSwapped && params.sharing_blocks > 1) {}
+
+  // Maps cannot be made for each expert's edge. So an expert gets half a tile or a whole one, with
+  // whatever rows follow its own.
+  __device__ static uint32_t x_rows(const Params& params, Origin origin) {
+    if (C::kGrouped) return origin.row + round_up(origin.row_end - origin.row, C::kTileM / 2);
+    return C::kQuantizes ? 0 : params.m;
+  }
 
   BandLoader<C, C::kTileM, kSwizzleBytes> x;
   BandLoader<C, C::kTileN, C::kWRowBytes> w;
@@ -111,12 +118,17 @@ __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared)
   namespace cp = cuda::ptx;
   const StepRange steps = own_steps<C>(params);
   Cursor ring(shared.stage_ring);
-  TileWalk walk(params);
-  Bands<C> bands(params, walk.origin<C>());
-  prefetch(params, bands, steps);
+  if constexpr (C::kGrouped) {
+    // Which weights come first is not known yet, but their maps are.
+    for (const uint32_t rows : {C::kTileM / 2, C::kTileM})
+      prefetch(params, Bands<C>(params, {.row_end = rows}), {});
+  }
+  TileWalk<C> walk(params, shared);
+  Bands<C> bands(params, walk.origin());
+  if constexpr (!C::kGrouped) prefetch(params, bands, steps);
   ptx::wait_for_earlier_kernels();
 
-  while (true) {
+  while (!walk.done()) {
 #pragma unroll 1
     for (uint32_t step = steps.first; step < steps.first + steps.count; ++step) {
       auto& stage = shared.stages[ring.slot()];
@@ -132,8 +144,7 @@ __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared)
       ring.advance();
     }
     walk.next();
-    if (walk.done()) break;
-    bands = Bands<C>(params, walk.origin<C>());
+    if (!walk.done()) bands = Bands<C>(params, walk.origin());
   }
   // Any sooner, the next kernel's prefetch would compete with these loads instead of following
   // them.

@@ -29,7 +29,7 @@ void keeps_the_rules_of_tma_and_wgmma(const Candidate& candidate) {
   EXPECT(layout.segments * layout.segment_rows == kernel.tile.n);
 
   // Consumers hold a stage and wait for the next, so a third is the first to load ahead.
-  EXPECT(layout.stages >= 3 && layout.staging_atoms >= 2);
+  EXPECT(layout.stages >= 3 && layout.staging_atoms >= (layout.is_swapped ? 1 : 2));
   EXPECT(kernel.blocks_per_sm * (layout.shared_bytes + sm90::kDriverSharedBytes) <=
          sm90::kSmSharedBytes);
   EXPECT(layout.shared_bytes <= kH100.shared_bytes_per_block);

@@ -37,6 +37,7 @@ class Kernel:
     cluster: int  # blocks
     split_k: int  # of those blocks, how many share a tile
     quantizes: bool  # takes a float x and `act_quant`
+    grouped: bool  # a Hopper kernel for fp8_grouped_mm
     splits: bool  # keeps float32's accuracy, by splitting its operands
     stages: int
     shared_bytes: int

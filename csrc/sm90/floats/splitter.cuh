@@ -7,6 +7,7 @@
 #include "sm90/floats/operands.cuh"
 #include "sm90/floats/quad_reader.cuh"
 #include "sm90/stage_reader.cuh"
+#include "sm90/tile_walk.cuh"
 
 namespace mirgemm::sm90::floats {
 
@@ -28,7 +29,7 @@ class Splitter {
   __device__ void run() {
     const uint32_t steps = own_steps<C>(params_).count;
     StageReader<C> stages(params_, shared_, 0);
-    for (TileWalk walk(params_); !walk.done(); walk.next()) {
+    for (TileWalk<C> walk(params_, shared_); !walk.done(); walk.next()) {
 #pragma unroll 1
       for (uint32_t step = 0; step < steps; ++step) {
         float4 quads[kPasses * kSliceQuads];

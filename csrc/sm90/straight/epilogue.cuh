@@ -28,8 +28,9 @@ class Epilogue {
 
     const Origin origin{.row = ptx::uniform(tile.row) + warp_ * kWarpRows,
                         .col = ptx::uniform(tile.col),
-                        .batch = ptx::uniform(tile.batch)};
-    if (origin.row >= params_.m) return;
+                        .batch = C::kHasScales ? 0 : ptx::uniform(tile.batch),
+                        .row_end = C::kGrouped ? ptx::uniform(tile.row_end) : params_.m};
+    if (origin.row >= origin.row_end) return;
     if (!params_.y_has_map) {
       store_unaligned(sums, origin);
     } else if (params_.y.dtype == DType::bf16) {
@@ -126,6 +127,8 @@ class Epilogue {
   __device__ void store(const Sums& sums, Origin origin) const {
     namespace cp = cuda::ptx;
     using Atoms = Atoms<kOut>;
+    if (C::kGrouped && origin.row_end - origin.row < kWarpRows)
+      return store_last_rows<kOut>(sums, origin);
     const auto staging = [&](int atom) {
       return shared_.staging[warp_][atom % (kBatches * kBatchAtoms)];
     };
@@ -153,6 +156,29 @@ class Epilogue {
     }
   }
 
+  // TMA would stop at the end of y, but not at the end of an expert.
+  template <DType kOut>
+  __device__ void store_last_rows(const Sums& sums, Origin origin) const {
+    using Pair = std::conditional_t<kOut == DType::f32, float2, uint32_t>;
+    const uint32_t col = origin.col + ptx::lane_index() % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t row = origin.row + half * kAtomRows + ptx::lane_index() / 4;
+      if (row >= origin.row_end) return;
+      Pair* pairs = static_cast<Pair*>(params_.y.data) + params_.y_index(0, row, col) / 2;
+#pragma unroll
+      for (int i = 0; i < C::kSums; i += 4) {
+        if (col + 2 * i >= params_.n) continue;
+        const float* values = sums + i + half * 2;
+        if constexpr (kOut == DType::f32) {
+          pairs[i] = {values[0], values[1]};
+        } else {
+          pairs[i] = ptx::pack<kOut>(values[0], values[1]);
+        }
+      }
+    }
+  }
+
   // For an N that leaves the rows of y unaligned, where TMA cannot write. Each lane takes one
   // column of a float32 atom.
   __device__ void store_unaligned(const Sums& sums, Origin origin) const {
@@ -166,7 +192,7 @@ class Epilogue {
       const uint32_t top = origin.row + Atoms::row(atom);
       const uint32_t col = origin.col + Atoms::col(atom) + lane;
 #pragma unroll 1
-      for (uint32_t row = 0; row < kAtomRows && top + row < params_.m; ++row) {
+      for (uint32_t row = 0; row < kAtomRows && top + row < origin.row_end; ++row) {
         const float value = *reinterpret_cast<float*>(swizzled(staging, row, lane * sizeof(float)));
         const int64_t index = params_.y_index(origin.batch, top + row, col);
         if (col < params_.n) store_float(params_.y.data, params_.y.dtype, index, value);

@@ -26,6 +26,19 @@ class MainLoop {
     for (uint32_t index = 0; index < params_.split.steps(); ++index) step(sums, index);
   }
 
+  // Passes over a tile that has no rows for this warpgroup, and leaves the tensor cores to the
+  // other.
+  __device__ void skip() {
+    if constexpr (C::kScalesInLoop) slabs_.start_tile();
+#pragma unroll 1
+    for (uint32_t index = 0; index < params_.split.steps(); ++index) {
+      if constexpr (C::kScalesInLoop) slabs_.next(index);
+      __syncwarp();
+      stages_.release(stages_.slot());
+      stages_.move_to_next();
+    }
+  }
+
  private:
   using Partials = float[C::kRoundCols / 2];
 

@@ -34,6 +34,7 @@ class Epilogue {
     } else if (!C::kStagesTile || !params_.y_has_map) {
 #pragma unroll
       for (uint32_t band = 0; band < C::kBands; ++band) {
+        if (C::kGrouped && band > 0 && tile.row + band * kPatchRows >= tile.row_end) break;
         finish(Patch::of(sums, band), {band, warp_}, shared_.staging[warp_]);
       }
     } else if (params_.y.dtype == DType::bf16) {

@@ -64,7 +64,7 @@ __device__ inline void store_float32(const Params& params, const Patch& patch, O
   for (int i = 0; i < Patch::kSize; ++i) {
     const uint32_t down = Patch::row_of(i) - Patch::row_of(0);
     const uint32_t right = Patch::col_of(i) - Patch::col_of(0);
-    if (row + down < params.m && col + right < params.n) {
+    if (row + down < corner.row_end && col + right < params.n) {
       first[int64_t{down} * params.n + right] = patch.values[i];
     }
   }
@@ -76,7 +76,8 @@ __device__ inline void store_patch(const Params& params, const Patch& patch, Pat
                                    Origin tile, void* atom) {
   const Origin corner{.row = tile.row + place.band * kPatchRows,
                       .col = tile.col + place.warp * kWarpRows,
-                      .batch = tile.batch};
+                      .batch = tile.batch,
+                      .row_end = tile.row_end};
   if (params.y.dtype == DType::f32) return store_float32(params, patch, corner);
 
   // Keeps the writes free of bank conflicts.
@@ -92,7 +93,7 @@ __device__ inline void store_patch(const Params& params, const Patch& patch, Pat
   const Patch run = run_of(ptx::lane_index());
   const uint32_t row = corner.row + ptx::lane_index() / 2;
   const uint32_t col = corner.col + ptx::lane_index() % 2 * Patch::kSize;
-  if (row < params.m && col < params.n) {
+  if (row < corner.row_end && col < params.n) {
     gpu::store_floats(params.y, params.y_index(tile.batch, row, col), run.values, params.n - col);
   }
 }

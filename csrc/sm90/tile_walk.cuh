@@ -1,0 +1,79 @@
+// The tiles that a block takes, one after another. Each role walks them for itself.
+#pragma once
+
+#include "cuda/routing.cuh"
+#include "sm90/block.cuh"
+
+namespace mirgemm::sm90 {
+
+// Clusters take the schedule's entries in turn.
+template <typename C>
+class DenseWalk {
+ public:
+  __device__ DenseWalk(const Params& params, SharedMemory<C>& /*shared*/) : params_(params) {}
+
+  __device__ bool done() const { return index_ >= params_.schedule.size(); }
+  __device__ void next() { index_ += cuda::ptx::get_sreg_nclusterid_x(); }
+
+  // The blocks of a pair differ in wgmma's 64-row operand. Where a pair overhangs y, one of them
+  // lies beyond it: that block still loads its half of the operand that they share, and stores
+  // nothing.
+  __device__ Origin origin() const {
+    TileIndex tile = params_.schedule[index_];
+    uint32_t& own = C::kSwapped ? tile.n : tile.m;
+    if (params_.sharing_blocks > 1) own = own * 2 + cuda::ptx::get_sreg_cluster_ctarank();
+    return {.row = tile.m * C::kTileM,
+            .col = tile.n * C::kTileN,
+            .batch = tile.batch,
+            .row_end = params_.m};
+  }
+
+ private:
+  const Params& params_;
+  uint32_t index_ = cuda::ptx::get_sreg_clusterid_x();
+};
+
+// Follows the scheduler through the origin ring.
+template <typename C>
+class RoutedWalk {
+ public:
+  __device__ RoutedWalk(const Params& /*params*/, SharedMemory<C>& shared)
+      : shared_(shared), ring_(shared.origin_ring) {
+    ring_.wait_until_full();
+  }
+
+  __device__ bool done() const { return origin().row_end == 0; }
+  __device__ Origin origin() const { return shared_.origins[ring_.slot()]; }
+
+  __device__ void next() {
+    ring_.release();
+    ring_.wait_until_full();
+  }
+
+ private:
+  SharedMemory<C>& shared_;
+  Cursor<kOriginSlots> ring_;
+};
+
+template <typename C>
+using TileWalk = std::conditional_t<C::kGrouped, RoutedWalk<C>, DenseWalk<C>>;
+
+// The scheduler warp of a grouped kernel. It alone reads the offsets, and then clears its share of
+// the rows that have no expert.
+template <typename C>
+__device__ inline void schedule_tiles(const Params& params, SharedMemory<C>& shared) {
+  const uint32_t routed_rows = gpu::routed_rows(params.routing, params.m);
+  gpu::ExpertScan<C::kTileM, C::kTileN> scan(params.routing, params.m, params.n);
+  Cursor ring(shared.origin_ring);
+  for (uint32_t index = blockIdx.x;; index += gridDim.x) {
+    const Origin origin = scan.find(index);
+    ring.wait_until_empty();
+    if (ptx::lane_index() == 0) shared.origins[ring.slot()] = origin;
+    ring.publish();
+    if (origin.row_end == 0) break;
+  }
+  gpu::clear(params.y, params.y_index(0, routed_rows, 0), params.y_index(0, params.m, 0),
+             blockIdx.x * ptx::kWarpSize + ptx::lane_index(), gridDim.x * ptx::kWarpSize);
+}
+
+}  // namespace mirgemm::sm90
