@@ -7,6 +7,7 @@
 #include "core/device.h"
 #include "core/math.h"
 #include "core/problem.h"
+#include "cpu/workload.h"
 
 namespace mirgemm::cpu {
 
@@ -33,27 +34,28 @@ inline bool has_dense_rows_for_dot(const Problem& problem) {
          (problem.has_fp8_weights() || problem.x.values.col_stride == 1);
 }
 
-inline double dot_cycles(const Problem& problem, int64_t lanes) {
-  const auto m = static_cast<double>(problem.m());
+inline double dot_cycles(const Problem& problem, const Workload& workload, int64_t lanes) {
+  const auto m = static_cast<double>(workload.mean_rows());
   const auto vectors = static_cast<double>(ceil_div(problem.k(), lanes));
   double decode = problem.w.scale.holds_for(2 * lanes) ? kStreamCycles : kBufferCycles;
   if (!has_dense_rows_for_dot(problem)) decode = kGatherCycles;
-  const auto passes = static_cast<double>(ceil_div(problem.m(), kDotRows));
+  const auto passes = static_cast<double>(ceil_div(workload.mean_rows(), kDotRows));
   const double each_col =
       (vectors * ((decode * passes) + (kMultiplyCycles * m))) + (kFinishCycles * m);
-  const double decode_x = problem.has_fp8_weights() ? vectors * kBufferCycles * m : 0;
-  const int64_t cols = problem.batches * round_up(problem.n(), kDotRows);
+  const double decode_x =
+      problem.has_fp8_weights() ? vectors * kBufferCycles * static_cast<double>(workload.rows) : 0;
+  const int64_t cols = workload.products * round_up(problem.n(), kDotRows);
   return (static_cast<double>(cols) * each_col) + decode_x;
 }
 
-inline double panel_cycles(const Problem& problem, int64_t lanes) {
+inline double panel_cycles(const Problem& problem, const Workload& workload, int64_t lanes) {
   const Matrix& w = problem.w.values;
   const double pack = kPackCycles + (w.col_stride == 1 || w.row_stride == 1 ? 0 : kGatherCycles);
   // The extra column stands for the epilogue.
   const double vectors = static_cast<double>(problem.k() + 1) / static_cast<double>(lanes);
-  const int64_t cols = problem.batches * round_up(problem.n(), 2 * lanes);
+  const int64_t cols = workload.products * round_up(problem.n(), 2 * lanes);
   return static_cast<double>(cols) * vectors *
-         (pack + (kMultiplyCycles * static_cast<double>(problem.m())));
+         (pack + (kMultiplyCycles * static_cast<double>(workload.mean_rows())));
 }
 
 }  // namespace mirgemm::cpu

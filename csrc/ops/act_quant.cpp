@@ -41,7 +41,8 @@ void describe_quantized_x(Call& call, const Fp8MmArguments& args, Problem& probl
                        .row_stride = round_up(cells, kVectorBytes / bytes_of(DType::f32)),
                        .col_stride = 1};
   } else if (mode == ActQuant::given) {
-    problem.x.scale = scale_grid(call, args.x, args.x_scale, std::nullopt);
+    problem.x.scale = args.offsets ? expert_scale_grid(args.x, args.x_scale, std::nullopt)
+                                   : scale_grid(call, args.x, args.x_scale, std::nullopt);
   }
 }
 
@@ -58,6 +59,9 @@ void quantize_x(Call& call, Problem& problem) {
   auto* scales = reinterpret_cast<float*>(values + value_bytes);
 
   const bool is_given = problem.x_source.mode == ActQuant::given;
+  // Any other scale belongs to one row or to all, whichever expert they go to.
+  const bool needs_routing =
+      problem.x_source.mode == ActQuant::tensor || x.scale.expert_stride != 0;
   call.run(QuantizeProblem{
       .x = problem.x_source.values,
       .groups = {.rows = rows,
@@ -69,7 +73,8 @@ void quantize_x(Call& call, Problem& problem) {
       .given = is_given ? x.scale : ScaleGrid{},
       .computed = {.data = is_given ? nullptr : scales, .row_stride = x.scale.row_stride},
       .q = values,
-      .q_row_stride = x.values.row_stride});
+      .q_row_stride = x.values.row_stride,
+      .routing = needs_routing ? problem.routing : Routing{}});
 
   x.values.data = values;
   if (!is_given) x.scale.data = scales;

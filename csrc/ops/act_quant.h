@@ -1,4 +1,4 @@
-// fp8_mm's act_quant: a float x that becomes FP8, before the product's kernel or inside it.
+// act_quant: a float x that becomes FP8, before the product's kernel or inside it.
 #pragma once
 
 #include "core/problem.h"

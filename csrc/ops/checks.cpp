@@ -1,18 +1,27 @@
 #include "ops/checks.h"
 
 #include <algorithm>
+#include <array>
+#include <string>
 
 #include "ops/error.h"
 
 namespace mirgemm::ops {
 namespace {
 
-constexpr DTypeSet kScaleTypes{[](DType dtype) { return is_float(dtype) || dtype == DType::e8m0; },
-                               "bfloat16, float16, float32 or float8_e8m0fnu"};
-
 bool is_row_scale(ShapeView scale, ShapeView values) {
   if (scale.size() == values.size() && scale.back() == 1) scale = scale.first(scale.size() - 1);
   return std::ranges::equal(scale, values.first(values.size() - 1));
+}
+
+bool is_expert_scale(ShapeView scale, int64_t experts) {
+  return std::ranges::equal(scale, std::array{experts}) ||
+         std::ranges::equal(scale, std::array<int64_t, 3>{experts, 1, 1});
+}
+
+std::string expert_scale_text(int64_t experts) {
+  const std::string count = std::to_string(experts);
+  return "one for each expert (shape [" + count + "] or [" + count + ", 1, 1]), ";
 }
 
 }  // namespace
@@ -67,7 +76,7 @@ Shape grid_shape(ShapeView shape, const Shape& block) {
 }
 
 void check_scale(const ScaleNames& names, const Tensor& values, const std::optional<Tensor>& scale,
-                 const Block& block) {
+                 const Block& block, bool of_experts) {
   check_block(names.block, block, names.values, values);
   if (!scale) {
     if (block) fail(names.block, " needs ", names.scale, ", got None");
@@ -83,11 +92,14 @@ void check_scale(const ScaleNames& names, const Tensor& values, const std::optio
            to_text(shape), " and ", names.block, " ", to_text(*block), ", got ",
            to_text(shape_of(*scale)));
     }
-  } else if (scale->numel() != 1 && !is_row_scale(shape_of(*scale), shape)) {
-    fail(names.scale, " must have one element, or one for each row of ", names.values, " (shape ",
-         to_text(shape.first(shape.size() - 1)), ", or that with a trailing 1), got ",
-         to_text(shape_of(*scale)), "; a grid of block scales needs ", names.block);
+    return;
   }
+  if (scale->numel() == 1 || is_row_scale(shape_of(*scale), shape)) return;
+  if (of_experts && is_expert_scale(shape_of(*scale), shape.front())) return;
+  fail(names.scale, " must have one element, ", of_experts ? expert_scale_text(shape.front()) : "",
+       "or one for each row of ", names.values, " (shape ", to_text(shape.first(shape.size() - 1)),
+       ", or that with a trailing 1), got ", to_text(shape_of(*scale)),
+       "; a grid of block scales needs ", names.block);
 }
 
 }  // namespace mirgemm::ops

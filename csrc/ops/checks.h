@@ -19,6 +19,9 @@ struct DTypeSet {
 
 inline constexpr DTypeSet kFp8Types{is_fp8, "float8_e4m3fn or float8_e5m2"};
 inline constexpr DTypeSet kFloatTypes{is_float, "bfloat16, float16 or float32"};
+inline constexpr DTypeSet kScaleTypes{
+    [](DType dtype) { return is_float(dtype) || dtype == DType::e8m0; },
+    "bfloat16, float16, float32 or float8_e8m0fnu"};
 
 // PyTorch lets None pass for a tensor that is not optional.
 void check_given(std::string_view name, const Tensor& tensor);
@@ -46,8 +49,9 @@ struct ScaleNames {
   std::string_view block;
 };
 
-// The scale and block arguments make one of the four scale forms of `values`.
+// The scale and block arguments make one of the four scale forms of `values`. The weights of
+// experts have a fifth: one scale for each expert.
 void check_scale(const ScaleNames& names, const Tensor& values, const std::optional<Tensor>& scale,
-                 const Block& block);
+                 const Block& block, bool of_experts = false);
 
 }  // namespace mirgemm::ops

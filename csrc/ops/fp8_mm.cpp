@@ -1,6 +1,7 @@
 #include "ops/fp8_mm.h"
 
 #include "ops/act_quant.h"
+#include "ops/offsets.h"
 #include "ops/scales.h"
 
 namespace mirgemm::ops {
@@ -14,18 +15,42 @@ Matrix with_aligned_rows(Call& call, const Tensor& x) {
   return call.matrix(call.dense_copy(x, kVectorBytes));
 }
 
+Bias bias_of(const Fp8MmArguments& args) {
+  if (!args.bias) return {};
+  return {.data = address_of(*args.bias),
+          .dtype = dtype_of(*args.bias),
+          .stride = strides_of(*args.bias).back(),
+          .expert_stride = args.offsets ? expert_stride_of(*args.bias) : 0};
+}
+
+Tensor multiply(const Fp8MmArguments& args) {
+  Call call(args.x);
+  const ShapeView x_shape = shape_of(args.x);
+  Shape y_shape(x_shape.begin(), x_shape.end());
+  y_shape.back() = args.w.size(args.w.dim() - 2);
+  Tensor y = allocate(args.x, y_shape, args.output_dtype());
+  if (y.numel() == 0) return y;
+  if (args.offsets && args.offsets->numel() == 0) {
+    fill(y, 0);  // without experts, every row is past the last
+    return y;
+  }
+  Problem problem = prepare_product(call, args);
+  problem.y.data = y.mutable_data_ptr();
+  const Plan plan = call.plan(problem);
+  if (plan::quantizes_first(problem, plan)) quantize_x(call, problem);
+  call.run(problem, plan);
+  return y;
+}
+
 }  // namespace
 
 Problem prepare_product(Call& call, const Fp8MmArguments& args) {
   Problem problem;
-  problem.w.values = call.matrix(args.w);
+  problem.w = view_as_matrices(args.w).value_or(Operand{});
+  problem.bias = bias_of(args);
   problem.y.dtype = args.output_dtype();
   problem.accum = args.accum;
-  if (args.bias) {
-    problem.bias = {.data = address_of(*args.bias),
-                    .dtype = dtype_of(*args.bias),
-                    .stride = args.bias->stride(0)};
-  }
+  if (args.offsets) problem.routing = routing_of(*args.offsets);
   if (problem.k() == 0) {
     problem.x.values = {.rows = row_count(shape_of(args.x)), .col_stride = 1};
     return problem;
@@ -36,7 +61,8 @@ Problem prepare_product(Call& call, const Fp8MmArguments& args) {
   } else {
     describe_quantized_x(call, args, problem);
   }
-  problem.w.scale = scale_grid(call, args.w, args.w_scale, args.w_block);
+  problem.w.scale = args.offsets ? expert_scale_grid(args.w, args.w_scale, args.w_block)
+                                 : scale_grid(call, args.w, args.w_scale, args.w_block);
   problem.w.scale.divides = args.w_scale_divides;
   return problem;
 }
@@ -44,20 +70,15 @@ Problem prepare_product(Call& call, const Fp8MmArguments& args) {
 void fp8_mm_op(Stack stack) {
   Fp8MmArguments args(stack);
   args.check();
+  stack.push(multiply(args));
+}
 
-  Call call(args.x);
-  const ShapeView x_shape = shape_of(args.x);
-  Shape y_shape(x_shape.begin(), x_shape.end());
-  y_shape.back() = args.w.size(0);
-  const Tensor y = allocate(args.x, y_shape, args.output_dtype());
-  if (y.numel() > 0) {
-    Problem problem = prepare_product(call, args);
-    problem.y.data = y.mutable_data_ptr();
-    const Plan plan = call.plan(problem);
-    if (plan::quantizes_first(problem, plan)) quantize_x(call, problem);
-    call.run(problem, plan);
-  }
-  stack.push(y);
+void fp8_grouped_mm_op(Stack stack) {
+  Fp8GroupedMmArguments args(stack);
+  args.check();
+  // Reading a GPU's offsets would make the host wait, so its kernels mend them instead.
+  if (args.offsets && args.x.is_cpu()) check_routing(routing_of(*args.offsets), args.x.size(0));
+  stack.push(multiply(args));
 }
 
 }  // namespace mirgemm::ops

@@ -1,4 +1,4 @@
-// The fp8_mm operator.
+// The fp8_mm and fp8_grouped_mm operators.
 #pragma once
 
 #include "core/problem.h"
@@ -7,10 +7,11 @@
 
 namespace mirgemm::ops {
 
-// The product for checked arguments with M and N above 0, lacking only its output's address.
+// The product for checked arguments with M, N and any E above 0, lacking only its output's address.
 // Where x must be copied first, this starts that work.
 Problem prepare_product(Call& call, const Fp8MmArguments& args);
 
 void fp8_mm_op(Stack stack);
+void fp8_grouped_mm_op(Stack stack);
 
 }  // namespace mirgemm::ops

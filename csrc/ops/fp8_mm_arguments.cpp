@@ -1,8 +1,10 @@
 #include "ops/fp8_mm_arguments.h"
 
+#include <algorithm>
 #include <string_view>
 
 #include "ops/error.h"
+#include "ops/offsets.h"
 
 namespace mirgemm::ops {
 namespace {
@@ -29,10 +31,28 @@ Accum parse_accum(std::string_view name) {
   fail(R"(accum must be "precise", "fast" or "invariant", got ")", name, '"');
 }
 
+void check_dense_shapes(const Tensor& x, const Tensor& w) {
+  if (w.dim() != 2) fail("w must be 2-D, [N, K], got shape ", to_text(shape_of(w)));
+  check_rows_and_columns("x", x);
+  check_rows_and_columns("w", w);
+}
+
+void check_grouped_shapes(const Tensor& x, const Tensor& w, const Tensor& offsets) {
+  if (x.dim() != 2) fail("x must be 2-D, [T, K], got shape ", to_text(shape_of(x)));
+  if (w.dim() != 3) fail("w must be 3-D, [E, N, K], got shape ", to_text(shape_of(w)));
+  check_rows_and_columns("x", x);
+  if (std::ranges::max(shape_of(w)) > INT32_MAX) {
+    fail("w must have fewer than 2^31 experts, rows and columns, got shape ", to_text(shape_of(w)));
+  }
+  check_offsets(offsets, w.size(0));
+}
+
 void check_operands(const Fp8MmArguments& args) {
   check_given("x", args.x);
   check_given("w", args.w);
+  if (args.offsets) check_given("offsets", *args.offsets);
   check_same_device("w", args.w, "x", args.x);
+  check_same_device("offsets", args.offsets, "x", args.x);
   check_same_device("x_scale", args.x_scale, "x", args.x);
   check_same_device("w_scale", args.w_scale, "x", args.x);
   check_same_device("bias", args.bias, "x", args.x);
@@ -41,19 +61,22 @@ void check_operands(const Fp8MmArguments& args) {
   check_dtype("w", args.w.scalar_type(), kFp8Types);
   if (args.out_dtype) check_dtype("out_dtype", *args.out_dtype, kFloatTypes);
 
+  if (args.offsets) {
+    check_grouped_shapes(args.x, args.w, *args.offsets);
+  } else {
+    check_dense_shapes(args.x, args.w);
+  }
   const ShapeView w_shape = shape_of(args.w);
-  if (w_shape.size() != 2) fail("w must be 2-D, [N, K], got shape ", to_text(w_shape));
-  check_rows_and_columns("x", args.x);
-  check_rows_and_columns("w", args.w);
   if (shape_of(args.x).back() != w_shape.back()) {
-    fail("x must have shape [..., ", w_shape.back(), "] for w of shape ", to_text(w_shape),
-         ", got ", to_text(shape_of(args.x)));
+    fail("x must have shape [", args.offsets ? "T" : "...", ", ", w_shape.back(),
+         "] for w of shape ", to_text(w_shape), ", got ", to_text(shape_of(args.x)));
   }
 
   if (!args.bias) return;
   check_dtype("bias", args.bias->scalar_type(), kFloatTypes);
-  if (args.bias->dim() != 1 || args.bias->size(0) != w_shape.front()) {
-    fail("bias must have shape [", w_shape.front(), "], got ", to_text(shape_of(*args.bias)));
+  const ShapeView w_rows = w_shape.first(w_shape.size() - 1);
+  if (!std::ranges::equal(shape_of(*args.bias), w_rows)) {
+    fail("bias must have shape ", to_text(w_rows), ", got ", to_text(shape_of(*args.bias)));
   }
 }
 
@@ -90,6 +113,20 @@ void check_fp8_x_scale(const Fp8MmArguments& args) {
   check_scale(kXNames, args.x, args.x_scale, args.x_block);
 }
 
+void check_static_scale(const Fp8MmArguments& args) {
+  if (!args.x_scale) fail(R"(act_quant="static" needs x_scale, got None)");
+  const ShapeView shape = shape_of(*args.x_scale);
+  const bool is_per_expert = args.offsets && std::ranges::equal(shape, shape_of(*args.offsets));
+  if (args.x_scale->numel() != 1 && !is_per_expert) {
+    const std::string other_form =
+        args.offsets ? ", or one for each expert (shape " + to_text(shape_of(*args.offsets)) + "),"
+                     : "";
+    fail("x_scale must have one element", other_form, R"( with act_quant="static", got shape )",
+         to_text(shape));
+  }
+  check_dtype("x_scale", args.x_scale->scalar_type(), kScaleTypes);
+}
+
 void check_float_x_scale(const Fp8MmArguments& args) {
   const ActQuant mode = args.act_quant;
   if (args.x_block) {
@@ -103,26 +140,19 @@ void check_float_x_scale(const Fp8MmArguments& args) {
     }
   }
 
-  if (mode != ActQuant::given) {
-    if (args.x_scale) {
-      fail(R"(x_scale must be None for a float x with act_quant=")", args.act_quant_name,
-           R"(", got shape )", to_text(shape_of(*args.x_scale)));
-    }
-    return;
+  if (mode == ActQuant::given) return check_static_scale(args);
+  if (args.x_scale) {
+    fail(R"(x_scale must be None for a float x with act_quant=")", args.act_quant_name,
+         R"(", got shape )", to_text(shape_of(*args.x_scale)));
   }
-  if (!args.x_scale) fail(R"(act_quant="static" needs x_scale, got None)");
-  if (args.x_scale->numel() != 1) {
-    fail(R"(x_scale must have one element with act_quant="static", got shape )",
-         to_text(shape_of(*args.x_scale)));
-  }
-  check_scale(kXNames, args.x, args.x_scale, std::nullopt);
 }
 
 }  // namespace
 
-Fp8MmArguments::Fp8MmArguments(Stack& stack)
+Fp8MmArguments::Fp8MmArguments(Stack& stack, bool has_offsets)
     : x(stack.pop<Tensor>()),
       w(stack.pop<Tensor>()),
+      offsets(has_offsets ? std::optional(stack.pop<Tensor>()) : std::nullopt),
       x_scale(stack.pop<std::optional<Tensor>>()),
       w_scale(stack.pop<std::optional<Tensor>>()),
       bias(stack.pop<std::optional<Tensor>>()),
@@ -140,7 +170,7 @@ void Fp8MmArguments::check() {
   act_quant = parse_act_quant(act_quant_name);
   accum = parse_accum(accum_name);
   check_mode(*this);
-  check_scale(kWNames, w, w_scale, w_block);
+  check_scale(kWNames, w, w_scale, w_block, /*of_experts=*/offsets.has_value());
   if (w_scale_divides && !w_scale) fail("w_scale_divides=True needs w_scale, got None");
   if (is_fp8(dtype_of(x))) {
     check_fp8_x_scale(*this);

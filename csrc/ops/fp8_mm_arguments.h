@@ -1,4 +1,4 @@
-// fp8_mm's arguments and their checks.
+// The arguments of fp8_mm and fp8_grouped_mm, and their checks.
 #pragma once
 
 #include <optional>
@@ -11,7 +11,7 @@
 namespace mirgemm::ops {
 
 struct Fp8MmArguments {
-  explicit Fp8MmArguments(Stack& stack);
+  explicit Fp8MmArguments(Stack& stack, bool has_offsets = false);
 
   // Throws unless the call is legal. Sets `act_quant` and `accum`.
   void check();
@@ -21,6 +21,7 @@ struct Fp8MmArguments {
   // In schema order, which is the order in which they leave the stack.
   Tensor x;
   Tensor w;
+  std::optional<Tensor> offsets;  // in fp8_grouped_mm, and only there
   std::optional<Tensor> x_scale;
   std::optional<Tensor> w_scale;
   std::optional<Tensor> bias;
@@ -35,6 +36,10 @@ struct Fp8MmArguments {
 
   ActQuant act_quant = ActQuant::none;
   Accum accum = Accum::precise;
+};
+
+struct Fp8GroupedMmArguments : Fp8MmArguments {
+  explicit Fp8GroupedMmArguments(Stack& stack) : Fp8MmArguments(stack, /*has_offsets=*/true) {}
 };
 
 }  // namespace mirgemm::ops

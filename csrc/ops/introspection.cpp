@@ -100,8 +100,10 @@ void explain_op(Stack stack) {
 }
 
 template void plan_op<Fp8MmArguments>(Stack);
+template void plan_op<Fp8GroupedMmArguments>(Stack);
 template void plan_op<TiledMmArguments>(Stack);
 template void explain_op<Fp8MmArguments>(Stack);
+template void explain_op<Fp8GroupedMmArguments>(Stack);
 template void explain_op<TiledMmArguments>(Stack);
 
 void build_info_op(Stack stack) {

@@ -6,11 +6,14 @@
 #include "ops/quantize.h"
 #include "ops/tiled_mm.h"
 
-#define MIRGEMM_FP8_MM_PARAMETERS                                                          \
-  "Tensor x, Tensor w, Tensor? x_scale=None, Tensor? w_scale=None, Tensor? bias=None, *, " \
-  "int[]? x_block=None, int[]? w_block=None, bool w_scale_divides=False, "                 \
-  "str act_quant=\"none\", bool act_pow2=False, float? act_amax_limit=None, "              \
+#define MIRGEMM_FP8_OPTIONS                                                   \
+  "Tensor? x_scale=None, Tensor? w_scale=None, Tensor? bias=None, *, "        \
+  "int[]? x_block=None, int[]? w_block=None, bool w_scale_divides=False, "    \
+  "str act_quant=\"none\", bool act_pow2=False, float? act_amax_limit=None, " \
   "ScalarType? out_dtype=None, str accum=\"precise\""
+
+#define MIRGEMM_FP8_MM_PARAMETERS "Tensor x, Tensor w, " MIRGEMM_FP8_OPTIONS
+#define MIRGEMM_FP8_GROUPED_MM_PARAMETERS "Tensor x, Tensor w, Tensor offsets, " MIRGEMM_FP8_OPTIONS
 
 #define MIRGEMM_TILED_MM_PARAMETERS \
   "Tensor a, Tensor b, *, str precision=\"fp32\", ScalarType? out_dtype=None"
@@ -26,6 +29,7 @@ void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
 template <typename Library>
 void define_operators(Library& library) {
   library.def("fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ") -> Tensor");
+  library.def("fp8_grouped_mm(" MIRGEMM_FP8_GROUPED_MM_PARAMETERS ") -> Tensor");
   library.def(
       "quantize(Tensor x, int[]? block=None, Tensor? scale=None, *, bool per_tensor=False, "
       "ScalarType? dtype=None, bool pow2=False, float? amax_limit=None) -> (Tensor, Tensor)");
@@ -38,6 +42,7 @@ void define_operators(Library& library) {
 template <typename Library>
 void register_kernels(Library& library) {
   library.impl("fp8_mm", boxed<fp8_mm_op>);
+  library.impl("fp8_grouped_mm", boxed<fp8_grouped_mm_op>);
   library.impl("quantize", boxed<quantize_op>);
   library.impl("dequantize", boxed<dequantize_op>);
   library.impl("tiled_mm", boxed<tiled_mm_op>);
@@ -51,7 +56,11 @@ STABLE_TORCH_LIBRARY(mirgemm, library) {
   library.def("_catalogue() -> str");
   library.def("_force_kernel(str pattern) -> str");
   library.def("_plan_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", str target=\"\") -> str");
+  library.def("_plan_fp8_grouped_mm(" MIRGEMM_FP8_GROUPED_MM_PARAMETERS
+              ", str target=\"\") -> str");
   library.def("_explain_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", Tensor? place=None) -> str");
+  library.def("_explain_fp8_grouped_mm(" MIRGEMM_FP8_GROUPED_MM_PARAMETERS
+              ", Tensor? place=None) -> str");
   library.def("_plan_tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ", str target=\"\") -> str");
   library.def("_explain_tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ", Tensor? place=None) -> str");
   library.def("_build_info() -> str");
@@ -67,7 +76,9 @@ STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
   library.impl("_catalogue", boxed<catalogue_op>);
   library.impl("_force_kernel", boxed<force_kernel_op>);
   library.impl("_plan_fp8_mm", boxed<plan_op<Fp8MmArguments>>);
+  library.impl("_plan_fp8_grouped_mm", boxed<plan_op<Fp8GroupedMmArguments>>);
   library.impl("_explain_fp8_mm", boxed<explain_op<Fp8MmArguments>>);
+  library.impl("_explain_fp8_grouped_mm", boxed<explain_op<Fp8GroupedMmArguments>>);
   library.impl("_plan_tiled_mm", boxed<plan_op<TiledMmArguments>>);
   library.impl("_explain_tiled_mm", boxed<explain_op<TiledMmArguments>>);
   library.impl("_build_info", boxed<build_info_op>);

@@ -24,6 +24,11 @@ BlockSize block_size(const Shape& block, int64_t cols);
 ScaleGrid scale_grid(Call& call, const Tensor& values, const std::optional<Tensor>& scale,
                      const Block& block);
 
+// The first expert's grid and the way to the others', for a scale of weights that are not empty,
+// [E, N, K], or for a static scale of x.
+ScaleGrid expert_scale_grid(const Tensor& values, const std::optional<Tensor>& scale,
+                            const Block& block);
+
 // `across_matrices` lets blocks run on from one matrix of a stack into the next.
 Groups groups_of(const Tensor& values, BlockSize block, bool across_matrices);
 

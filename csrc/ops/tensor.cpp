@@ -142,6 +142,10 @@ std::optional<int64_t> merged_stride(const Tensor& tensor, size_t dims) {
   return stride;
 }
 
+int64_t expert_stride_of(const Tensor& tensor) {
+  return tensor.dim() > 0 && tensor.size(0) > 1 ? tensor.stride(0) : 0;
+}
+
 std::optional<Matrix> view_as_matrix(const Tensor& tensor) {
   const ShapeView shape = shape_of(tensor);
   const std::optional<int64_t> row_stride = merged_stride(tensor, shape.size() - 1);

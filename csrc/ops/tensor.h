@@ -42,6 +42,9 @@ const void* address_of(const Tensor& tensor);
 // One stride that steps through the first `dims` dimensions as if they were one, if there is any.
 std::optional<int64_t> merged_stride(const Tensor& tensor, size_t dims);
 
+// The stride of the first dimension, or 0 if all experts share what the tensor holds.
+int64_t expert_stride_of(const Tensor& tensor);
+
 // The tensor as [rows, last size], if its strides allow that.
 std::optional<Matrix> view_as_matrix(const Tensor& tensor);
 

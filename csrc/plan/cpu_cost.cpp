@@ -6,7 +6,8 @@ namespace mirgemm::plan {
 
 double cpu_cycles(const Kernel& kernel, const Problem& problem, const DeviceInfo& device) {
   const auto cycles = kernel.family == Family::cpu_dot ? cpu::dot_cycles : cpu::panel_cycles;
-  return cycles(problem, cpu::lanes_of(kernel.isa)) / device.processors;
+  return cycles(problem, cpu::Workload::expected(problem), cpu::lanes_of(kernel.isa)) /
+         device.processors;
 }
 
 }  // namespace mirgemm::plan

@@ -6,7 +6,7 @@ Importing the package registers its operators under ``torch.ops.mirgemm``.
 from mirgemm import _autograd, _fakes, _flops, _vmap
 from mirgemm._checkpoint import from_pretrained, load_checkpoint, save_checkpoint
 from mirgemm._explain import explain
-from mirgemm._ops import dequantize, fp8_mm, quantize, tiled_mm
+from mirgemm._ops import dequantize, fp8_grouped_mm, fp8_mm, quantize, tiled_mm
 from mirgemm._plan import Plan
 from mirgemm._scaled_mm import scaled_mm
 from mirgemm.nn import ConversionReport, Fp8Linear, quantize_model
@@ -18,6 +18,7 @@ __all__ = [
     "__version__",
     "dequantize",
     "explain",
+    "fp8_grouped_mm",
     "fp8_mm",
     "from_pretrained",
     "load_checkpoint",

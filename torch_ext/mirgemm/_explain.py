@@ -18,7 +18,7 @@ from mirgemm._plan import Plan
 Target: TypeAlias = Literal["h100"]
 
 # Each of these has a wrapper in _ops, and a twin `_explain_<name>` that returns its plan as JSON.
-_OPERATORS = ("fp8_mm", "tiled_mm")
+_OPERATORS = ("fp8_mm", "fp8_grouped_mm", "tiled_mm")
 
 
 def explain(
@@ -27,8 +27,8 @@ def explain(
     """Says what ``op(*args, **kwargs)`` would run, and why. It launches nothing.
 
     Args:
-        op: ``mirgemm.fp8_mm`` or ``mirgemm.tiled_mm``, their ``torch.ops.mirgemm`` spellings, or
-            ``mirgemm.scaled_mm``.
+        op: ``mirgemm.fp8_mm``, ``mirgemm.fp8_grouped_mm`` or ``mirgemm.tiled_mm``, their
+            ``torch.ops.mirgemm`` spellings, or ``mirgemm.scaled_mm``.
         args: The call's arguments. Tensors may be on the meta device.
         target: A GPU to plan for, which need not be present. By default the plan is for the
             tensors' device, and for meta tensors that is the current GPU, or else the CPU.

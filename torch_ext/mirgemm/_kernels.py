@@ -20,7 +20,7 @@ Family: TypeAlias = Literal[
     "cpu_panel",
 ]
 Element: TypeAlias = Literal["e4m3", "e5m2", "bf16", "f16", "f32"]
-Product: TypeAlias = Literal["fp8_mm", "tiled_mm"]
+Product: TypeAlias = Literal["fp8_mm", "fp8_grouped_mm", "tiled_mm"]
 Target: TypeAlias = Literal["h100", "a100"]
 
 

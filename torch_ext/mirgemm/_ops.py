@@ -15,6 +15,7 @@ Precision: TypeAlias = Literal["fp32", "tf32"]
 
 # Naming the overload here saves resolving it on every call.
 _fp8_mm: Callable[..., Tensor] = ops.fp8_mm.default
+_fp8_grouped_mm: Callable[..., Tensor] = ops.fp8_grouped_mm.default
 _quantize: Callable[..., tuple[Tensor, Tensor]] = ops.quantize.default
 _dequantize: Callable[..., Tensor] = ops.dequantize.default
 _tiled_mm: Callable[..., Tensor] = ops.tiled_mm.default
@@ -61,6 +62,63 @@ def fp8_mm(
     Returns:
         A new contiguous tensor, ``[..., N]``.
     """
+    options = _changed_options(
+        x_block, w_block, w_scale_divides, act_quant, act_pow2, act_amax_limit, out_dtype, accum
+    )
+    return _fp8_mm(x, w, x_scale, w_scale, bias, **options)
+
+
+def fp8_grouped_mm(
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    x_block: Block | None = None,
+    w_block: Block | None = None,
+    w_scale_divides: bool = False,
+    act_quant: ActQuant = "none",
+    act_pow2: bool = False,
+    act_amax_limit: float | None = None,
+    out_dtype: torch.dtype | None = None,
+    accum: Accum = "precise",
+) -> Tensor:
+    """Computes ``fp8_mm`` for each expert's rows and weight, in one call.
+
+    The keyword arguments are those of ``fp8_mm``.
+
+    Args:
+        x: Activations, ``[T, K]``, FP8 or float, sorted by expert and not padded.
+        w: The experts' FP8 weights, ``[E, N, K]``, with any strides.
+        offsets: Each expert's end row, int32 or int64 ``[E]``, on the device of ``x``. Offsets that
+            fall or leave ``[0, T]`` are an error on a CPU. A GPU takes their running maximum,
+            clamped to that range.
+        x_scale: As in ``fp8_mm``. With ``act_quant="static"`` it may also be ``[E]``.
+        w_scale: One scale in all, for each expert (``[E]`` or ``[E, 1, 1]``), for each row of ``w``
+            or for each block.
+        bias: Float ``[E, N]``.
+
+    Returns:
+        A new contiguous tensor, ``[T, N]``, with zeros in the rows past the last offset.
+    """
+    options = _changed_options(
+        x_block, w_block, w_scale_divides, act_quant, act_pow2, act_amax_limit, out_dtype, accum
+    )
+    return _fp8_grouped_mm(x, w, offsets, x_scale, w_scale, bias, **options)
+
+
+def _changed_options(
+    x_block: Block | None,
+    w_block: Block | None,
+    w_scale_divides: bool,
+    act_quant: ActQuant,
+    act_pow2: bool,
+    act_amax_limit: float | None,
+    out_dtype: torch.dtype | None,
+    accum: Accum,
+) -> dict[str, object]:
     # PyTorch parses each keyword anew. Passing all eight would add 3 microseconds to a call.
     options: dict[str, object] = {}
     if x_block is not None:
@@ -79,7 +137,7 @@ def fp8_mm(
         options["out_dtype"] = out_dtype
     if accum != "precise":
         options["accum"] = accum
-    return _fp8_mm(x, w, x_scale, w_scale, bias, **options)
+    return options
 
 
 def quantize(

@@ -15,7 +15,6 @@
 #include "core/operand.h"
 #include "core/problem.h"
 #include "core/runtime.h"
-#include "cpu/batch.h"
 #include "cpu/cost.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/epilogue.h"
@@ -25,8 +24,9 @@
 #include "cpu/simd/summation.h"
 #include "cpu/simd/target.h"
 #include "cpu/simd/vector.h"
-#include "cpu/tiling.h"
+#include "cpu/tasks.h"
 #include "cpu/workers.h"
+#include "cpu/workload.h"
 
 MIRGEMM_TARGET_BEGIN
 namespace mirgemm::cpu::MIRGEMM_ISA::dot {
@@ -213,16 +213,11 @@ inline Operand decoded(const Operand& x, Runtime& runtime) {
 inline void multiply(const Problem& given, Runtime& runtime) {
   Problem problem = given;
   if (problem.has_fp8_weights()) problem.x = decoded(given.x, runtime);
-  const Tiling blocks = Tiling::cover({.rows = problem.m(), .cols = problem.n()},
-                                      {.rows = kBlockRows, .cols = kBlockCols});
-  const int64_t workers = workers_for(dot_cycles(problem, kLanes), runtime);
-  const int64_t tasks = problem.batches * blocks.count();
-  share_out(runtime, workers, tasks, [&](int64_t /*worker*/, Interval share) {
-    for (int64_t task = share.begin; task < share.end; ++task) {
-      const int64_t block = task % blocks.count();
-      multiply_block(product_of(problem, task / blocks.count()), blocks.rows_of(block),
-                     blocks.cols_of(block));
-    }
+  const Tasks blocks(problem, {.rows = kBlockRows, .cols = kBlockCols});
+  const int64_t workers =
+      workers_for(dot_cycles(problem, Workload::actual(problem), kLanes), runtime);
+  blocks.for_each(runtime, workers, [](int64_t /*worker*/, const Task& block) {
+    multiply_block(block.product, block.rows, block.cols);
   });
 }
 

@@ -14,7 +14,6 @@
 #include "core/operand.h"
 #include "core/problem.h"
 #include "core/runtime.h"
-#include "cpu/batch.h"
 #include "cpu/cost.h"
 #include "cpu/simd/epilogue.h"
 #include "cpu/simd/pack.h"
@@ -24,8 +23,10 @@
 #include "cpu/simd/target.h"
 #include "cpu/simd/vector.h"
 #include "cpu/simd/workspace.h"
+#include "cpu/tasks.h"
 #include "cpu/tiling.h"
 #include "cpu/workers.h"
+#include "cpu/workload.h"
 
 MIRGEMM_TARGET_BEGIN
 namespace mirgemm::cpu::MIRGEMM_ISA::panel {
@@ -154,26 +155,24 @@ inline void multiply_tile(const Problem& problem, Interval rows, Interval cols,
 }
 
 inline void multiply(const Problem& problem, Runtime& runtime) {
-  const int64_t wanted = workers_for(panel_cycles(problem, kLanes), runtime);
-  const Tiling tiling =
-      choose_tiling({.rows = problem.m(), .cols = problem.n()}, {.rows = kStripRows, .cols = kStep},
-                    largest_tile(problem, wanted), ceil_div(wanted, problem.batches));
-  const int64_t tasks = problem.batches * tiling.count();
-  const int64_t workers = std::min(wanted, tasks);
+  const Workload workload = Workload::actual(problem);
+  const int64_t wanted = workers_for(panel_cycles(problem, workload, kLanes), runtime);
+  // The tiles suit the tallest product, and its share of the workers.
+  const Tiling tiling = choose_tiling(
+      {.rows = workload.tallest, .cols = problem.n()}, {.rows = kStripRows, .cols = kStep},
+      largest_tile(problem, wanted), ceil_div(wanted * workload.tallest, workload.rows));
+  const Tasks tiles(problem, tiling.tile);
+  const int64_t workers = std::min(wanted, tiles.count());
   const Workspace workspace(problem, tiling.tile);
   const int64_t floats = workspace.floats();
   float* scratch = nullptr;
   if (floats > kStackFloats) {
     scratch = static_cast<float*>(runtime.scratch(workers * floats * int64_t{sizeof(float)}));
   }
-  share_out(runtime, workers, tasks, [&](int64_t worker, Interval share) {
+  tiles.for_each(runtime, workers, [&](int64_t worker, const Task& tile) {
     alignas(kCacheLineBytes) std::array<float, kStackFloats> stack;
     float* memory = scratch != nullptr ? scratch + (worker * floats) : stack.data();
-    for (int64_t task = share.begin; task < share.end; ++task) {
-      const int64_t tile = task % tiling.count();
-      multiply_tile(product_of(problem, task / tiling.count()), tiling.rows_of(tile),
-                    tiling.cols_of(tile), workspace, memory);
-    }
+    multiply_tile(tile.product, tile.rows, tile.cols, workspace, memory);
   });
 }
 

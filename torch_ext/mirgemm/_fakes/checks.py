@@ -9,7 +9,7 @@ from torch import Tensor
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
-_SCALE_TYPES = (*FLOAT_TYPES, torch.float8_e8m0fnu)
+SCALE_TYPES = (*FLOAT_TYPES, torch.float8_e8m0fnu)
 
 _SIZE_LIMIT = 2**31
 
@@ -99,15 +99,23 @@ def grid_shape(shape: Sequence[int], block: list[int]) -> list[int]:
 
 
 def check_scale(
-    names: ScaleNames, values: Tensor, scale: Tensor | None, block: list[int] | None
+    names: ScaleNames,
+    values: Tensor,
+    scale: Tensor | None,
+    block: list[int] | None,
+    *,
+    of_experts: bool = False,
 ) -> None:
-    """The scale and block arguments make one of the four scale forms of ``values``."""
+    """The scale and block arguments make one of the four scale forms of ``values``.
+
+    The weights of experts have a fifth: one scale for each expert.
+    """
     check_block(names.block, block, names.values, values)
     if scale is None:
         if block is not None:
             fail(f"{names.block} needs {names.scale}, got None")
         return
-    check_dtype(names.scale, scale.dtype, _SCALE_TYPES)
+    check_dtype(names.scale, scale.dtype, SCALE_TYPES)
 
     if block is not None:
         grid = grid_shape(values.shape, block)
@@ -120,12 +128,17 @@ def check_scale(
         )
         return
     rows = list(values.shape[:-1])
-    is_row_scale = same_shape(scale.shape, rows) | same_shape(scale.shape, [*rows, 1])
+    fits = same_shape(scale.shape, rows) | same_shape(scale.shape, [*rows, 1])
+    expert_form = ""
+    if of_experts:
+        flat, stacked = [rows[0]], [rows[0], 1, 1]
+        fits |= same_shape(scale.shape, flat) | same_shape(scale.shape, stacked)
+        expert_form = f"one for each expert (shape {flat} or {stacked}), "
     require(
-        is_row_scale | (scale.numel() == 1),
+        fits | (scale.numel() == 1),
         lambda: (
-            f"{names.scale} must have one element, or one for each row of {names.values} "
-            f"(shape {rows}, or that with a trailing 1), got {list(scale.shape)}; "
+            f"{names.scale} must have one element, {expert_form}or one for each row of "
+            f"{names.values} (shape {rows}, or that with a trailing 1), got {list(scale.shape)}; "
             f"a grid of block scales needs {names.block}"
         ),
     )

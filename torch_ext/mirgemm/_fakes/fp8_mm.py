@@ -1,21 +1,34 @@
-"""The fake kernel of fp8_mm."""
+"""The fake kernels of fp8_mm and fp8_grouped_mm."""
 
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from mirgemm._fakes import checks
-from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, ScaleNames, fail, require
+from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, SCALE_TYPES, ScaleNames, fail, require
 from mirgemm._ops import Accum, ActQuant
 
 _X_NAMES = ScaleNames("x", "x_scale", "x_block")
 _W_NAMES = ScaleNames("w", "w_scale", "w_block")
 
 
-def fake_fp8_mm(
+def fake_fp8_mm(x: Tensor, w: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    checks.check_given("x", x)
+    checks.check_given("w", w)
+    return _fake_product(x, w, None, *args, **kwargs)
+
+
+def fake_fp8_grouped_mm(x: Tensor, w: Tensor, offsets: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    for name, tensor in ("x", x), ("w", w), ("offsets", offsets):
+        checks.check_given(name, tensor)
+    return _fake_product(x, w, offsets, *args, **kwargs)
+
+
+def _fake_product(
     x: Tensor,
     w: Tensor,
+    offsets: Tensor | None,
     x_scale: Tensor | None = None,
     w_scale: Tensor | None = None,
     bias: Tensor | None = None,
@@ -29,50 +42,77 @@ def fake_fp8_mm(
     out_dtype: torch.dtype | None = None,
     accum: str = "precise",
 ) -> Tensor:
-    checks.check_given("x", x)
-    checks.check_given("w", w)
-    for name, tensor in ("w", w), ("x_scale", x_scale), ("w_scale", w_scale), ("bias", bias):
+    others = {"w": w, "offsets": offsets, "x_scale": x_scale, "w_scale": w_scale, "bias": bias}
+    for name, tensor in others.items():
         checks.check_same_device(name, tensor, "x", x)
-    _check_operands(x, w, bias, out_dtype)
+    _check_operands(x, w, offsets, bias, out_dtype)
     _check_mode(x, w, act_quant, accum)
     _check_act_options(act_quant, act_pow2, act_amax_limit)
-    checks.check_scale(_W_NAMES, w, w_scale, w_block)
+    checks.check_scale(_W_NAMES, w, w_scale, w_block, of_experts=offsets is not None)
     if w_scale_divides and w_scale is None:
         fail("w_scale_divides=True needs w_scale, got None")
     if x.dtype in FP8_TYPES:
         _check_fp8_x_scale(x, x_scale, x_block)
     else:
         _check_float_x_block(x, x_block, act_quant)
-        _check_float_x_scale(x, x_scale, act_quant)
+        _check_float_x_scale(x_scale, offsets, act_quant)
 
     default_dtype = torch.bfloat16 if x.dtype in FP8_TYPES else x.dtype
-    return x.new_empty([*x.shape[:-1], w.shape[0]], dtype=out_dtype or default_dtype)
+    return x.new_empty([*x.shape[:-1], w.shape[-2]], dtype=out_dtype or default_dtype)
 
 
 def _check_operands(
-    x: Tensor, w: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None
+    x: Tensor, w: Tensor, offsets: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype | None
 ) -> None:
     checks.check_dtype("x", x.dtype, FP8_TYPES + FLOAT_TYPES)
     checks.check_dtype("w", w.dtype, FP8_TYPES)
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype, FLOAT_TYPES)
 
-    if w.dim() != 2:
-        fail(f"w must be 2-D, [N, K], got shape {list(w.shape)}")
-    checks.check_rows_and_columns("x", x)
-    checks.check_rows_and_columns("w", w)
-    n, k = w.shape
+    if offsets is None:
+        _check_dense_shapes(x, w)
+    else:
+        _check_grouped_shapes(x, w, offsets)
+    *w_rows, k = w.shape
     require(
         x.shape[-1] == k,
-        lambda: f"x must have shape [..., {k}] for w of shape {[n, k]}, got {list(x.shape)}",
+        lambda: (
+            f"x must have shape [{'...' if offsets is None else 'T'}, {k}] "
+            f"for w of shape {list(w.shape)}, got {list(x.shape)}"
+        ),
     )
 
     if bias is not None:
         checks.check_dtype("bias", bias.dtype, FLOAT_TYPES)
         require(
-            bias.dim() == 1 and bias.shape[0] == n,
-            lambda: f"bias must have shape [{n}], got {list(bias.shape)}",
+            checks.same_shape(bias.shape, w_rows),
+            lambda: f"bias must have shape {w_rows}, got {list(bias.shape)}",
         )
+
+
+def _check_dense_shapes(x: Tensor, w: Tensor) -> None:
+    if w.dim() != 2:
+        fail(f"w must be 2-D, [N, K], got shape {list(w.shape)}")
+    checks.check_rows_and_columns("x", x)
+    checks.check_rows_and_columns("w", w)
+
+
+def _check_grouped_shapes(x: Tensor, w: Tensor, offsets: Tensor) -> None:
+    if x.dim() != 2:
+        fail(f"x must be 2-D, [T, K], got shape {list(x.shape)}")
+    if w.dim() != 3:
+        fail(f"w must be 3-D, [E, N, K], got shape {list(w.shape)}")
+    checks.check_rows_and_columns("x", x)
+    if checks.exceeds_size_limit(*w.shape):
+        fail(f"w must have fewer than 2^31 experts, rows and columns, got shape {list(w.shape)}")
+    checks.check_dtype("offsets", offsets.dtype, (torch.int32, torch.int64))
+    require(
+        checks.same_shape(offsets.shape, w.shape[:1]),
+        lambda: (
+            f"offsets must have shape [{w.shape[0]}], an end row for each expert of w, "
+            f"got {list(offsets.shape)}"
+        ),
+    )
 
 
 def _check_mode(x: Tensor, w: Tensor, act_quant: str, accum: str) -> None:
@@ -121,21 +161,28 @@ def _check_float_x_block(x: Tensor, x_block: list[int] | None, act_quant: str) -
         fail(f'x_block must be 1 row high with act_quant="group", got {x_block}')
 
 
-def _check_float_x_scale(x: Tensor, x_scale: Tensor | None, act_quant: str) -> None:
-    if act_quant != "static":
-        if x_scale is not None:
-            fail(
-                f'x_scale must be None for a float x with act_quant="{act_quant}", '
-                f"got shape {list(x_scale.shape)}"
-            )
-        return
+def _check_float_x_scale(x_scale: Tensor | None, offsets: Tensor | None, act_quant: str) -> None:
+    if act_quant == "static":
+        _check_static_scale(x_scale, offsets)
+    elif x_scale is not None:
+        fail(
+            f'x_scale must be None for a float x with act_quant="{act_quant}", '
+            f"got shape {list(x_scale.shape)}"
+        )
+
+
+def _check_static_scale(x_scale: Tensor | None, offsets: Tensor | None) -> None:
     if x_scale is None:
         fail('act_quant="static" needs x_scale, got None')
+    fits, other_form = x_scale.numel() == 1, ""
+    if offsets is not None:
+        fits |= checks.same_shape(x_scale.shape, offsets.shape)
+        other_form = f", or one for each expert (shape {list(offsets.shape)}),"
     require(
-        x_scale.numel() == 1,
+        fits,
         lambda: (
-            'x_scale must have one element with act_quant="static", '
+            f'x_scale must have one element{other_form} with act_quant="static", '
             f"got shape {list(x_scale.shape)}"
         ),
     )
-    checks.check_scale(_X_NAMES, x, x_scale, None)
+    checks.check_dtype("x_scale", x_scale.dtype, SCALE_TYPES)
