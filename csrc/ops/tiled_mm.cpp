@@ -22,8 +22,8 @@ Copy copy_to_read(const std::optional<Operand>& view, const TiledMmArguments& ar
   return device.runs_sm90 && args.precision != Precision::tf32 ? Copy::none : Copy::columns;
 }
 
-// Whether b is one matrix, however often it is repeated.
-bool is_shared(const Tensor& b) { return merged_stride(b, b.dim() - 2) == 0; }
+// Whether an operand is one matrix, however often it is repeated.
+bool is_shared(const Tensor& tensor) { return merged_stride(tensor, tensor.dim() - 2) == 0; }
 
 bool could_be_one_product(const TiledMmArguments& args) {
   return args.batches() > 1 && is_shared(args.b) && row_count(shape_of(args.a)) <= INT32_MAX;
@@ -64,15 +64,17 @@ Problem prepare_product(Call& call, const TiledMmArguments& args) {
   const DeviceInfo& device = call.device();
   const plan::Copies copies = needed_copies(args, device);
   const int row_bytes = pads_rows(args, device) ? kVectorBytes : 1;
-  const Tensor a = copies.x == Copy::none ? args.a : call.dense_copy(args.a, row_bytes);
-  const Tensor b =
-      copies.w == Copy::none
-          ? args.b
-          : call.dense_copy(is_shared(args.b) ? first_matrix(args.b) : args.b, row_bytes);
+  const auto laid_out = [&](Tensor tensor, Copy copy) {
+    if (copy != Copy::none) {
+      const bool copies_one = is_shared(tensor) && copy != Copy::uneven_rows;
+      tensor = call.dense_copy(copies_one ? first_matrix(tensor) : tensor, row_bytes);
+    }
+    return view_as_matrices(tensor).value_or(Operand{});
+  };
 
   Problem problem;
-  problem.x = view_as_matrices(a).value_or(Operand{});
-  problem.w = view_as_matrices(b).value_or(Operand{});
+  problem.x = laid_out(args.a, copies.x);
+  problem.w = laid_out(args.b, copies.w);
   problem.y.dtype = args.output_dtype();
   problem.precision = args.precision;
   problem.batches = args.batches();

@@ -150,9 +150,8 @@ constexpr void list_hopper_weight_only(auto add) {
 
 constexpr void list_hopper_grouped(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
-    for (const int n : {256, 192, 128}) add(grouped(straight(scaling, {.m = 128, .n = n})));
-    add(grouped(straight(scaling, {.m = 64, .n = 128})));
-    for (const int m : {16, 32, 64}) add(grouped(swapped(scaling, {.m = m, .n = 64})));
+    for (const int n : {256, 128}) add(grouped(straight(scaling, {.m = 128, .n = n})));
+    for (const int m : {16, 64}) add(grouped(swapped(scaling, {.m = m, .n = 64})));
     for (const DType x : {bf16, f16}) {
       add(grouped(swapped(scaling, {.m = 16, .n = 64}, {.x = x})));
       for (const int m : {64, 128}) add(grouped(swapped(scaling, {.m = m, .n = 128}, {.x = x})));

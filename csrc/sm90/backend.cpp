@@ -4,6 +4,7 @@
 #include <cmath>
 #include <optional>
 
+#include "cuda/counter.h"
 #include "sm90/layout.h"
 #include "sm90/params.h"
 #include "sm90/store.h"
@@ -113,6 +114,12 @@ uint32_t prefetch_steps(const Plan& plan) {
   return static_cast<uint32_t>((bytes + (step_bytes / 2)) / step_bytes);
 }
 
+// Clearing the counter takes a launch of its own, which only a long call makes up for.
+bool deals_on_demand(const Plan& plan) {
+  constexpr double kLongCallCycles = 80'000;
+  return plan.candidate.kernel().grouped && plan.cycles > kLongCallCycles;
+}
+
 // Visits the translation unit that holds a kernel.
 template <typename Visit>
 auto visit_unit(const Kernel& kernel, const Visit& visit) {
@@ -130,7 +137,7 @@ auto visit_unit(const Kernel& kernel, const Visit& visit) {
 
 }  // namespace
 
-void multiply(const Problem& problem, const Plan& plan, const Runtime& runtime) {
+void multiply(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const Candidate& candidate = plan.candidate;
   const Kernel& kernel = candidate.kernel();
   const Tile& tile = kernel.tile;
@@ -153,6 +160,7 @@ void multiply(const Problem& problem, const Plan& plan, const Runtime& runtime) 
       .split = KSplit(static_cast<uint32_t>(ceil_div(problem.k(), tile.k)), candidate.split_k),
       .schedule = plan.schedule,
       .routing = problem.routing,
+      .tickets = deals_on_demand(plan) ? gpu::new_counter(runtime) : nullptr,
       .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
       .prefetch_steps = prefetch_steps(plan),
       .reads_w_once = reads_w_once(problem, plan),

@@ -7,7 +7,7 @@
 
 namespace mirgemm::sm90 {
 
-void multiply(const Problem& problem, const Plan& plan, const Runtime& runtime);
+void multiply(const Problem& problem, const Plan& plan, Runtime& runtime);
 int blocks_per_sm(int kernel_id);
 
 }  // namespace mirgemm::sm90

@@ -110,6 +110,7 @@ struct alignas(kAtomBytes) SharedMemory {
   RingBarriers<kPartSlots> part_ring;
   RingBarriers<1> epilogue_ring;
   RingBarriers<kOriginSlots> origin_ring;
+  uint64_t tile_wanted;
   uint64_t exchange_full;
 };
 

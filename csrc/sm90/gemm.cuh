@@ -61,7 +61,7 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
     if (C::kGrouped)
       shared.origin_ring.init(ptx::kWarpSize, 1 + C::kScaleThreads + C::kConsumerThreads);
     shared.epilogue_ring.init(C::kScaleThreads, C::kConsumerThreads);
-    cp::mbarrier_init(&shared.exchange_full, 1);
+    cp::mbarrier_init(C::kGrouped ? &shared.tile_wanted : &shared.exchange_full, 1);
     cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
   }
   __syncthreads();
@@ -82,7 +82,7 @@ __device__ inline void consume(const Params& params, SharedMemory<C>& shared, ui
   Epilogue epilogue(params, shared, warp);
   for (TileWalk<C> walk(params, shared); !walk.done(); walk.next()) {
     float sums[C::kSums]{};
-    if constexpr (C::kGrouped && !C::kSwapped && C::kConsumerWarps > kGroupWarps) {
+    if constexpr (C::kGrouped && !C::kSwapped) {
       const uint32_t rows = ptx::uniform(walk.origin().row_end - walk.origin().row);
       warp / kGroupWarps* ptx::kWgmmaRows < rows ? main_loop.run(sums) : main_loop.skip();
     } else {

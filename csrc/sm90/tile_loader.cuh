@@ -120,8 +120,9 @@ __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared)
   Cursor ring(shared.stage_ring);
   if constexpr (C::kGrouped) {
     // Which weights come first is not known yet, but their maps are.
-    for (const uint32_t rows : {C::kTileM / 2, C::kTileM})
+    for (const uint32_t rows : {C::kTileM / 2, C::kTileM}) {
       prefetch(params, Bands<C>(params, {.row_end = rows}), {});
+    }
   }
   TileWalk<C> walk(params, shared);
   Bands<C> bands(params, walk.origin());
@@ -133,6 +134,7 @@ __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared)
     for (uint32_t step = steps.first; step < steps.first + steps.count; ++step) {
       auto& stage = shared.stages[ring.slot()];
       ring.wait_until_empty();
+      walk.begin_loading(step);
       cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared, ring.full(),
                                     bands.x.bytes() * C::kXPanels + bands.w.bytes());
       bands.w.load(stage.w, step * C::kTileK, ring.full(), params.reads_w_once);

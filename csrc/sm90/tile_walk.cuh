@@ -14,6 +14,7 @@ class DenseWalk {
 
   __device__ bool done() const { return index_ >= params_.schedule.size(); }
   __device__ void next() { index_ += cuda::ptx::get_sreg_nclusterid_x(); }
+  __device__ void begin_loading(uint32_t /*step*/) const {}
 
   // The blocks of a pair differ in wgmma's 64-row operand. Where a pair overhangs y, one of them
   // lies beyond it: that block still loads its half of the operand that they share, and stores
@@ -37,8 +38,8 @@ class DenseWalk {
 template <typename C>
 class RoutedWalk {
  public:
-  __device__ RoutedWalk(const Params& /*params*/, SharedMemory<C>& shared)
-      : shared_(shared), ring_(shared.origin_ring) {
+  __device__ RoutedWalk(const Params& params, SharedMemory<C>& shared)
+      : params_(params), shared_(shared), ring_(shared.origin_ring) {
     ring_.wait_until_full();
   }
 
@@ -50,7 +51,16 @@ class RoutedWalk {
     ring_.wait_until_full();
   }
 
+  // For the producer. It asks for the next tile as late as lets the answer come in time.
+  __device__ void begin_loading(uint32_t step) const {
+    constexpr uint32_t kLeadSteps = 6;
+    if (step + kLeadSteps == max(params_.split.steps(), kLeadSteps)) {
+      cuda::ptx::mbarrier_arrive(&shared_.tile_wanted);
+    }
+  }
+
  private:
+  const Params& params_;
   SharedMemory<C>& shared_;
   Cursor<kOriginSlots> ring_;
 };
@@ -60,17 +70,27 @@ using TileWalk = std::conditional_t<C::kGrouped, RoutedWalk<C>, DenseWalk<C>>;
 
 // The scheduler warp of a grouped kernel. It alone reads the offsets, and then clears its share of
 // the rows that have no expert.
+//
+// An expert's last tiles are shorter than the rest. Blocks that took tiles in turn would therefore
+// end at different times, and those that share weights would drift too far apart for L2. So in a
+// long call each block draws a ticket for its next tile when it is about to need one.
 template <typename C>
 __device__ inline void schedule_tiles(const Params& params, SharedMemory<C>& shared) {
   const uint32_t routed_rows = gpu::routed_rows(params.routing, params.m);
   gpu::ExpertScan<C::kTileM, C::kTileN> scan(params.routing, params.m, params.n);
   Cursor ring(shared.origin_ring);
-  for (uint32_t index = blockIdx.x;; index += gridDim.x) {
+  for (uint32_t index = blockIdx.x, turn = 0;; ++turn) {
     const Origin origin = scan.find(index);
     ring.wait_until_empty();
     if (ptx::lane_index() == 0) shared.origins[ring.slot()] = origin;
     ring.publish();
     if (origin.row_end == 0) break;
+    if (params.tickets == nullptr) {
+      index += gridDim.x;
+    } else {
+      ptx::mbarrier_wait(&shared.tile_wanted, turn % 2);
+      index = gridDim.x + ptx::uniform(ptx::lane_index() == 0 ? atomicAdd(params.tickets, 1) : 0);
+    }
   }
   gpu::clear(params.y, params.y_index(0, routed_rows, 0), params.y_index(0, params.m, 0),
              blockIdx.x * ptx::kWarpSize + ptx::lane_index(), gridDim.x * ptx::kWarpSize);
