@@ -201,6 +201,19 @@ def test_tiled_scratch_is_at_most_twice_the_inputs(device, mode):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("expanded", ["a", "b"])
+def test_tiled_mm_copies_an_expanded_operand_once(expanded):
+    operands = {name: torch.randn(32, 64, 1368, device="cuda")[..., :1367] for name in "ab"}
+    matrix = torch.randn(64, 1367, device="cuda")
+    operands[expanded] = matrix.expand(32, -1, -1)
+    result = mirgemm.tiled_mm(**operands)
+    scratch = bytes_allocated(lambda: mirgemm.tiled_mm(**operands), "cuda") - result.nbytes
+    assert matrix.nbytes <= scratch < 2 * matrix.nbytes
+    expected = operands["a"].double() @ operands["b"].double().mT
+    torch.testing.assert_close(result.double(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("m", [1, 40, 300, 2000])
 @pytest.mark.parametrize("scaling", [ROWS, BLOCKS], ids=["row", "block"])
 def test_a_weight_only_call_allocates_only_its_result(m, scaling):
