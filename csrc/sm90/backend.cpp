@@ -96,8 +96,9 @@ SlabMap map_x_scales(const Problem& problem, const Tile& tile) {
                      .cols = ceil_div(problem.k(), tile.k),
                      .row_stride = grid.row_stride,
                      .col_stride = grid.col_stride};
-  if (cells.has_aligned_rows())
+  if (cells.has_aligned_rows()) {
     return {.map = map_plain_tiles({.first = cells}, tile.m, kSlabSteps)};
+  }
   if (!cells.has_aligned_cols() || problem.routing.exists()) return {};
   return {.map = map_plain_tiles({.first = cells.transposed()}, kSlabSteps, tile.m),
           .order = SlabOrder::step_major};

@@ -2,7 +2,7 @@
 //
 //   warp 0       one thread loads tiles of x and w by TMA           tile_loader.cuh
 //   warps 1-3    load scales and bias                               scale_loader.cuh
-//                in a grouped kernel, warp 3 finds the tiles instead   tile_walk.cuh
+//                but if grouped, warp 3 finds the tiles             tile_walk.cuh
 //   then         one to three warpgroups multiply and store         straight/ or swapped/
 //   last         in some kernels, four warps quantize x             quantizer.cuh
 //                or split a float32 operand into bfloat16 parts     floats/splitter.cuh
@@ -54,12 +54,12 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
   namespace cp = cuda::ptx;
   if (threadIdx.x == 0) {
     constexpr int kReadingWarps = C::kConsumerWarps + (C::kSplits ? kSplitterWarps : 0);
+    constexpr int kWalkingThreads = 1 + C::kScaleThreads + C::kConsumerThreads;
     shared.stage_ring.init(C::kQuantizes ? 1 + ptx::kWarpSize : 1,
                            kReadingWarps * params.sharing_blocks);
     if (C::kScalesInLoop) shared.slab_ring.init(C::kScaleThreads, C::kConsumerThreads);
     if (C::kSplits) shared.part_ring.init(floats::kSplitterThreads, C::kConsumerThreads);
-    if (C::kGrouped)
-      shared.origin_ring.init(ptx::kWarpSize, 1 + C::kScaleThreads + C::kConsumerThreads);
+    if (C::kGrouped) shared.origin_ring.init(ptx::kWarpSize, kWalkingThreads);
     shared.epilogue_ring.init(C::kScaleThreads, C::kConsumerThreads);
     cp::mbarrier_init(C::kGrouped ? &shared.tile_wanted : &shared.exchange_full, 1);
     cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
@@ -83,8 +83,9 @@ __device__ inline void consume(const Params& params, SharedMemory<C>& shared, ui
   for (TileWalk<C> walk(params, shared); !walk.done(); walk.next()) {
     float sums[C::kSums]{};
     if constexpr (C::kGrouped && !C::kSwapped) {
-      const uint32_t rows = ptx::uniform(walk.origin().row_end - walk.origin().row);
-      warp / kGroupWarps* ptx::kWgmmaRows < rows ? main_loop.run(sums) : main_loop.skip();
+      const uint32_t first_row = walk.origin().row + warp / kGroupWarps * ptx::kWgmmaRows;
+      const bool has_rows = ptx::uniform(first_row < walk.origin().row_end);
+      has_rows ? main_loop.run(sums) : main_loop.skip();
     } else {
       main_loop.run(sums);
     }

@@ -16,6 +16,11 @@ __device__ constexpr uint32_t quad_start(uint32_t turn, uint32_t slice) {
   return ((turn * 2) ^ (turn / 2) ^ slice) * kQuadSize;
 }
 
+struct QuadPlace {
+  uint32_t row;
+  uint32_t k;
+};
+
 // A thread's view of one operand's tiles, from a row and a value of K of its own.
 template <typename C>
 class QuadReader {
@@ -25,9 +30,9 @@ class QuadReader {
         own_offset_(ptx::pinned(offset(is_transposed, row, k))),
         is_transposed_(is_transposed) {}
 
-  // Reads the quads at place(i), a row and a value of K that are constants, and that are combined
-  // with the thread's own by exclusive or. So are the offsets, which makes each a single
-  // instruction. From 8 up, no bit may be set in both.
+  // Reads the quads at place(i), a constant QuadPlace that is combined with the thread's own by
+  // exclusive or. The swizzle keeps to that rule, so an address takes at most one instruction.
+  // From 8 up, no bit may be set in both places.
   template <int kCount, typename Place>
   __device__ void read(float4 (&quads)[kCount], uint32_t slot, Place place) const {
     const uint32_t own = slot * sizeof(typename SharedMemory<C>::Stage) + own_offset_;
@@ -60,11 +65,6 @@ class QuadReader {
   const uint8_t* first_tile_;
   uint32_t own_offset_;
   bool is_transposed_;
-};
-
-struct QuadPlace {
-  uint32_t row;
-  uint32_t k;
 };
 
 }  // namespace mirgemm::sm90::floats

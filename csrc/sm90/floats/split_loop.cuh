@@ -1,7 +1,7 @@
 // The consumers' K loop for true float32, by the method of cuda/float_parts.cuh.
 //
-// A warp splits its own rows of a in registers, and takes the parts of b from the splitter. While
-// one warpgroup adds up a step and splits the next, the other has the tensor cores.
+// A warp splits its own rows of a in registers, and takes the parts of b from the splitter. It
+// reads the next step's rows while its own wgmmas run.
 #pragma once
 
 #include <cuda/std/utility>
