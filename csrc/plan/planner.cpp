@@ -34,11 +34,9 @@ const char* tma_obstacle(const Kernel& kernel, const Operand& operand, int box_r
   }
   if (operand.has_aligned_rows()) return nullptr;
   if (!kernel.takes_transposed()) return "TMA needs rows that are dense and aligned to 16 bytes";
-  if (!operand.has_aligned_cols())
-    return "TMA needs rows or columns that are dense and aligned to 16 bytes";
-  return box_rows % sm90::panel_width(matrix.dtype) == 0
-             ? nullptr
-             : "the tile does not divide into transposed panels";
+  if (!operand.has_aligned_cols()) return "TMA needs dense and aligned rows or columns";
+  const bool fills_panels = box_rows % sm90::panel_width(matrix.dtype) == 0;
+  return fills_panels ? nullptr : "the tile does not divide into transposed panels";
 }
 
 const char* sm90_obstacle(const Candidate& candidate, const Problem& problem) {
@@ -75,7 +73,7 @@ const char* tensor_core_obstacle(const Candidate& candidate, const Problem& prob
     return problem.scales_hold_for(portable::kChunkK) ? nullptr
                                                       : "block widths must be multiples of 32";
   }
-  if (!problem.w.values.has_aligned_rows()) {
+  if (!problem.w.has_aligned_rows()) {
     return "vector loads need the rows of w dense and aligned to 16 bytes";
   }
   return problem.scales_hold_for(kernel.tile.k) ? nullptr : "block widths must be multiples of 128";
