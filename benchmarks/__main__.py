@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from benchmarks import tiled
+from benchmarks import grouped, tiled
 from benchmarks.report import describe_setup, report
 from benchmarks.results import Result, Screening
 from benchmarks.runner import Method, run_suite
@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--contender", nargs="+", metavar="GLOB", help="keep these contenders, and the baselines")
     add("--shape", nargs="+", type=_shape, metavar="NxK", help="instead of the suite's shapes")
     add("--m", nargs="+", type=_positive, help="instead of the suite's row counts")
+    add("--experts", nargs="+", type=_positive, help="instead of a grouped suite's counts")
     add("--kernel", metavar="GLOB", help="what candidates (sm90_*) and sweep (*) force in turn")
     add(
         "--finalists",
@@ -90,6 +91,12 @@ def _narrow(suite: Suite, options: argparse.Namespace) -> Suite:
     def is_wanted(name: str) -> bool:
         return any(fnmatchcase(name, glob) for glob in options.contender or ["*"])
 
+    def is_in_band(m: int) -> bool:
+        return not options.band or suite.band(m) in options.band
+
+    routings = grouped.chosen_shapes(
+        suite.grouped_shapes, options.experts, options.m, options.shape
+    )
     if suite.tiled_shapes:
         suite = replace(
             suite,
@@ -101,9 +108,8 @@ def _narrow(suite: Suite, options: argparse.Namespace) -> Suite:
     return replace(
         suite,
         shapes=tuple(dict.fromkeys(suite.shapes and (options.shape or suite.shapes))),
-        rows=tuple(
-            m for m in sorted(set(rows)) if not options.band or suite.band(m) in options.band
-        ),
+        rows=tuple(filter(is_in_band, sorted(set(rows)))),
+        grouped_shapes=tuple(shape for shape in routings if is_in_band(shape.mean_rows)),
         products=tuple(product for product in suite.products if is_wanted(product.name)),
         others=tuple(other for other in others if is_wanted(other.name)),
         device=options.device or suite.device,

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import mirgemm
+from mirgemm import _kernels
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A matrix that stands for ``values × scale``."""
+    """A matrix, or one for each expert, that stands for ``values × scale``."""
 
     values: Tensor
     scale: Tensor | None = None
@@ -24,6 +25,10 @@ class Stored:
     def clone(self) -> "Stored":
         scale = None if self.scale is None else self.scale.clone()
         return Stored(self.values.clone(), scale, self.block)
+
+    def of_expert(self, expert: int) -> "Stored":
+        scale = None if self.scale is None else self.scale[expert]
+        return Stored(self.values[expert], scale, self.block)
 
     def exact(self) -> Tensor:
         """Decodes to float64 with PyTorch alone, so that a check does not rest on mirgemm."""
@@ -49,7 +54,7 @@ class Form:
     pad_to: tuple[int, int] = (1, 1)  # multiples of rows and columns
 
     def store(self, matrix: Tensor) -> Stored:
-        rows, cols = matrix.shape
+        rows, cols = matrix.shape[-2:]
         matrix = F.pad(matrix, (0, -cols % self.pad_to[1], 0, -rows % self.pad_to[0]))
         if self.dtype != torch.float8_e4m3fn:
             return Stored(matrix.to(self.dtype))
@@ -72,8 +77,11 @@ BLOCK = Form(block=(128, 128))
 class Weights:
     """One random weight. Calls rotate through copies of it, so that none finds it in a cache."""
 
-    def __init__(self, n: int, k: int, device: torch.device, rotation_bytes: int) -> None:
-        self.source = torch.randn(n, k, device=device, dtype=torch.bfloat16)
+    def __init__(
+        self, n: int, k: int, device: torch.device, rotation_bytes: int, experts: int | None = None
+    ) -> None:
+        shape = (n, k) if experts is None else (experts, n, k)
+        self.source = torch.randn(shape, device=device, dtype=torch.bfloat16)
         self._rotation_bytes = rotation_bytes
         self._copies: dict[Form, list[Stored]] = {}
 
@@ -88,9 +96,11 @@ class Weights:
 class Operands:
     """Random activations to go with a weight."""
 
+    op: _kernels.Product = "fp8_mm"
+
     def __init__(self, m: int, weights: Weights) -> None:
         self.weights, self.device = weights, weights.source.device
-        self._source = weights.source.new_empty(m, weights.source.shape[1]).normal_()
+        self._source = weights.source.new_empty(m, weights.source.shape[-1]).normal_()
         self._stored: dict[Form, Stored] = {}
         self._products: dict[tuple[Form, Form], Tensor] = {}
 
@@ -99,11 +109,18 @@ class Operands:
             self._stored[form] = form.store(self._source)
         return self._stored[form]
 
+    def arguments(self, x: Stored, w: Stored) -> tuple[Tensor | None, ...]:
+        """The positional ones of ``op``."""
+        return x.values, w.values, x.scale, w.scale
+
+    def exact_product(self, x: Stored, w: Stored) -> Tensor:
+        return x.exact() @ w.exact().t()
+
     def product_error(self, x_form: Form, w_form: Form, y: Tensor) -> float:
         """How far ``y`` is from the float64 product of the stored values."""
         if (x_form, w_form) not in self._products:
             x, w = self.x(x_form), self.weights.copies(w_form)[0]
-            self._products[x_form, w_form] = x.exact() @ w.exact().t()
+            self._products[x_form, w_form] = self.exact_product(x, w)
         return relative_error(y, self._products[x_form, w_form])
 
 

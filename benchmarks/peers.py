@@ -14,13 +14,13 @@ from benchmarks.contender import Call, Contender, Work
 from benchmarks.operands import Form, Operands, Stored
 
 # Peers promise no accuracy. This passes fast accumulation, and fails a misplaced scale.
-_ERROR_BOUND = 1e-2
+ERROR_BOUND = 1e-2
 
 
 def _peer(name: str, x: Form, w: Form, bind: Callable[[Stored, Stored], Call]) -> Contender:
     def prepare(operands: Operands) -> Work:
         calls = [bind(operands.x(x), copy) for copy in operands.weights.copies(w)]
-        return Work(calls, partial(operands.product_error, x, w), _ERROR_BOUND)
+        return Work(calls, partial(operands.product_error, x, w), ERROR_BOUND)
 
     return Contender(name, prepare, is_peer=True)
 

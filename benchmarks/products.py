@@ -1,4 +1,4 @@
-"""The ways of calling ``mirgemm.fp8_mm`` that are timed."""
+"""The ways of calling ``mirgemm.fp8_mm`` and ``mirgemm.fp8_grouped_mm`` that are timed."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -63,7 +63,7 @@ class Product:
         x, keywords = operands.x(self.x), self._keywords()
         return Work(
             calls=[
-                partial(mirgemm.fp8_mm, x.values, w.values, x.scale, w.scale, **keywords)
+                partial(getattr(mirgemm, operands.op), *operands.arguments(x, w), **keywords)
                 for w in operands.weights.copies(self.w)
             ],
             error_of=partial(operands.product_error, self.x_as_multiplied or self.x, self.w),
@@ -76,7 +76,7 @@ class Product:
     def _plan(self, operands: Operands) -> _kernels.Plan:
         x, w = operands.x(self.x), operands.weights.copies(self.w)[0]
         with self._limited_planner():
-            return _kernels.plan(x.values, w.values, x.scale, w.scale, **self._keywords())
+            return _kernels.plan(*operands.arguments(x, w), op=operands.op, **self._keywords())
 
     def _keywords(self) -> dict[str, Any]:
         """Only those that a user would write."""

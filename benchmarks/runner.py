@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import tiled
+from benchmarks import grouped, tiled
 from benchmarks.contender import Contender, OnDevice, Work
 from benchmarks.operands import Operands, Weights
-from benchmarks.results import Case, Result, Screening
+from benchmarks.results import Case, Result, Screening, group_by
 from benchmarks.screening import screen
 from benchmarks.suites import Suite
 from benchmarks.timing import Timing, time_host, time_together
@@ -33,6 +33,14 @@ def run_suite(suite: Suite, method: Method) -> Iterator[tuple[list[Result], list
         case, pair = shape.case(suite.name, mode), tiled.Pair(shape, tiled.MODES[mode], device)
         contenders, screenings = _line_up(suite, case, pair, method)
         yield run_case(case, contenders, pair, method), screenings
+    by_weights = group_by(suite.grouped_shapes, lambda shape: (shape.experts, shape.n, shape.k))
+    for (experts, n, k), shapes in by_weights.items():
+        weights = Weights(n, k, device, method.rotation_bytes, experts)
+        for routing in shapes:
+            case = routing.case(suite.name, suite.band(routing.mean_rows))
+            routed = grouped.Routed(routing.mean_rows, weights)
+            contenders, screenings = _line_up(suite, case, routed, method)
+            yield run_case(case, contenders, routed, method), screenings
     for n, k in suite.shapes:
         weights = Weights(n, k, device, method.rotation_bytes)
         for m, grad_mode in itertools.product(suite.rows, suite.grad_modes or [None]):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks import conversions, layers, peers, tiled
+from benchmarks import conversions, grouped, layers, peers, tiled
 from benchmarks.contender import Contender
 from benchmarks.operands import BF16, BLOCK, FLOAT32, GROUP, GROUP_M_MAJOR, ROW, TENSOR, Form
 from benchmarks.products import Product
@@ -26,11 +26,12 @@ class Suite:
     # tiled_mm's cases, instead of shapes and rows. Each mode is a band.
     tiled_shapes: tuple[tiled.Shape, ...] = ()
     tiled_modes: tuple[str, ...] = tuple(tiled.MODES)
+    grouped_shapes: tuple[grouped.Shape, ...] = ()  # fp8_grouped_mm's cases, likewise
 
     @property
     def case_count(self) -> int:
         fp8_cases = len(self.shapes) * len(self.rows) * max(len(self.grad_modes), 1)
-        return fp8_cases + len(self.tiled_shapes) * len(self.tiled_modes)
+        return fp8_cases + len(self.tiled_shapes) * len(self.tiled_modes) + len(self.grouped_shapes)
 
     def band(self, m: int) -> str:
         if m == 0:
@@ -66,6 +67,9 @@ _DENSE_PRODUCTS = (
 )
 
 _TILED = Suite("tiled", (), (), (tiled.MATMUL,), (tiled.TiledProduct(),), tiled_shapes=tiled.CUBES)
+_GROUPED = Suite(
+    "grouped", (), (), (grouped.BF16,), _COMMON_PRODUCTS, grouped_shapes=grouped.SHAPES
+)
 
 _ALL = (
     Suite(
@@ -108,6 +112,8 @@ _ALL = (
             conversions.dequantize("dequantize_128x128", BLOCK),
         ),
     ),
+    replace(_GROUPED, others=(grouped.TORCH_ROW,)),
+    replace(_GROUPED, name="grouped_candidates", candidates="sm90_*"),
     _TILED,
     replace(_TILED, name="tiled_shapes", tiled_shapes=tiled.OTHER_SHAPES),
     replace(

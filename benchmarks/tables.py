@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
-from benchmarks import tiled
+from benchmarks import grouped, tiled
 from benchmarks.results import Baseline, Choice, Result, choices, group_by
 from benchmarks.suites import Suite
 
@@ -18,6 +18,8 @@ def summary(suite: Suite, results: Sequence[Result]) -> str:
         return f"{_choice_summary(suite, picks, baselines[0])}\n\n{_worst_choices(suite, picks)}"
     if suite.tiled_shapes:
         return _tiled_summary(suite, results, baselines[0])
+    if suite.grouped_shapes:
+        return _grouped_summary(suite, results, baselines[0])
     cell = _microseconds_and_means if suite.grad_modes else _means
     bands = list(dict.fromkeys(result.case.band for result in results))
     rows = []
@@ -63,13 +65,12 @@ def _tiled_summary(suite: Suite, results: Sequence[Result], baseline: Baseline) 
         cases = {tiled.Shape(size, size, size).case(suite.name, bar.mode) for size in bar.sizes}
         own = [result for result in ours if result.case in cases and baseline.speed(result)]
         speed = baseline.mean_speed(own) if len(own) == len(cases) else None
-        verdict = "not measured" if speed is None else "met" if speed >= bar.speed else "missed"
         return [
             bar.mode,
             ", ".join(map(str, bar.sizes)),
             _ratio(speed),
             f"{bar.speed:.2f}",
-            verdict,
+            _verdict(speed, bar.speed),
         ]
 
     cases = _table(
@@ -85,6 +86,41 @@ def _tiled_summary(suite: Suite, results: Sequence[Result], baseline: Baseline) 
         map(bar_row, tiled.BARS),
     )
     return f"{cases}\n\n{bars}"
+
+
+def _grouped_summary(suite: Suite, results: Sequence[Result], baseline: Baseline) -> str:
+    """Every case, as there are few. A bar is judged only on all of its cases."""
+
+    def row(contender: str, own: Sequence[Result]) -> list[str]:
+        speeds = [speed for speed in map(baseline.speed, own) if speed is not None]
+        mean, least = baseline.mean_speed(own), min(speeds, default=None)
+        is_whole = suite.grouped_shapes == grouped.SHAPES and len(speeds) == len(grouped.SHAPES)
+
+        def judged(speed: float | None, bar: float) -> str:
+            if contender not in grouped.BARRED_PRODUCTS:
+                return ""
+            return f"{bar:.2f}: {_verdict(speed if is_whole else None, bar)}"
+
+        return [
+            contender,
+            _ratio(mean),
+            judged(mean, grouped.MEAN_BAR),
+            _ratio(least),
+            judged(least, grouped.EVERY_CASE_BAR),
+        ]
+
+    means = _table(
+        f"{suite.name}: speed against {baseline.name}, and the bars for an H100",
+        ["", "geometric mean", "bar", "worst case", "bar"],
+        (row(*entry) for entry in group_by(results, lambda result: result.contender).items()),
+    )
+    return f"{details(suite, results)}\n\n{means}"
+
+
+def _verdict(speed: float | None, bar: float) -> str:
+    if speed is None:
+        return "not measured"
+    return "met" if speed >= bar else "missed"
 
 
 def _choice_summary(suite: Suite, picks: Sequence[Choice], baseline: Baseline) -> str:
