@@ -13,4 +13,6 @@ def _product_flops(rows: Sequence[int], w: Sequence[int], *args: object, **kwarg
 
 
 def register() -> None:
-    register_flop_formula([ops.fp8_mm, ops._fp8_mm_grad_x, ops.tiled_mm])(_product_flops)
+    # A formula sees only shapes, so rows past the last offset count too.
+    grouped = ops.fp8_grouped_mm, ops._fp8_grouped_mm_grad_x
+    register_flop_formula([ops.fp8_mm, ops._fp8_mm_grad_x, *grouped, ops.tiled_mm])(_product_flops)

@@ -8,6 +8,9 @@ from mirgemm._library import tensor_operators
 _DERIVATIVES = {
     "fp8_mm": fp8_mm.OF_PRODUCT,
     "_fp8_mm_grad_x": fp8_mm.OF_GRAD_X,
+    "fp8_grouped_mm": fp8_mm.OF_GROUPED_PRODUCT,
+    "_fp8_grouped_mm_grad_x": fp8_mm.OF_GRAD_X,
+    "_sum_by_expert": fp8_mm.OF_SUM_BY_EXPERT,
     "tiled_mm": tiled_mm.OF_PRODUCT,
     "_fusing_fp8_mm": fp8_mm.OF_PRODUCT,
 }

@@ -15,13 +15,18 @@ _SLAB_BYTES = 16 * 2**20
 _ALIGNED_COLUMNS = 16  # cuBLAS and dequantize are fastest on rows that start 16 bytes apart
 
 
-def _slabs(k: int, width: int, block_width: int) -> Iterator[slice]:
+def slabs(k: int, width: int, block_width: int) -> Iterator[slice]:
     """Cuts k columns into runs of at most ``width``: whole blocks, or else parts of one."""
     step = max(width // block_width, 1) * block_width
     for first in range(0, k, step):
         end = min(first + step, k)
         for start in range(first, end, width):
             yield slice(start, min(start + width, end))
+
+
+def scale_of_slab(w_scale: Tensor, block_width: int, columns: slice) -> Tensor:
+    """The cells of a grid that cover some columns of the weight."""
+    return w_scale[..., columns.start // block_width : -(-columns.stop // block_width)]
 
 
 def _grad_x(
@@ -44,10 +49,10 @@ def _grad_x(
     if width > _ALIGNED_COLUMNS:
         width -= width % _ALIGNED_COLUMNS
     block_width = w_block[1] if w_block else max(k, 1)
-    for columns in _slabs(k, width, block_width):
+    for columns in slabs(k, width, block_width):
         scale = w_scale
         if scale is not None and w_block:
-            scale = scale[:, columns.start // block_width : -(-columns.stop // block_width)]
+            scale = scale_of_slab(scale, block_width, columns)
         if scale is not None and w_scale_divides:
             scale = scale.float().reciprocal()
         slab = ops.dequantize.default(w[:, columns], scale, w_block, dtype=working)
