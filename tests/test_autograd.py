@@ -14,12 +14,11 @@ import mirgemm
 from mirgemm._autograd import grad_x
 from support import reference
 from support.cases import BLOCKS, Case
-from support.checks import assert_same_bits, check_each
+from support.checks import assert_near, assert_same_bits, check_each
 from support.data import BF16, E4M3, E5M2, F16, F32, FLOATS, LAYOUTS, SCALE_DTYPES, normal
 from support.models import Lora, frozen
 from support.poison import poisoned
 
-BOUNDS = {BF16: 6e-3, F16: 6e-4, F32: 1e-5}
 SMALL = Case(9, 200, 300, x=BF16, out=BF16, bias=BF16)
 FORMS = [None, "tensor", "row", (128, 128), (1, 32), (32, 32), (7, 5), (1000, 1000)]
 
@@ -28,12 +27,6 @@ STALE_DUAL_LEVEL = pytest.mark.xfail(
     raises=AssertionError,
     strict=True,
 )
-
-
-def assert_near(actual, exact, bound=None):
-    assert actual.shape == exact.shape
-    error = (actual.double() - exact.double()).norm()
-    assert error <= (bound or BOUNDS[actual.dtype]) * exact.double().norm()
 
 
 def weight_of(arguments):

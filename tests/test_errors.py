@@ -22,6 +22,11 @@ def fp8_x(**changes):
     return weight_only(**{"x": Sketch((4, 128), E4M3), **changes})
 
 
+def grouped(**changes):
+    operands = {"x": Sketch((4, 128), BF16), "w": Sketch((3, 64, 128), E4M3)}
+    return "fp8_grouped_mm", {**operands, "offsets": Sketch((3,), torch.int32), **changes}
+
+
 def quantize(**changes):
     return "quantize", {"x": Sketch((4, 128), BF16), **changes}
 
@@ -126,6 +131,32 @@ BAD_CALLS = [
     (weight_only(act_amax_limit=1200.0), "act_amax_limit must be None *, got 1200"),
     (weight_only(act_quant="static", x_scale=ONE, act_amax_limit=0.5), "act_amax_limit *got 0.5"),
     (weight_only(act_quant="token", act_amax_limit=0.0), "act_amax_limit must be above 0, got 0"),
+    # What fp8_grouped_mm does not share with fp8_mm.
+    (grouped(offsets=None), "offsets must be a tensor, got None"),
+    (grouped(offsets=Sketch((3,))), "offsets must be int32 or int64, got torch.float32"),
+    (grouped(offsets=Sketch((3,), torch.int16)), "offsets must be *, got torch.int16"),
+    (grouped(offsets=Sketch((4,), torch.int32)), "offsets must have shape [3], *, got [4]"),
+    (grouped(offsets=Sketch((3, 1), torch.int64)), "offsets must have shape [3], *, got [3, 1]"),
+    (grouped(offsets=Sketch((), torch.int64)), "offsets must have shape [3], *, got []"),
+    (grouped(x=Sketch((128,), BF16)), "x must be 2-D, [T, K], got shape [128]"),
+    (grouped(x=Sketch((3, 4, 128), BF16)), "x must be 2-D, [T, K], got shape [3, 4, 128]"),
+    (grouped(w=Sketch((64, 128), E4M3)), "w must be 3-D, [E, N, K], got shape [64, 128]"),
+    (grouped(w=Sketch((3, 128, 64), E4M3)), "x must have shape [T, 64] *, got [4, 128]"),
+    (grouped(x=Sketch((2**31, 128), BF16)), "x must have fewer than 2^31 *"),
+    (grouped(w=Sketch((2**31, 1, 128), E4M3)), "w must have fewer than 2^31 experts, *"),
+    (grouped(w=Sketch((3, 2**31, 128), E4M3)), "w must have fewer than 2^31 *"),
+    (grouped(bias=Sketch((64,))), "bias must have shape [3, 64], got [64]"),
+    (grouped(w_scale=Sketch((64,))), "w_scale * each expert (shape [3] or [3, 1, 1])* got [64]*"),
+    (grouped(w_scale=Sketch((3, 1))), "w_scale * each row of w (shape [3, 64]* got [3, 1]*"),
+    (grouped(w_scale=Sketch((3,), F64)), "w_scale must be *, got torch.float64"),
+    (grouped(w_scale=Sketch((3, 2, 4))), "w_scale * needs w_block"),
+    (grouped(w_scale=Sketch((2, 4)), w_block=(32, 32)), "w_scale * [3, 2, 4] *, got [2, 4]"),
+    (grouped(x=Sketch((4, 128), E4M3), x_scale=Sketch((3,))), "x_scale * row of x *, got [3]*"),
+    (
+        grouped(act_quant="static", x_scale=Sketch((4,))),
+        "x_scale must have one element, or one for each expert (shape [3]), *, got shape [4]",
+    ),
+    (grouped(act_quant="static", x_scale=Sketch((3,), F64)), "x_scale must be *float64"),
     # quantize and dequantize.
     (quantize(x=Sketch((4, 128), E4M3)), "x must be *, got torch.float8_e4m3fn"),
     (quantize(x=ONE), "x must have at least 1 dimension, got shape []"),
@@ -205,6 +236,7 @@ MIXED_DEVICES = [
     (fp8_x(x_scale=ONE), "x_scale"),
     (fp8_x(w_scale=ONE), "w_scale"),
     (fp8_x(bias=Sketch((64,))), "bias"),
+    (grouped(), "offsets"),
     (quantize(scale=ONE), "scale"),
     (dequantize(scale=ONE), "scale"),
     (tiled(), "b"),

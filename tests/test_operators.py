@@ -15,6 +15,7 @@ from support.samples import (
     as_tuple,
     every_sample,
     has_gradient,
+    may_require_grad,
     tensor_names,
 )
 from support.strategies import GOOD_CALLS
@@ -133,7 +134,7 @@ def test_vmap_over_any_tensor_is_a_loop(device, name, label):
 @every_sample
 def test_no_gradient_is_dropped(device, name, label):
     arguments = SAMPLES[name][label](device)
-    for argument in tensor_names(arguments):
+    for argument in may_require_grad(arguments):
         leaf = arguments[argument].detach().requires_grad_()
         for result in as_tuple(OPERATORS[name](**arguments | {argument: leaf})):
             grad = torch.ones(result.shape, device=device).to(result.dtype)
@@ -147,7 +148,7 @@ def test_no_gradient_is_dropped(device, name, label):
 @every_sample
 def test_no_tangent_is_dropped(name, label):
     operator, arguments = OPERATORS[name], SAMPLES[name][label]("cpu")
-    for argument in tensor_names(arguments):
+    for argument in may_require_grad(arguments):
         with torch.no_grad(), forward_ad.dual_level():
             primal = arguments[argument].clone()
             call = arguments | {argument: forward_ad.make_dual(primal, primal.clone())}

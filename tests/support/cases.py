@@ -56,16 +56,20 @@ class Case:
 
     __str__ = spell_case
 
+    @property
+    def w_shape(self):
+        return self.n, self.k
+
     def arguments(self, device):
         """Fresh random arguments for fp8_mm, all by keyword."""
         x_form = self.x_scale if self.x in FP8S else None
         divides = self.divides and self.w_scale is not None
-        x_shape, w_shape = (*self.batch, self.m, self.k), (self.n, self.k)
+        x_shape = (*self.batch, self.m, self.k)
         x, x_scale = self._operand(x_shape, self.x, x_form, self.x_gain, device)
         w, w_scale = self._operand(
-            w_shape, self.w, self.w_scale, self.w_gain * _W_SPREAD, device, divides
+            self.w_shape, self.w, self.w_scale, self.w_gain * _W_SPREAD, device, divides
         )
-        bias = normal(self.n, self.bias, device) if self.bias else None
+        bias = normal(self.w_shape[:-1], self.bias, device) if self.bias else None
         return {
             "x": arrange(x, self.x_layout),
             "w": arrange(w, self.w_layout),
@@ -87,14 +91,14 @@ class Case:
 
 
 def multiply(*args, **kwargs):
-    """`mirgemm.fp8_mm`, into a poisoned output."""
+    """`mirgemm.fp8_mm`, or with `offsets=` `mirgemm.fp8_grouped_mm`, into a poisoned output."""
     with poisoned():
-        return mirgemm.fp8_mm(*args, **kwargs)
+        return (mirgemm.fp8_grouped_mm if "offsets" in kwargs else mirgemm.fp8_mm)(*args, **kwargs)
 
 
 def _with_reference(case, device):
     arguments = case.arguments(device)
-    return arguments, reference.fp8_mm(**arguments)
+    return arguments, getattr(reference, case.op)(**arguments)
 
 
 _with_shared_reference = functools.lru_cache(maxsize=1024)(_with_reference)

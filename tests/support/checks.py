@@ -7,6 +7,7 @@ from support.data import BF16, F16, F32, bits
 # The documented limits on ‖y - ref‖ / ‖ref‖, for normal and for all-positive data.
 NORM_BOUNDS = {F32: (3e-4, 1e-3), F16: (6e-4, 1.2e-3), BF16: (3.5e-3, 3.5e-3)}
 NORM_BOUND_OUTPUTS = 1024
+GRADIENT_BOUNDS = {BF16: 6e-3, F16: 6e-4, F32: 1e-5}
 
 
 def _runs(indices, limit=8):
@@ -60,6 +61,13 @@ def assert_accurate(y, product, *, positive=False, bounds_of=None):
     rounding = exact.abs().clamp(min=limits.smallest_normal) * (limits.eps / 2)
     norm = NORM_BOUNDS[grade][positive] * exact.norm() if y.numel() >= NORM_BOUND_OUTPUTS else None
     assert_within(y, exact, (summation + operands) * magnitude + rounding, norm)
+
+
+def assert_near(actual, exact, bound=None):
+    """Holds the norm of a gradient's error to its bound."""
+    assert actual.shape == exact.shape
+    error = (actual.double() - exact.double()).norm()
+    assert error <= (bound or GRADIENT_BOUNDS[actual.dtype]) * exact.double().norm()
 
 
 def assert_same_bits(actual, expected):

@@ -33,9 +33,11 @@ def every_byte(dtype, device):
 
 
 def scale_shape(shape, form):
-    """The shape of a scale whose `form` is "tensor", "row" or a block."""
+    """The shape of a scale whose `form` is "tensor", "expert", "row" or a block."""
     if form == "tensor":
         return ()
+    if form == "expert":
+        return (shape[0], 1, 1)
     if form == "row":
         return (*shape[:-1], 1)
     cells = [-(-size // block) for size, block in zip(shape[::-1], form[::-1], strict=False)]

@@ -16,6 +16,7 @@ CATALOGUE = _kernels.catalogue()
 CPU_ISAS = ("generic", "avx2", "avx512")  # a processor that has one has all before it
 
 _UNCLUSTERED = [kernel for kernel in CATALOGUE if kernel.cluster == 1]
+_FP8_KERNELS = [kernel for kernel in _UNCLUSTERED if kernel.scaling != "none"]
 _DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32}
 
 
@@ -56,7 +57,12 @@ def _kernel_marks(kernel):
 
 def compiled_kernels(*, quantizing=False):
     """Each of fp8_mm's compiled kernels once. Those that quantize x take calls of their own."""
-    return [k for k in _UNCLUSTERED if k.scaling != "none" and k.quantizes == quantizing]
+    return [k for k in _FP8_KERNELS if not k.grouped and k.quantizes == quantizing]
+
+
+def grouped_kernels():
+    """The same for fp8_grouped_mm. Only Hopper has kernels for it alone."""
+    return [kernel for kernel in _FP8_KERNELS if kernel.grouped or not is_hopper(kernel)]
 
 
 def tiled_kernels():
@@ -74,6 +80,10 @@ def _parametrize(kernels):
 def each_kernel(wanted=lambda _: True, *, quantizing=False):
     """Parametrizes a test's `kernel` over the compiled kernels."""
     return _parametrize(filter(wanted, compiled_kernels(quantizing=quantizing)))
+
+
+def each_grouped_kernel(wanted=lambda _: True):
+    return _parametrize(filter(wanted, grouped_kernels()))
 
 
 def each_tiled_kernel(wanted=lambda _: True):

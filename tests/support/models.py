@@ -31,6 +31,26 @@ class Layers(torch.nn.Module):
         return y, mirgemm.dequantize(q, scale), mirgemm.tiled_mm(x, self.floats[0].mT)
 
 
+class Experts(torch.nn.Module):
+    """Frozen experts, applied twice. Their biases train, through the second product's x."""
+
+    WIDTH = 160
+
+    def __init__(self, device):
+        super().__init__()
+        weight = normal((3, self.WIDTH, self.WIDTH), BF16, device, 1 / 8)
+        self.weight = frozen(*mirgemm.quantize(weight, (128, 128)))
+        self.bias = torch.nn.Parameter(normal((3, self.WIDTH), F32, device))
+
+    def forward(self, x, offsets):
+        w, scale = self.weight
+        for act_quant in ("group", "none"):
+            x = mirgemm.fp8_grouped_mm(
+                x, w, offsets, None, scale, self.bias, w_block=(128, 128), act_quant=act_quant
+            )
+        return x
+
+
 class Lora(torch.nn.Module):
     """An adapter beside a frozen FP8 layer. Its gradient must cross a second such layer."""
 

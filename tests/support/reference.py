@@ -1,5 +1,6 @@
 """The operators in plain PyTorch. Nothing here may call mirgemm."""
 
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -81,5 +82,34 @@ def fp8_mm(x, w, x_scale=None, w_scale=None, bias=None, *, x_block=None, w_block
     assert options.get("act_quant", "none") == "none"
     x = _values(x, x_scale, x_block)
     w = _values(w, w_scale, w_block, options.get("w_scale_divides", False))
+    return _product(x, w, bias)
+
+
+def _product(x, w, bias):
     bias = x.new_zeros(()) if bias is None else bias.double()
     return Product(x @ w.T + bias, x.abs() @ w.abs().T + bias.abs())
+
+
+def expert_rows(offsets, rows):
+    """A slice for each expert, from the running maximum of the offsets within [0, rows]."""
+    ends = (min(end, rows) for end in accumulate(offsets.tolist(), max, initial=0))
+    return [slice(*bounds) for bounds in pairwise(ends)]
+
+
+def expert_weights(w, w_scale=None, w_block=None, w_scale_divides=False, **_others):
+    """W in float64, [E, N, K]."""
+    if w_scale is not None and w_block is None and w_scale.numel() == len(w):
+        w_scale = w_scale.float().reshape(-1, 1).expand(w.shape[:-1])
+    return _values(w, w_scale, w_block, w_scale_divides)
+
+
+def fp8_grouped_mm(x, w, offsets, x_scale=None, bias=None, x_block=None, **options):
+    """Takes `mirgemm.fp8_grouped_mm`'s arguments by keyword, for an x that needs no quantizing."""
+    assert options.get("act_quant", "none") == "none"
+    x, w = _values(x, x_scale, x_block), expert_weights(w, **options)
+    exact, magnitude = x.new_zeros(2, len(x), w.shape[1])
+    for expert, rows in enumerate(expert_rows(offsets, len(x))):
+        if rows.stop > rows.start:
+            own_bias = None if bias is None else bias[expert]
+            exact[rows], magnitude[rows] = _product(x[rows], w[expert], own_bias)
+    return Product(exact, magnitude)

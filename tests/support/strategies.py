@@ -32,21 +32,34 @@ def blocks(tall):
 
 
 @st.composite
-def scales(draw, shape, tall=True):
+def scales(draw, shape, tall=True, *, of_experts=False):
     """A scale in any form and spelling, and its block."""
-    form = draw(one([None, "tensor", "row"]) | blocks(tall and len(shape) > 1))
+    forms = [None, "tensor", "row", *["expert"] * of_experts]
+    form = draw(one(forms) | blocks(tall and len(shape) > 1))
     if form is None:
         return None, None
-    spellings = {"tensor": [(), (1,), (1, 1, 1)], "row": [shape[:-1], (*shape[:-1], 1)]}
+    spellings = {
+        "tensor": [(), (1,), (1, 1, 1)],
+        "row": [shape[:-1], (*shape[:-1], 1)],
+        "expert": [shape[:1], (shape[0], 1, 1)],
+    }
     cells = draw(one(spellings.get(form, [scale_shape(shape, form)])))
     return draw(tensors(cells, SCALE_DTYPES)), block_of(form)
 
 
+# A sketch holds zeros, and such offsets suit any number of rows.
+def offsets(experts):
+    return tensors((experts,), (torch.int32, torch.int64))
+
+
 @st.composite
-def _weight(draw, n, k, dtypes=FP8S):
-    scale, block = draw(scales((n, k)))
+def _weight(draw, shape, dtypes=FP8S):
+    """A 3-D one comes with offsets."""
+    of_experts = len(shape) == 3
+    scale, block = draw(scales(shape, of_experts=of_experts))
     return {
-        "w": draw(tensors((n, k), dtypes)),
+        "w": draw(tensors(shape, dtypes)),
+        **({"offsets": draw(offsets(shape[0]))} if of_experts else {}),
         "w_scale": scale,
         "w_block": block,
         "w_scale_divides": scale is not None and draw(st.booleans()),
@@ -54,12 +67,21 @@ def _weight(draw, n, k, dtypes=FP8S):
 
 
 @st.composite
-def _fp8_mm(draw):
-    shape, n, mode = draw(shapes()), draw(sizes), draw(one(["fp8", "fp8", *ACT_QUANTS]))
+def _rows_and_experts(draw, grouped):
+    """The shape of x, and the sizes that w has before its N and K."""
+    if grouped:
+        return (draw(sizes), draw(sizes)), (draw(one([3, 0, 1, 5])),)
+    return draw(shapes()), ()
+
+
+@st.composite
+def _fp8_mm(draw, *, grouped=False):
+    shape, experts = draw(_rows_and_experts(grouped))
+    n, mode = draw(sizes), draw(one(["fp8", "fp8", *ACT_QUANTS]))
     call = {
         "x": draw(tensors(shape, FP8S if mode == "fp8" else FLOATS)),
-        **draw(_weight(n, shape[-1], FP8S if mode in ("fp8", "none") else [E4M3])),
-        "bias": draw(st.none() | tensors((n,), FLOATS)),
+        **draw(_weight((*experts, n, shape[-1]), FP8S if mode in ("fp8", "none") else [E4M3])),
+        "bias": draw(st.none() | tensors((*experts, n), FLOATS)),
         "out_dtype": draw(one([None, *FLOATS])),
         "accum": draw(one(ACCUMS[:2] if mode == "tensor" else ACCUMS)),
     }
@@ -67,7 +89,7 @@ def _fp8_mm(draw):
         call["x_scale"], call["x_block"] = draw(scales(shape, tall=len(shape) == 2))
         return call
     if mode == "static":
-        call["x_scale"] = draw(tensors(draw(one([(), (1, 1)])), SCALE_DTYPES))
+        call["x_scale"] = draw(tensors(draw(one([experts, (1, 1)])), SCALE_DTYPES))
     elif mode != "none":
         call |= {"act_pow2": draw(st.booleans()), "act_amax_limit": draw(limits)}
     if mode == "group":
@@ -111,18 +133,28 @@ def _tiled_mm(draw):
 
 
 @st.composite
-def _grad_x(draw):
-    shape = draw(shapes())
-    weight = draw(_weight(shape[-1], draw(sizes)))
+def _grad_x(draw, *, grouped=False):
+    shape, experts = draw(_rows_and_experts(grouped))
+    weight = draw(_weight((*experts, shape[-1], draw(sizes))))
     return {"grad": draw(tensors(shape, FLOATS)), **weight, "dtype": draw(one(FLOATS))}
+
+
+@st.composite
+def _sum_by_expert(draw):
+    shape, (experts,) = draw(_rows_and_experts(grouped=True))
+    rows, dtype = draw(tensors(shape, FLOATS)), draw(one(FLOATS))
+    return {"rows": rows, "offsets": draw(offsets(experts)), "dtype": dtype}
 
 
 GOOD_CALLS = {
     "fp8_mm": _fp8_mm(),
+    "fp8_grouped_mm": _fp8_mm(grouped=True),
     "quantize": _quantize(),
     "dequantize": _dequantize(),
     "tiled_mm": _tiled_mm(),
     "_fp8_mm_grad_x": _grad_x(),
+    "_fp8_grouped_mm_grad_x": _grad_x(grouped=True),
+    "_sum_by_expert": _sum_by_expert(),
 }
 
 _ANY_DTYPE = (*FLOATS, *FP8S, E8M0, torch.float64, torch.int32, torch.float8_e4m3fnuz)

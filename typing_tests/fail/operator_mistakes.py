@@ -23,6 +23,10 @@ mirgemm.fp8_mm(x, w, w_scale=0.5)  # E: Argument "w_scale" to "fp8_mm" has incom
 mirgemm.quantize(x, scale)  # E: Argument 2 to "quantize" has incompatible type "Tensor"; expected "tuple[int, int] | None"  [arg-type]
 mirgemm.dequantize(w, dtype="float32")  # E: Argument "dtype" to "dequantize" has incompatible type "str"; expected "dtype | None"  [arg-type]
 
+# Offsets are a tensor, and cannot be left out.
+mirgemm.fp8_grouped_mm(x, w, [4])  # E: Argument 3 to "fp8_grouped_mm" has incompatible type "list[int]"; expected "Tensor"  [arg-type]
+mirgemm.fp8_grouped_mm(x, w, w_scale=scale)  # E: Missing positional argument "offsets" in call to "fp8_grouped_mm"  [call-arg]
+
 # Options go by keyword, and under their own operator's name.
 mirgemm.dequantize(w, scale, None, torch.float32)  # E: Too many positional arguments for "dequantize"  [call-arg]
 mirgemm.tiled_mm(x, x, "tf32")  # E: Too many positional arguments for "tiled_mm"  [call-arg]

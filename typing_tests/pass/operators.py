@@ -26,6 +26,15 @@ assert_type(mirgemm.dequantize(w, w_scale, (128, 128), dtype=torch.float32), Ten
 assert_type(mirgemm.tiled_mm(x, x), Tensor)
 assert_type(mirgemm.tiled_mm(x, x, precision="tf32", out_dtype=torch.bfloat16), Tensor)
 
+offsets = torch.tensor([4])
+assert_type(mirgemm.fp8_grouped_mm(x, w[None], offsets), Tensor)
+assert_type(
+    mirgemm.fp8_grouped_mm(
+        x, w[None], offsets, None, w_scale[None], w_block=(128, 128), act_quant="group"
+    ),
+    Tensor,
+)
+
 assert_type(mirgemm.fp8_mm(x, w), Tensor)
 assert_type(
     mirgemm.fp8_mm(

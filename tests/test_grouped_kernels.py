@@ -1,0 +1,90 @@
+"""Every kernel that takes routed rows, forced in turn, against the float64 reference."""
+
+import pytest
+import torch
+
+from support import reference
+from support.cases import BLOCKS, ROWS, check_case, multiply
+from support.checks import assert_same_bits
+from support.data import BF16, F32, bits
+from support.grouped import routed
+from support.grouped_suites import MIXED_SIZES, SUITES, many_tiles, tile_edges, wild_offsets
+from support.kernels import (
+    check_with,
+    device_of,
+    each_grouped_kernel,
+    grouped_kernels,
+    runnable,
+    typed_for,
+)
+
+AT_LEAST = 3
+
+
+def cases_of(suite, kernel):
+    if suite == "tile_edges":
+        return typed_for(kernel, tile_edges(kernel))
+    if suite == "many_tiles":
+        return typed_for(kernel, many_tiles(device_of(kernel)))
+    return typed_for(kernel, SUITES[suite])
+
+
+every_suite = pytest.mark.parametrize("suite", ["tile_edges", *SUITES, "many_tiles"])
+
+
+@each_grouped_kernel()
+@every_suite
+def test_accuracy(kernel, suite):
+    check_with(kernel, cases_of(suite, kernel), check_case, AT_LEAST)
+
+
+@every_suite
+def test_every_suite_exercises_every_gpu_kernel(suite):
+    for kernel in grouped_kernels():
+        if device_of(kernel) == "cuda":
+            assert runnable(kernel, cases_of(suite, kernel), at_least=AT_LEAST, device="meta")
+
+
+@each_grouped_kernel(lambda kernel: device_of(kernel) == "cuda")
+def test_offsets_act_as_their_running_maximum(kernel):
+    cases = wild_offsets()
+    check_with(kernel, typed_for(kernel, cases), check_case, len(cases))
+
+
+def fill_with_nan(arguments, names, index):
+    for name in names:
+        if arguments[name] is not None:
+            bits(arguments[name])[index] = 0xFF if arguments[name].itemsize == 1 else -1
+
+
+@each_grouped_kernel()
+def test_nan_stays_with_its_expert(kernel):
+    def check(case, device):
+        arguments = case.arguments(device)
+        clean = multiply(**arguments)
+        rows = reference.expert_rows(arguments["offsets"], case.m)
+        unrouted, spoilt = slice(rows[-1].stop, None), torch.zeros_like(clean, dtype=torch.bool)
+        for part in rows[3], unrouted:
+            fill_with_nan(arguments, ("x", "x_scale"), part)
+        for expert in (1, 5, 6):  # two are empty
+            fill_with_nan(arguments, ("w", "w_scale", "bias"), expert)
+        spoilt[rows[3]] = spoilt[rows[6]] = True
+        assert_same_bits(multiply(**arguments), clean.masked_fill(spoilt, torch.nan))
+
+    cases = [
+        routed(MIXED_SIZES, 136, 208, unrouted=9, out=out, bias=F32, w_layout=None, **scaling)
+        for out in (F32, BF16)
+        for scaling in (ROWS, BLOCKS)
+    ]
+    check_with(kernel, typed_for(kernel, cases), check, at_least=2)
+
+
+@each_grouped_kernel(lambda kernel: device_of(kernel) == "cuda")
+def test_experts_may_lie_beyond_32_bit_offsets(kernel):
+    def check(case, device):
+        arguments = case.arguments(device)
+        w = arguments["w"]
+        far = torch.empty_strided(w.shape, (2**31 + 16, case.k, 1), dtype=w.dtype, device=device)
+        assert_same_bits(multiply(**arguments | {"w": far.copy_(w)}), multiply(**arguments))
+
+    check_with(kernel, typed_for(kernel, [routed((5, 20, 9), 136, 144)]), check)
