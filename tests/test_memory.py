@@ -11,6 +11,7 @@ from support import reference, tiled
 from support.cases import BLOCKS, ROWS, Case, multiply
 from support.checks import assert_accurate, assert_same_bits, check_each
 from support.data import BF16, E4M3, F32, bits, normal
+from support.grouped import routed
 from support.kernels import check_with, device_of, each_kernel, each_tiled_kernel, in_all_types
 from support.poison import poisoned
 from support.process import cpu_threads, run_python
@@ -178,6 +179,15 @@ def test_makes_no_copy_of_the_weight(device, m, k, layout):
     arguments = Case(m, n, k, out=BF16, w_layout=layout, **BLOCKS).arguments(device)
     with cpu_threads(2):  # each has scratch memory of its own
         assert 0 < bytes_allocated(lambda: mirgemm.fp8_mm(**arguments), device) < n * k
+
+
+@pytest.mark.parametrize("layout", [None, "columns", "skewed"])
+def test_makes_no_copy_of_an_experts_weight(device, layout):
+    case = routed((3, 0, 20), 1024, 2048, out=BF16, expert_layout=layout, **BLOCKS)
+    arguments = case.arguments(device)
+    with cpu_threads(2):
+        allocated = bytes_allocated(lambda: mirgemm.fp8_grouped_mm(**arguments), device)
+    assert 0 < allocated < case.n * case.k
 
 
 @pytest.mark.parametrize("mode", ["fp32", "tf32", "bf16"])

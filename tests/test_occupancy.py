@@ -18,6 +18,9 @@ def plan_with(kernel, device, target=None):
     w = torch.empty(256, 1024, dtype=DTYPES[kernel.w], device=device)
     if kernel.scaling == "none":
         op, options = mirgemm.tiled_mm, {"precision": "tf32"}
+    elif kernel.grouped:
+        op, w = mirgemm.fp8_grouped_mm, w[None]
+        options = {"offsets": torch.empty(1, dtype=torch.int32, device=device)}
     else:
         op, options = mirgemm.fp8_mm, {"act_quant": "token" if kernel.quantizes else "none"}
     with _kernels.forced(kernel.name):

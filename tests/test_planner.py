@@ -9,6 +9,7 @@ import mirgemm
 from mirgemm import _kernels
 from support.cases import BLOCKS, ROWS, Case
 from support.data import BF16, E5M2, F16, F32, FLOATS, FP8S, LAYOUTS
+from support.grouped import GroupedCase
 from support.kernels import CATALOGUE, compiled_kernels, device_of, is_hopper, runnable, typed_for
 from support.suites import SUITES, many_tiles
 
@@ -17,7 +18,7 @@ H100_SMS, H100_SHARED_BYTES = 132, 227 * 1024
 
 
 def plan(case, target="h100", **options):
-    return _kernels.plan(**case.arguments("meta") | options, target=target)
+    return _kernels.plan(**case.arguments("meta") | options, op=case.op, target=target)
 
 
 def chosen(case, target="h100", **options):
@@ -125,12 +126,13 @@ def test_says_what_rules_a_kernel_out(case, obstacle):
 
 @pytest.mark.parametrize("size", [(1, 1), (129, 257), (4096, 4096), (2**31 - 1, 2**20)], ids=str)
 def test_persistent_grids_are_whole_clusters_within_the_sms(size):
-    arguments = Case(*size, 256).arguments("meta")
+    dense, grouped = Case(*size, 256), GroupedCase(*size, 256, ends=(0,) * 8)
     for kernel in CATALOGUE:
+        case = grouped if kernel.grouped else dense
         is_persistent = is_hopper(kernel) and kernel.split_k == 1 and not kernel.quantizes
         if is_persistent and (kernel.x, kernel.w) == ("e4m3", "e4m3"):
             with _kernels.forced(kernel.name):
-                blocks = _kernels.plan(**arguments, target="h100").blocks
+                blocks = plan(case).blocks
             assert 0 < blocks <= H100_SMS, kernel.name
             assert blocks % kernel.cluster == 0, kernel.name
 

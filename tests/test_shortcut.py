@@ -43,7 +43,7 @@ def operands():
 def test_a_call_without_gradients_enters_one_frame_as_any_operator_does(device, name, mode):
     arguments = next(iter(SAMPLES[name].values()))(device)
     for argument in tensor_names(arguments):
-        needs_grad = mode is not contextlib.nullcontext
+        needs_grad = mode is not contextlib.nullcontext and argument != "offsets"
         arguments[argument] = torch.nn.Parameter(arguments[argument], needs_grad)
     packet = getattr(torch.ops.mirgemm, name)
     with mode():

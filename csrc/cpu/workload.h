@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 
 #include "core/math.h"
@@ -18,20 +17,13 @@ struct Workload {
 
   [[nodiscard]] int64_t mean_rows() const { return ceil_div(rows, products); }
 
-  // What the planner can know, which never sees offsets. It takes rows to be routed at random.
-  static Workload expected(const Problem& problem) {
-    const int64_t m = problem.m();
+  // This reads the offsets, which the planner never sees.
+  static Workload of(const Problem& problem) {
     if (!problem.routing.exists()) {
-      return {.products = problem.batches, .rows = problem.batches * m, .tallest = m};
+      return {.products = problem.batches,
+              .rows = problem.batches * problem.m(),
+              .tallest = problem.m()};
     }
-    const auto experts = static_cast<double>(problem.routing.experts);
-    const double idle_share = std::pow(1 - (1 / experts), static_cast<double>(m));
-    const int64_t busy = std::llround(experts * (1 - idle_share));
-    return {.products = busy, .rows = m, .tallest = ceil_div(m, busy)};
-  }
-
-  static Workload actual(const Problem& problem) {
-    if (!problem.routing.exists()) return expected(problem);
     Workload workload{.rows = routed_rows(problem.routing)};
     for (int64_t expert = 0; expert < problem.routing.experts; ++expert) {
       const int64_t height = rows_of(problem.routing, expert).size();

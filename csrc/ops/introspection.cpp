@@ -30,8 +30,12 @@ DeviceInfo target_device(const std::string& target, const Tensor& x) {
 std::pair<Tensor, Tensor> operands(const Fp8MmArguments& args) { return {args.x, args.w}; }
 std::pair<Tensor, Tensor> operands(const TiledMmArguments& args) { return {args.a, args.b}; }
 
-bool has_empty_output(const Tensor& x, const Tensor& w) {
-  return row_count(shape_of(x)) == 0 || row_count(shape_of(w)) == 0;
+// Why the call needs no kernel, or null if it needs one.
+const char* idle_reason(const Tensor& x, const Tensor& w) {
+  if (row_count(shape_of(x)) == 0 || w.size(w.dim() - 2) == 0) {
+    return "The output is empty, so nothing runs.";
+  }
+  return row_count(shape_of(w)) == 0 ? "There are no experts, so y is filled with zeros." : nullptr;
 }
 
 plan::Copies copies(const Call& rehearsal, const Fp8MmArguments& args) {
@@ -68,7 +72,7 @@ void plan_op(Stack stack) {
 
   const auto [x, w] = operands(args);
   Call rehearsal(x, target_device(target, x));
-  if (has_empty_output(x, w)) {
+  if (idle_reason(x, w) != nullptr) {
     stack.push(plan::empty_plan_json());
   } else {
     const Problem problem = prepare_product(rehearsal, args);
@@ -85,7 +89,8 @@ void explain_op(Stack stack) {
   std::optional<Call> on_device;  // keeps it current
   if (place) on_device.emplace(*place);
   const auto [x, w] = operands(args);
-  if (has_empty_output(x, w)) return stack.push(plan::empty_explanation_json());
+  if (const char* reason = idle_reason(x, w))
+    return stack.push(plan::idle_explanation_json(reason));
 
   Call call(x, on_device ? on_device->device() : kH100);
   const Problem problem = prepare_product(call, args);

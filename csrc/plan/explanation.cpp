@@ -53,13 +53,19 @@ std::string summary_of(Family family, const Problem& problem) {
   return "";
 }
 
+std::string rows_of(const Problem& problem) {
+  if (problem.routing.exists())
+    return words("E = ", problem.routing.experts, ", T = ", problem.m());
+  const std::string batch = problem.batches > 1 ? words(problem.batches, " products with ") : "";
+  return words(batch, "M = ", problem.m());
+}
+
 Finding find_kernel(const Rehearsal& call, const Shortlist& shortlist) {
   const Problem& problem = call.problem;
-  const std::string batch = problem.batches > 1 ? words(problem.batches, " products with ") : "";
   const std::string among =
       shortlist.pattern().empty() ? "" : words(" of those that match \"", shortlist.pattern(), '"');
   return {json::text(call.plan.candidate.name()),
-          words("For ", batch, "M = ", problem.m(), ", N = ", problem.n(), " and K = ", problem.k(),
+          words("For ", rows_of(problem), ", N = ", problem.n(), " and K = ", problem.k(),
                 ", this kernel has the lowest estimated time", among, " that the call allows: ",
                 summary_of(call.plan.candidate.kernel().family, problem), '.')};
 }
@@ -96,6 +102,11 @@ Finding find_waves(const Rehearsal& call) {
   const int64_t tiles = plan.schedule.count();
   const int64_t places = wave_tiles(plan, call.device, call.blocks_per_sm);
   const int64_t waves = ceil_div(tiles, places);
+  // A routing decides how many blocks find work.
+  if (waves == 1 && call.problem.routing.exists()) {
+    return {"1", words("All tiles run at once: ", tiles, " of them, for ", call.device.processors,
+                       " SMs.")};
+  }
   if (waves == 1) {
     return {"1", words("All blocks run at once: ", plan.blocks, " of them, for ",
                        call.device.processors, " SMs.")};
@@ -184,6 +195,12 @@ std::string explanation_json(const Rehearsal& call, const Shortlist& shortlist) 
   const Problem& problem = call.problem;
   const Kernel& kernel = call.plan.candidate.kernel();
   const auto all_reasons = [&] {
+    if (problem.routing.exists()) {
+      reasons.push_back(
+          words("The plan does not depend on the offsets. Its estimates are for rows routed at "
+                "random, which would reach about ",
+                whole(likely_experts(problem)), " of the experts."));
+    }
     if (problem.w.values.dtype == DType::f32) {
       reasons.push_back(how_float32_is_multiplied(kernel, problem.precision));
     }
@@ -219,9 +236,8 @@ std::string explanation_json(const Rehearsal& call, const Shortlist& shortlist) 
        {"reasons", all_reasons()}});
 }
 
-std::string empty_explanation_json() {
-  return json::object(
-      {{"reasons", json::array({json::text("The output is empty, so nothing runs.")})}});
+std::string idle_explanation_json(const char* reason) {
+  return json::object({{"reasons", json::array({json::text(reason)})}});
 }
 
 }  // namespace mirgemm::plan

@@ -19,7 +19,7 @@ struct Rehearsal {
 
 std::string explanation_json(const Rehearsal& call, const Shortlist& shortlist);
 
-// For an output without elements.
-std::string empty_explanation_json();
+// For a call that needs no kernel.
+std::string idle_explanation_json(const char* reason);
 
 }  // namespace mirgemm::plan

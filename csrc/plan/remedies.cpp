@@ -52,13 +52,25 @@ std::string how_to_align(const char* name, const Matrix& matrix, const std::stri
                   pad);
 }
 
-void add_layouts(const Problem& problem, const DeviceInfo& device, Remedies& list) {
-  if (!problem.w.values.has_aligned_rows()) {
-    const char* reader = device.runs_sm90 ? "TMA" : "vector loads";
-    list.push_back({how_to_align("w", problem.w.values, words(reader, " cannot read w")),
-                    [](Problem& changed) { align_rows(changed.w.values); }});
-  }
-  if (problem.x_source.mode == ActQuant::none) return;
+void add_w_layout(const Problem& problem, const DeviceInfo& device, Remedies& list) {
+  const Operand& w = problem.w;
+  if (w.has_aligned_rows()) return;
+  const std::string effect = words(device.runs_sm90 ? "TMA" : "vector loads", " cannot read w");
+  list.push_back({w.values.has_aligned_rows()
+                      ? words("The experts of w are ", w.batch_bytes(),
+                              " bytes apart, which is not a multiple of 16, so ", effect,
+                              "; copy it, and start each expert on such a multiple.")
+                      : how_to_align("w", w.values, effect),
+                  [](Problem& changed) {
+                    align_rows(changed.w.values);
+                    if (changed.w.batch_stride != 0)
+                      changed.w.batch_stride = changed.n() * changed.w.values.row_stride;
+                  }});
+}
+
+// No kernel quantizes routed rows, however they lie.
+void add_x_layout(const Problem& problem, Remedies& list) {
+  if (problem.x_source.mode == ActQuant::none || problem.routing.exists()) return;
   const std::string effect = "the product's kernel cannot quantize x";
   if (problem.k() % kVectorBytes != 0) {
     const int64_t k = round_up(problem.k(), kVectorBytes);
@@ -156,7 +168,8 @@ std::vector<Remedy> remedies(const Problem& problem, const DeviceInfo& device) {
     add_precision(problem, list);
     return list;
   }
-  add_layouts(problem, device, list);
+  add_w_layout(problem, device, list);
+  add_x_layout(problem, list);
   add_accum(problem, list);
   add_block_sizes(problem, list);
   add_types(problem, list);

@@ -62,9 +62,24 @@ def fp8_mm(
     Returns:
         A new contiguous tensor, ``[..., N]``.
     """
-    options = _changed_options(
-        x_block, w_block, w_scale_divides, act_quant, act_pow2, act_amax_limit, out_dtype, accum
-    )
+    # PyTorch parses each keyword anew. Passing all eight would add 3 microseconds to a call.
+    options: dict[str, object] = {}
+    if x_block is not None:
+        options["x_block"] = x_block
+    if w_block is not None:
+        options["w_block"] = w_block
+    if w_scale_divides:
+        options["w_scale_divides"] = w_scale_divides
+    if act_quant != "none":
+        options["act_quant"] = act_quant
+    if act_pow2:
+        options["act_pow2"] = act_pow2
+    if act_amax_limit is not None:
+        options["act_amax_limit"] = act_amax_limit
+    if out_dtype is not None:
+        options["out_dtype"] = out_dtype
+    if accum != "precise":
+        options["accum"] = accum
     return _fp8_mm(x, w, x_scale, w_scale, bias, **options)
 
 
@@ -103,41 +118,22 @@ def fp8_grouped_mm(
     Returns:
         A new contiguous tensor, ``[T, N]``, with zeros in the rows past the last offset.
     """
-    options = _changed_options(
-        x_block, w_block, w_scale_divides, act_quant, act_pow2, act_amax_limit, out_dtype, accum
+    return _fp8_grouped_mm(
+        x,
+        w,
+        offsets,
+        x_scale,
+        w_scale,
+        bias,
+        x_block=x_block,
+        w_block=w_block,
+        w_scale_divides=w_scale_divides,
+        act_quant=act_quant,
+        act_pow2=act_pow2,
+        act_amax_limit=act_amax_limit,
+        out_dtype=out_dtype,
+        accum=accum,
     )
-    return _fp8_grouped_mm(x, w, offsets, x_scale, w_scale, bias, **options)
-
-
-def _changed_options(
-    x_block: Block | None,
-    w_block: Block | None,
-    w_scale_divides: bool,
-    act_quant: ActQuant,
-    act_pow2: bool,
-    act_amax_limit: float | None,
-    out_dtype: torch.dtype | None,
-    accum: Accum,
-) -> dict[str, object]:
-    # PyTorch parses each keyword anew. Passing all eight would add 3 microseconds to a call.
-    options: dict[str, object] = {}
-    if x_block is not None:
-        options["x_block"] = x_block
-    if w_block is not None:
-        options["w_block"] = w_block
-    if w_scale_divides:
-        options["w_scale_divides"] = w_scale_divides
-    if act_quant != "none":
-        options["act_quant"] = act_quant
-    if act_pow2:
-        options["act_pow2"] = act_pow2
-    if act_amax_limit is not None:
-        options["act_amax_limit"] = act_amax_limit
-    if out_dtype is not None:
-        options["out_dtype"] = out_dtype
-    if accum != "precise":
-        options["accum"] = accum
-    return options
 
 
 def quantize(

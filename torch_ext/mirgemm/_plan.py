@@ -12,11 +12,12 @@ class Plan:
     """What a call would run, and why. ``str()`` gives a short report.
 
     The sizes describe a GPU launch, and keep their defaults on a CPU or if nothing runs. For
-    ``tiled_mm``, x is ``a``, w is ``b`` and y is the result.
+    ``tiled_mm``, x is ``a``, w is ``b`` and y is the result. For ``fp8_grouped_mm``, ``waves``
+    and ``bound`` are estimates for rows routed at random.
 
     Attributes:
         device: What the plan is for: a target such as ``"h100"``, or a device such as ``"cuda:0"``.
-        kernel: The kernel's name, or None if the output is empty.
+        kernel: The kernel's name, or None if the output is empty or there are no experts.
         tile: The ``(m, n)`` of y that a block makes at a time, and its step along K.
         stages: K steps that a block buffers in its pipeline, or 0 if it has none.
         cluster: Blocks that work together.

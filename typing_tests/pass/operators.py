@@ -26,7 +26,7 @@ assert_type(mirgemm.dequantize(w, w_scale, (128, 128), dtype=torch.float32), Ten
 assert_type(mirgemm.tiled_mm(x, x), Tensor)
 assert_type(mirgemm.tiled_mm(x, x, precision="tf32", out_dtype=torch.bfloat16), Tensor)
 
-offsets = torch.tensor([4])
+offsets = torch.full((1,), 4)
 assert_type(mirgemm.fp8_grouped_mm(x, w[None], offsets), Tensor)
 assert_type(
     mirgemm.fp8_grouped_mm(

@@ -214,8 +214,7 @@ inline void multiply(const Problem& given, Runtime& runtime) {
   Problem problem = given;
   if (problem.has_fp8_weights()) problem.x = decoded(given.x, runtime);
   const Tasks blocks(problem, {.rows = kBlockRows, .cols = kBlockCols});
-  const int64_t workers =
-      workers_for(dot_cycles(problem, Workload::actual(problem), kLanes), runtime);
+  const int64_t workers = workers_for(dot_cycles(problem, Workload::of(problem), kLanes), runtime);
   blocks.for_each(runtime, workers, [](int64_t /*worker*/, const Task& block) {
     multiply_block(block.product, block.rows, block.cols);
   });

@@ -155,7 +155,7 @@ inline void multiply_tile(const Problem& problem, Interval rows, Interval cols,
 }
 
 inline void multiply(const Problem& problem, Runtime& runtime) {
-  const Workload workload = Workload::actual(problem);
+  const Workload workload = Workload::of(problem);
   const int64_t wanted = workers_for(panel_cycles(problem, workload, kLanes), runtime);
   // The tiles suit the tallest product, and its share of the workers.
   const Tiling tiling = choose_tiling(
