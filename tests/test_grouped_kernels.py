@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import mirgemm
 from support import reference
 from support.cases import BLOCKS, ROWS, check_case, multiply
 from support.checks import assert_same_bits
@@ -14,6 +15,7 @@ from support.kernels import (
     device_of,
     each_grouped_kernel,
     grouped_kernels,
+    is_hopper,
     runnable,
     typed_for,
 )
@@ -49,6 +51,27 @@ def test_every_suite_exercises_every_gpu_kernel(suite):
 def test_offsets_act_as_their_running_maximum(kernel):
     cases = wild_offsets()
     check_with(kernel, typed_for(kernel, cases), check_case, len(cases))
+
+
+@each_grouped_kernel(is_hopper)
+def test_a_long_call_deals_its_tiles_on_demand(kernel):
+    def allocations():
+        return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+    def check(case, device):
+        check_case(case, device)
+        arguments = case.arguments(device)
+        before = allocations()
+        first = mirgemm.fp8_grouped_mm(**arguments)
+        assert allocations() == before + 2, "only a call that draws tickets has a counter"
+        for _ in range(3):
+            assert_same_bits(multiply(**arguments), first)
+
+    sizes = (9001, 0, 3, 14000, 65, *[260] * 40, 5000)
+    # The last has fewer K steps than a block asks ahead.
+    shapes = (1288, 1040, ROWS), (1288, 1040, BLOCKS), (4104, 256, ROWS)
+    cases = [routed(sizes, n, k, unrouted=77, out=BF16, **scaling) for n, k, scaling in shapes]
+    check_with(kernel, typed_for(kernel, cases), check, at_least=2)
 
 
 def fill_with_nan(arguments, names, index):
