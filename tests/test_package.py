@@ -18,7 +18,7 @@ OPERATORS = sorted(
     if name.startswith("mirgemm::") and not name.startswith("mirgemm::_")
 )
 PYTHON_NAMES = ["Plan", "explain", "scaled_mm"]
-PYTHON_NAMES += ["ConversionReport", "Fp8Linear", "quantize_model"]
+PYTHON_NAMES += ["ConversionReport", "Fp8Experts", "Fp8Linear", "quantize_model"]
 PYTHON_NAMES += ["from_pretrained", "load_checkpoint", "save_checkpoint"]
 SUBPACKAGES = {"nn", "parallel"}  # an attribute once anything has imported it
 PACKAGE = Path(mirgemm.__file__).parent

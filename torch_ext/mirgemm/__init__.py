@@ -9,10 +9,11 @@ from mirgemm._explain import explain
 from mirgemm._ops import dequantize, fp8_grouped_mm, fp8_mm, quantize, tiled_mm
 from mirgemm._plan import Plan
 from mirgemm._scaled_mm import scaled_mm
-from mirgemm.nn import ConversionReport, Fp8Linear, quantize_model
+from mirgemm.nn import ConversionReport, Fp8Experts, Fp8Linear, quantize_model
 
 __all__ = [
     "ConversionReport",
+    "Fp8Experts",
     "Fp8Linear",
     "Plan",
     "__version__",

@@ -13,3 +13,8 @@ layer([1.0])  # E: Argument 1 to "__call__" of "Fp8Linear" has incompatible type
 layer.weight_scale.max()  # E: Item "None" of "Tensor | None" has no attribute "max"  [union-attr]
 mirgemm.quantize_model(layer, skip=[layer])  # E: List item 0 has incompatible type "Fp8Linear"; expected "str"  [list-item]
 report.left["0"] = "no"  # E: Unsupported target for indexed assignment ("Mapping[str, str]")  [index]
+
+experts = mirgemm.Fp8Experts(4, 256, 64)
+
+mirgemm.Fp8Experts(4, 256, 64, activation="silu")  # E: Argument "activation" to "Fp8Experts" has incompatible type "str"; expected "Callable[[Tensor], Tensor] | None"  [arg-type]
+experts(torch.ones(1, 256), torch.ones(1, 2))  # E: Missing positional argument "top_k_weights" in call to "__call__" of "Fp8Experts"  [call-arg]

@@ -2,7 +2,7 @@
 
 # mypy: disallow-any-expr
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,22 @@ assert_type(layer.weight, Tensor)
 assert_type(layer.weight_scale, Tensor | None)
 assert_type(layer.input_scale, Tensor | None)
 assert_type(layer.bias, Tensor | None)
+
+experts = mirgemm.Fp8Experts(4, 256, 64, "cpu", activation=nn.GELU(), recipe="block")
+top_k_index, top_k_weights = torch.zeros(4, 2, dtype=torch.int64), torch.ones(4, 2)
+assert_type(mirgemm.Fp8Experts(4, 256, 64)(x, top_k_index, top_k_weights), Tensor)
+assert_type(mirgemm.Fp8Experts.from_experts(nn.Module(), "tensor"), mirgemm.Fp8Experts)
+assert_type(experts.requantize_(x, x), mirgemm.Fp8Experts)
+assert_type(experts.num_experts, int)
+assert_type(experts.hidden_dim, int)
+assert_type(experts.intermediate_dim, int)
+assert_type(experts.act_fn, Callable[[Tensor], Tensor])
+assert_type(experts.gate_up_proj, Tensor)
+assert_type(experts.gate_up_proj_scale, Tensor | None)
+assert_type(experts.gate_up_proj_input_scale, Tensor | None)
+assert_type(experts.down_proj, Tensor)
+assert_type(experts.down_proj_scale, Tensor | None)
+assert_type(experts.down_proj_input_scale, Tensor | None)
 
 model = nn.Sequential(nn.Linear(256, 8))
 assert_type(mirgemm.quantize_model(model, "tensor", skip=["0"]), mirgemm.ConversionReport)

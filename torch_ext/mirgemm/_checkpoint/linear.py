@@ -19,7 +19,7 @@ from mirgemm._fakes.checks import FLOAT_TYPES
 from mirgemm.nn._float_layers import bias_of, is_transposed, linear_class, weight_of
 from mirgemm.nn._functional import fp8_linear
 from mirgemm.nn._linear import Fp8Linear
-from mirgemm.nn._scheme import Recipe, describe, quantize_weight, scheme_of
+from mirgemm.nn._scheme import Recipe, quantize_weight, scheme_of
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Swapped:
     def of(cls, layer: Fp8Linear, dtype_before: torch.dtype) -> "Swapped":
         float_dtype = dtype_before if dtype_before in FLOAT_TYPES else torch.bfloat16
         return cls(
-            describe(layer._scheme, layer.weight_scale),
+            layer._describe(),
             layer.weight.numel() * float_dtype.itemsize,
             sum(tensor.nbytes for tensor in layer._quantized_tensors().values()),
         )

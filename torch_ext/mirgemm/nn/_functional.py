@@ -17,14 +17,9 @@ def fp8_linear(
     bias: Tensor | None,
     scheme: Scheme,
 ) -> Tensor:
-    device = x.device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and x.dtype in FLOAT_TYPES:
-        x = x.to(torch.get_autocast_dtype(device))
-    # An exported program outlives this release, so it may name no private operator.
-    fuses = torch.compiler.is_dynamo_compiling() and not _is_exporting()
-    product = fusing_fp8_mm if fuses else fp8_mm
+    product = fusing_fp8_mm if is_fusing() else fp8_mm
     return product(
-        x,
+        autocast_input(x),
         weight,
         input_scale,
         weight_scale,
@@ -35,6 +30,19 @@ def fp8_linear(
         act_pow2=scheme.act_pow2,
         act_amax_limit=scheme.act_amax_limit,
     )
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    """What autocast would give ``nn.Linear``."""
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and x.dtype in FLOAT_TYPES:
+        return x.to(torch.get_autocast_dtype(device))
+    return x
+
+
+def is_fusing() -> bool:
+    # An exported program outlives this release, so it may name no private operator.
+    return torch.compiler.is_dynamo_compiling() and not _is_exporting()
 
 
 def _is_exporting() -> bool:

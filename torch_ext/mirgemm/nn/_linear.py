@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype, fail
+from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype
 from mirgemm.nn._float_layers import bias_of, linear_class, weight_of
 from mirgemm.nn._functional import fp8_linear
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._requantize import requantize
-from mirgemm.nn._scheme import Recipe, Scheme, describe, quantize_weight, scheme_of
+from mirgemm.nn._scheme import Recipe, ScaleForm, Scheme, quantize_weight, scheme_of
 
 
 class Fp8Linear(Fp8Module):
@@ -38,6 +38,7 @@ class Fp8Linear(Fp8Module):
     # Pickles store this path, and only the public one is sure to last.
     __module__ = "mirgemm"
 
+    _WEIGHTS = ("weight",)
     _QUANTIZED = ("weight", "weight_scale", "input_scale")
 
     in_features: int
@@ -125,18 +126,21 @@ class Fp8Linear(Fp8Module):
 
         Compiled and captured graphs stay valid, and use the new weight.
         """
-        check_dtype("weight", weight.dtype, FLOAT_TYPES)
-        if weight.shape != self.weight.shape:
-            fail(f"weight must have shape {list(self.weight.shape)}, got {list(weight.shape)}")
-        if hasattr(self.weight, "device_mesh"):
-            fail("a sharded layer cannot be requantized; use load_state_dict")
-        if self.weight.is_meta and not weight.is_meta:
-            fail("a layer on the meta device has no storage for weight; call to_empty first")
+        self._check_new_values("weight", weight)
         requantize(self.weight, self.weight_scale, self._scheme, weight.to(self.weight.device))
         return self
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, {describe(self._scheme, self.weight_scale)}"
+            f"bias={self.bias is not None}, {self._describe()}"
         )
+
+    def _form(self) -> ScaleForm:
+        scale = self.weight_scale
+        if scale is None:
+            return "none"
+        if self._scheme.w_block is not None:
+            return "block"
+        # One element can also be the row scale of a layer with one output.
+        return "row" if scale.numel() == self.out_features and scale.dim() > 0 else "tensor"

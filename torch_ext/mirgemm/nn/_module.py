@@ -6,6 +6,7 @@ To ``nn.Module``, FP8 values and scales are floats like any other. It would roun
 
 import copy
 import dataclasses
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -13,17 +14,39 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from mirgemm._fakes.checks import FP8_TYPES
-from mirgemm.nn._scheme import Scheme
+from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype, fail
+from mirgemm.nn._scheme import ScaleForm, Scheme, describe
 
 
 class Fp8Module(nn.Module):
     """A module whose FP8 weights and scales keep their bits through casts, loads and pickling."""
 
-    # The attributes that hold FP8 values and scales. An instance may have None in some.
+    # The attributes that hold FP8 values.
+    _WEIGHTS: ClassVar[tuple[str, ...]]
+    # Those, and the ones that hold scales. An instance may have None in some.
     _QUANTIZED: ClassVar[tuple[str, ...]]
 
     _scheme: Scheme
+
+    @abstractmethod
+    def _form(self) -> ScaleForm:
+        """The form of scale that each of its matrices has."""
+
+    def _describe(self) -> str:
+        return describe(self._scheme, self._form())
+
+    def _check_new_values(self, name: str, values: Tensor) -> None:
+        """Raises unless ``values`` can be quantized into the weight of this name."""
+        weight = self.get_parameter(name)
+        check_dtype(name, values.dtype, FLOAT_TYPES)
+        if values.shape != weight.shape:
+            fail(f"{name} must have shape {list(weight.shape)}, got {list(values.shape)}")
+        if hasattr(weight, "device_mesh"):
+            fail("a sharded layer cannot be requantized; use load_state_dict")
+        if weight.is_meta and not values.is_meta:
+            fail(f"a layer on the meta device has no storage for {name}; call to_empty first")
+        if values.is_meta and not weight.is_meta:
+            fail(f"{name} is on the meta device, and has no values")
 
     def _quantized_tensors(self) -> dict[str, Tensor]:
         tensors = {name: getattr(self, name) for name in self._QUANTIZED}

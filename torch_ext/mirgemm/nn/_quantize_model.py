@@ -9,7 +9,7 @@ from torch import nn
 from mirgemm.nn._float_layers import bias_of, weight_of
 from mirgemm.nn._linear import Fp8Linear
 from mirgemm.nn._report import ConversionReport
-from mirgemm.nn._scheme import Recipe, describe, quantize_weight, scheme_of
+from mirgemm.nn._scheme import Recipe, quantize_weight, scheme_of
 from mirgemm.nn._survey import survey
 
 
@@ -45,7 +45,7 @@ def quantize_model(
         # The bias stays the same object, as an optimizer or another layer may hold it.
         layer = Fp8Linear._from_tensors(weight, scale, bias_of(linear), scheme=scheme)
         model.set_submodule(name, layer.train(linear.training))
-        converted[name] = describe(scheme, scale)
+        converted[name] = layer._describe()
         bytes_before += weight_of(linear).nbytes
         bytes_after += weight.nbytes + scale.nbytes
     return ConversionReport(

@@ -9,6 +9,7 @@ from mirgemm._fakes.checks import one_of
 from mirgemm._ops import ActQuant, Block, quantize
 
 Recipe: TypeAlias = Literal["row", "block", "tensor", "weight_only"]
+ScaleForm: TypeAlias = Literal["none", "tensor", "row", "block"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,12 @@ RECIPES: dict[str, Scheme] = {
     "tensor": Scheme(act_quant="tensor"),
     "weight_only": Scheme(),
 }
+RECIPE_FORMS: dict[str, ScaleForm] = {
+    "row": "row",
+    "block": "block",
+    "tensor": "tensor",
+    "weight_only": "row",
+}
 
 
 def scheme_of(recipe: str) -> Scheme:
@@ -45,12 +52,7 @@ def quantize_weight(weight: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
     return quantize(weight.detach(), scheme_of(recipe).w_block, per_tensor=recipe == "tensor")
 
 
-def describe(scheme: Scheme, weight_scale: Tensor | None) -> str:
+def describe(scheme: Scheme, form: ScaleForm) -> str:
     """Names the scales of the weight and of the activations, for people to read."""
-    if weight_scale is None:
-        form = "none"
-    elif scheme.w_block is not None:
-        form = "x".join(map(str, scheme.w_block))
-    else:
-        form = "tensor" if weight_scale.numel() == 1 else "row"
-    return f"weight_scale={form}, act_quant={scheme.act_quant}"
+    cells = "x".join(map(str, scheme.w_block)) if scheme.w_block else form
+    return f"weight_scale={cells}, act_quant={scheme.act_quant}"

@@ -1,0 +1,245 @@
+"""The stand-in for transformers' modules of stacked experts."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from mirgemm._fakes.checks import (
+    FLOAT_TYPES,
+    check_dtype,
+    check_same_device,
+    fail,
+    grid_shape,
+)
+from mirgemm.nn._float_experts import STACKS, Sizes, activation_of, oddities, sizes_of
+from mirgemm.nn._functional import autocast_input
+from mirgemm.nn._mixture import fp8_experts
+from mirgemm.nn._module import Fp8Module
+from mirgemm.nn._requantize import requantize
+from mirgemm.nn._scheme import RECIPE_FORMS, Recipe, ScaleForm, Scheme, scheme_of
+from mirgemm.nn._stack import Stack, cut_at
+
+
+class Storage(NamedTuple):
+    """How each of a module's matrices is held."""
+
+    scheme: Scheme
+    form: ScaleForm
+    weight_dtype: torch.dtype = torch.float8_e4m3fn
+    scale_dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def of(cls, recipe: str) -> "Storage":
+        return cls(scheme_of(recipe), RECIPE_FORMS[recipe])
+
+
+class Fp8Experts(Fp8Module):
+    """Gated experts with frozen FP8 weights. Gradients reach hidden states and top-k weights.
+
+    Expert ``e`` makes ``down[e] @ (activation(gate[e] @ x) * (up[e] @ x))`` of a token ``x``. In a
+    new module, each of these matrices holds ``nn.Linear``'s random values, quantized.
+
+    Args:
+        num_experts: E.
+        hidden_dim: H, the last size of an input and of a result.
+        intermediate_dim: I, the rows of an expert's gate.
+        device: Where its tensors lie.
+        activation: An elementwise function or module. By default, SiLU.
+        recipe: As for ``Fp8Linear``. It applies to each matrix of each expert.
+
+    Attributes:
+        gate_up_proj: FP8 ``[E, 2I, H]``, with gate's rows first.
+        down_proj: FP8 ``[E, H, I]``.
+        gate_up_proj_scale, down_proj_scale: What multiplies them. Only a checkpoint leaves None.
+        gate_up_proj_input_scale, down_proj_input_scale: ``[E]``, if a checkpoint gave fixed ones.
+    """
+
+    # Pickles store this path, and only the public one is sure to last.
+    __module__ = "mirgemm"
+
+    _WEIGHTS = STACKS
+    _QUANTIZED = tuple(name + part for name in STACKS for part in ("", "_scale", "_input_scale"))
+
+    num_experts: int
+    hidden_dim: int
+    intermediate_dim: int
+    act_fn: Callable[[Tensor], Tensor]
+    gate_up_proj: Tensor
+    gate_up_proj_scale: Tensor | None
+    gate_up_proj_input_scale: Tensor | None
+    down_proj: Tensor
+    down_proj_scale: Tensor | None
+    down_proj_input_scale: Tensor | None
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_dim: int,
+        intermediate_dim: int,
+        device: torch.device | str | int | None = None,
+        *,
+        activation: Callable[[Tensor], Tensor] | None = None,
+        recipe: Recipe = "row",
+    ) -> None:
+        super().__init__()
+        sizes = Sizes(num_experts, hidden_dim, intermediate_dim)
+        for name, size in sizes._asdict().items():
+            if size < 1:
+                raise ValueError(f"mirgemm: {name} must be at least 1, got {size}")
+        activation = nn.SiLU() if activation is None else activation
+        if not callable(activation):
+            raise TypeError(f"mirgemm: activation must be callable, got {activation!r}")
+        self._allocate(sizes, activation, Storage.of(recipe), device)
+
+        def random(name: str, expert: int, rows: range) -> Tensor:
+            weight = self.get_parameter(name)
+            values = weight.new_empty(len(rows), weight.shape[2], dtype=torch.float32)
+            return values.uniform_(-1, 1).mul_(weight.shape[2] ** -0.5)
+
+        self._quantize_each(random)
+
+    @classmethod
+    def from_experts(cls, experts: nn.Module, recipe: Recipe = "row") -> Self:
+        """Quantizes one of transformers' modules of stacked experts, and shares nothing with it."""
+        if oddity := next(oddities(experts), None):
+            raise TypeError(
+                f"mirgemm: experts must be transformers' plain gated experts, but {oddity}"
+            )
+        gate_up, down = (experts.get_parameter(name) for name in STACKS)
+        activation = copy.deepcopy(activation_of(experts))
+        module = cls._empty(sizes_of(experts), activation, Storage.of(recipe), down.device)
+        return module.requantize_(gate_up, down).train(experts.training)
+
+    @classmethod
+    def _empty(
+        cls,
+        sizes: Sizes,
+        activation: Callable[[Tensor], Tensor],
+        storage: Storage,
+        device: torch.device,
+    ) -> Self:
+        module = cls.__new__(cls)
+        Fp8Module.__init__(module)
+        module._allocate(sizes, activation, storage, device)
+        return module
+
+    def _allocate(
+        self,
+        sizes: Sizes,
+        activation: Callable[[Tensor], Tensor],
+        storage: Storage,
+        device: torch.device | str | int | None,
+    ) -> None:
+        self.num_experts, self.hidden_dim, self.intermediate_dim = sizes
+        self.act_fn, self._scheme = activation, storage.scheme
+        for name in STACKS:
+            weight = torch.empty(sizes.shape_of(name), dtype=storage.weight_dtype, device=device)
+            scale = input_scale = None
+            if storage.form == "tensor" and name == "down_proj":
+                scale = weight.new_empty(self.num_experts, dtype=storage.scale_dtype)
+            elif storage.form != "none":
+                block = self._scheme_of(name).w_block or (1, weight.shape[2])
+                grid = grid_shape(weight.shape, list(block))
+                scale = weight.new_empty(grid, dtype=storage.scale_dtype)
+            if storage.scheme.act_quant == "static":
+                input_scale = weight.new_zeros(self.num_experts, dtype=torch.float32)
+            self.register_parameter(name, nn.Parameter(weight, requires_grad=False))
+            self.register_buffer(f"{name}_scale", scale)
+            self.register_buffer(f"{name}_input_scale", input_scale)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Sums the results of each token's experts, times their weights.
+
+        Args:
+            hidden_states: Float ``[T, H]``.
+            top_k_index: int64 or int32 ``[T, top_k]``, from 0 to E. E stands for no expert.
+            top_k_weights: Float ``[T, top_k]``.
+
+        Returns:
+            ``[T, H]``, in the dtype of ``hidden_states``, or autocast's.
+        """
+        self._check_call(hidden_states, top_k_index, top_k_weights)
+        x = autocast_input(hidden_states)
+        gate_up, down = self._stack("gate_up_proj"), self._stack("down_proj")
+        return fp8_experts(x, top_k_index, top_k_weights, gate_up, self.act_fn, down)
+
+    if TYPE_CHECKING:  # to which a call of nn.Module returns Any
+
+        def __call__(
+            self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+        ) -> Tensor: ...
+
+    def requantize_(self, gate_up_proj: Tensor, down_proj: Tensor) -> Self:
+        """Quantizes float ``[E, 2I, H]`` and ``[E, H, I]`` weights into the module's own storage.
+
+        They may be on any device. Compiled and captured graphs stay valid, and use the new weights.
+        """
+        given = {"gate_up_proj": gate_up_proj, "down_proj": down_proj}
+        for name, values in given.items():
+            self._check_new_values(name, values)
+        self._quantize_each(lambda name, expert, rows: given[name][expert, rows.start : rows.stop])
+        return self
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_experts={self.num_experts}, hidden_dim={self.hidden_dim}, "
+            f"intermediate_dim={self.intermediate_dim}, {self._describe()}"
+        )
+
+    def _form(self) -> ScaleForm:
+        if self.down_proj_scale is None:
+            return "none"
+        if self._scheme.w_block is not None:
+            return "block"
+        return "tensor" if self.down_proj_scale.dim() == 1 else "row"
+
+    def _scheme_of(self, name: str) -> Scheme:
+        return self._scheme if name == "down_proj" else cut_at(self._scheme, self.intermediate_dim)
+
+    def _stack(self, name: str) -> Stack:
+        scale, input_scale = getattr(self, f"{name}_scale"), getattr(self, f"{name}_input_scale")
+        return Stack(getattr(self, name), scale, input_scale, self._scheme_of(name))
+
+    def _matrices(self) -> Iterator[tuple[str, int, range]]:
+        """The stack, the expert and the rows of each expert's gate, up and down, in that order."""
+        sizes = sizes_of(self)
+        for expert in range(self.num_experts):
+            for name in STACKS:
+                yield from ((name, expert, rows) for rows in sizes.parts_of(name))
+
+    def _quantize_each(self, values_of: Callable[[str, int, range], Tensor]) -> None:
+        if not self.down_proj.is_meta:
+            for matrix in self._matrices():
+                self._quantize(*matrix, values_of(*matrix))
+
+    @torch.no_grad()
+    def _quantize(self, name: str, expert: int, rows: range, values: Tensor) -> None:
+        stack, block = self._stack(name), self._scheme.w_block
+        weight, scale = stack.read(expert, rows, block, per_tensor=self._form() == "tensor")
+        requantize(weight, scale, self._scheme, values.to(weight.device))
+        stack.write_scale(expert, rows, scale, block)
+
+    def _check_call(self, x: Tensor, index: Tensor, weights: Tensor) -> None:
+        check_dtype("hidden_states", x.dtype, FLOAT_TYPES)
+        check_dtype("top_k_index", index.dtype, (torch.int64, torch.int32))
+        check_dtype("top_k_weights", weights.dtype, FLOAT_TYPES)
+        for name, given in ("hidden_states", x), ("top_k_index", index), ("top_k_weights", weights):
+            check_same_device(name, given, "the experts", self.down_proj)
+        if x.dim() != 2 or x.shape[1] != self.hidden_dim:
+            fail(f"hidden_states must have shape [T, {self.hidden_dim}], got {list(x.shape)}")
+        if index.dim() != 2 or index.shape[1] == 0 or index.shape[0] != x.shape[0]:
+            fail(
+                f"top_k_index must have shape [{x.shape[0]}, top_k], with top_k above 0, "
+                f"got {list(index.shape)}"
+            )
+        if weights.shape != index.shape:
+            fail(f"top_k_weights must have shape {list(index.shape)}, got {list(weights.shape)}")
+        # On a GPU, reading the values would stall the host, and asserting would cost launches.
+        if index.is_cpu and not torch.compiler.is_compiling():
+            is_valid = ((index >= 0) & (index <= self.num_experts)).all()
+            message = f"mirgemm: top_k_index must hold values from 0 to {self.num_experts}"
+            torch._assert_async(is_valid, message)
