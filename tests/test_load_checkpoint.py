@@ -15,7 +15,6 @@ from support.checkpoints import (
     FAMILIES,
     Net,
     assert_same_state,
-    edited,
     refused,
     write_json,
     write_weights,
@@ -234,23 +233,6 @@ def test_conv1d_weights_may_lie_either_way_round(like_linear, hooked, tmp_path):
     square = model[2].weight if hooked else float_weight(model[2]).T
     assert torch.equal(square, turned("weight", floats["2.weight"]))
     assert torch.equal(float_weight(model[0]).T, turned("weight", floats["0.weight"]))
-
-
-def test_a_tensor_for_each_expert_is_refused_by_a_model_that_stacks_them(tmp_path):
-    language_models.mixture().save_pretrained(tmp_path)
-    with edited(tmp_path / "model.safetensors") as tensors:
-        experts = [name for name in tensors if ".experts." in name]
-    write_blocks(tmp_path, tensors, experts)
-    message = r"model\.safetensors: .*experts\.0\.w1\.weight belongs to one expert"
-    with refused(model := language_models.mixture(), message):
-        mirgemm.load_checkpoint(model, tmp_path)
-
-
-def test_stacked_fp8_experts_are_refused(tmp_path):
-    model = language_models.mixture()
-    write_blocks(tmp_path, model.state_dict(), ["model.layers.0.mlp.experts.down_proj"])
-    with refused(model, r"experts\.down_proj is a stack of FP8 weights"):
-        mirgemm.load_checkpoint(model, tmp_path)
 
 
 def test_experts_that_are_linear_layers_load(tmp_path):

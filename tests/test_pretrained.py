@@ -20,7 +20,6 @@ from support.language_models import (
     llama,
     llava,
     logits,
-    mixture,
     save_with_tokenizer,
     tied_llama,
     tokens,
@@ -125,9 +124,7 @@ def test_bad_arguments(options, error, message, source):
         mirgemm.from_pretrained(source, **options)
 
 
-@pytest.mark.parametrize(
-    ("skip", "message"), [("*.mpl.*", "matches no linear layer"), ("*", "no layer")]
-)
+@pytest.mark.parametrize(("skip", "message"), [("*.mpl.*", "matches no layer"), ("*", "no layer")])
 def test_a_skip_that_matches_nothing_or_everything(skip, message, source, tmp_path, capsys):
     with pytest.warns(UserWarning, match=message):
         mirgemm.from_pretrained(source, recipe="row", skip=skip)
@@ -141,13 +138,6 @@ def test_nothing_is_quantized_twice(source, tmp_path, capsys):
     with pytest.raises(RuntimeError, match=r"proj\.weight is FP8 already"):
         mirgemm.from_pretrained(tmp_path / "once", recipe="block")
     assert "is FP8 already" in failure_of(capsys, tmp_path / "once", tmp_path / "twice")
-
-
-def test_float_experts_are_refused_too(tmp_path, capsys):
-    mixture().save_pretrained(tmp_path / "float")
-    with pytest.raises(RuntimeError, match="belongs to one expert"):
-        mirgemm.from_pretrained(tmp_path / "float", recipe="row")
-    assert "belongs to one expert" in failure_of(capsys, tmp_path / "float", tmp_path / "fp8")
 
 
 @pytest.mark.parametrize("package", ["transformers", "safetensors", "huggingface_hub"])
@@ -189,7 +179,7 @@ def test_convert_keeps_shards_and_side_files_but_no_other_weights(source, tmp_pa
     assert config.pop("quantization_config")["quant_method"] == "compressed-tensors"
     assert config == json.loads(wanted["config.json"])
     output = capsys.readouterr()
-    assert "Converted 14 of 15 linear layers" in output.out
+    assert "Converted 14 of 15 layers" in output.out
     assert "Quantizing: 100%" in output.err
 
 

@@ -62,7 +62,7 @@ def test_skip_takes_globs_or_one_glob():
 
     assert left("head") == {"head": "it matches 'head' in skip"}
     assert list(left(iter(["*.up", "h*"]))) == ["mlp.up", "head"]
-    with pytest.warns(UserWarning, match="'mlp' in skip matches no linear layer"):
+    with pytest.warns(UserWarning, match="'mlp' in skip matches no layer"):
         assert left(["mlp"]) == {}
 
 
@@ -185,7 +185,7 @@ def test_the_report_folds_layers_that_differ_in_an_index():
     blocks = [nn.ModuleDict({"fc1": nn.Linear(500, 400), "fc2": linear()}) for _ in range(3)]
     model = nn.ModuleDict({"layers": nn.ModuleList(blocks), "ends": tied()})
     assert str(quantize_model(model, "block", skip="*.fc2")).splitlines() == [
-        "Converted 3 of 7 linear layers, from 2.4 MB to 600.2 kB",
+        "Converted 3 of 7 layers, from 2.4 MB to 600.2 kB",
         "  layers.*.fc1 (3)  weight_scale=128x128, act_quant=group",
         "Left as they were",
         "  layers.*.fc2 (3)  it matches '*.fc2' in skip",

@@ -44,6 +44,44 @@ def mixture():
     return transformers.MixtralForCausalLM(config).eval()
 
 
+def qwen3_moe(**options):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    config = transformers.Qwen3MoeConfig(**_SIZES | sizes | options)
+    return transformers.Qwen3MoeForCausalLM(config).eval()
+
+
+def deepseek_v3(**options):
+    """One dense layer, and one with routed and shared experts."""
+    sizes = {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 128,
+        "kv_lora_rank": 128,
+        "qk_rope_head_dim": 128,
+        "qk_nope_head_dim": 64,
+        "v_head_dim": 64,
+    }
+    config = transformers.DeepseekV3Config(**_SIZES | sizes | options)
+    return transformers.DeepseekV3ForCausalLM(config).eval()
+
+
+def granite_moe(**options):
+    """Its checkpoints have the experts stacked, under other names than its modules."""
+    sizes = {"num_local_experts": 3, "intermediate_size": 128}
+    config = transformers.GraniteMoeConfig(**_SIZES | sizes | options)
+    return transformers.GraniteMoeForCausalLM(config).eval()
+
+
+def gpt_oss():
+    """Its experts have biases, and weights that are transposed, interleaved and square."""
+    sizes = {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size": 128}
+    return transformers.GptOssForCausalLM(transformers.GptOssConfig(**_SIZES | sizes)).eval()
+
+
 def save_with_tokenizer(model, folder, **options):
     """The tokenizer has a token for each ASCII character."""
     from tokenizers import Tokenizer, decoders, models

@@ -5,10 +5,11 @@ Loading goes one way, and only its last step touches the model:
     files       which safetensors files there are, and what their headers list
     formats     what the config says of each FP8 layer
     contents    each FP8 weight with its scales, and the other tensors
+    naming      what the model calls each of them, and which of them make up its `stacks`
     plan        where each of them goes in the model, with every check
     load        reads one tensor at a time into its place
 
-`linear` holds all that is particular to one kind of layer, for loading and for saving.
+`linear` and `experts` hold what is particular to each kind of layer, for loading and for saving.
 Packages other than torch are imported by the functions that use them.
 """
 

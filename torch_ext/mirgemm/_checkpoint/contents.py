@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from mirgemm._checkpoint.files import Files, Stored
-from mirgemm._checkpoint.formats.base import Format, Layout, layer_of, member
+from mirgemm._checkpoint.formats.base import Format, Layout, beside_stack, layer_of, member
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES
 from mirgemm._ops import dequantize
+from mirgemm.nn._float_experts import STACKS
 from mirgemm.nn._scheme import Scheme
+
+CASTABLE = (*FLOAT_TYPES, torch.float64)
 
 # With these, other engines round results and attention's inputs to FP8. Here they stay float.
 _OTHER_SCALES = ("output_scale", "kv_scale", "k_scale", "v_scale", "q_scale", "prob_scale")
@@ -19,7 +22,10 @@ _OTHER_SCALES = ("output_scale", "kv_scale", "k_scale", "v_scale", "q_scale", "p
 
 @dataclass(frozen=True)
 class Fp8Weight:
-    """An FP8 tensor and its scales. Shapes and reads are of `[N, K]`, however it is stored."""
+    """An FP8 tensor and its scales. Shapes and reads are of `[N, K]`, however it is stored.
+
+    In a stack of experts' weights, values and scales all have one more dimension in front.
+    """
 
     values: Stored
     scale: Stored | None
@@ -29,36 +35,39 @@ class Fp8Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape[::-1] if self.layout.transposed else self.values.shape
+        shape = self.values.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.layout.transposed else shape
 
     def read_values(self) -> Tensor:
-        return self.values.read().T if self.layout.transposed else self.values.read()
+        return self.values.read().mT if self.layout.transposed else self.values.read()
 
     def read_scale(self) -> Tensor | None:
         """Checked, and in the shape that `quantize` gives, but in the dtype that it has."""
         if self.scale is None:
             return None
         rows, cols = self._grid()
-        stored = (cols, rows) if self.layout.transposed else (rows, cols)
-        if not self._fits(self.scale.shape, stored):
-            expected = "one element" if self.layout.form == "tensor" else f"shape {list(stored)}"
+        grid = (cols, rows) if self.layout.transposed else (rows, cols)
+        stored = (*self._experts, *grid)
+        if not self._fits(self.scale.shape, grid):
+            expected = self._one_each if self.layout.form == "tensor" else f"shape {list(stored)}"
             raise self.scale.fault(
                 f"must have {expected} for a weight of shape {list(self.values.shape)} "
                 f"(format: {self.format_title}), got {list(self.scale.shape)}"
             )
         scale = _read_scale(self.scale, self.layout.byte_exponents)
         if self.layout.form == "tensor":
-            return scale.reshape(())
-        return scale.reshape(stored).T if self.layout.transposed else scale.reshape(stored)
+            return scale.reshape(-1, 1, 1) if self._experts else scale.reshape(())
+        return scale.reshape(stored).mT if self.layout.transposed else scale.reshape(stored)
 
     def read_input_scale(self) -> Tensor | None:
         if self.input_scale is None or self.layout.scheme.act_quant != "static":
             return None
-        if math.prod(self.input_scale.shape) != 1:
+        if not self._is_one_each(self.input_scale.shape):
             raise self.input_scale.fault(
-                f"must have one element, got shape {list(self.input_scale.shape)}"
+                f"must have {self._one_each}, got shape {list(self.input_scale.shape)}"
             )
-        return _read_scale(self.input_scale, self.layout.byte_exponents).reshape(())
+        scale = _read_scale(self.input_scale, self.layout.byte_exponents)
+        return scale.reshape(-1 if self._experts else ())
 
     def read_float(self) -> Tensor:
         values, scale = self.read_values(), self.read_scale()
@@ -68,19 +77,31 @@ class Fp8Weight:
             return values.float().mul_(scale.float())
         return dequantize(values, scale, self.layout.scheme.w_block, dtype=torch.float32)
 
+    @property
+    def _experts(self) -> tuple[int, ...]:
+        return self.values.shape[:1] if _is_stack(self.values) else ()
+
+    @property
+    def _one_each(self) -> str:
+        return "one element, or one for each expert" if self._experts else "one element"
+
+    def _is_one_each(self, shape: tuple[int, ...]) -> bool:
+        count = math.prod(shape)
+        return count == 1 or (count,) == shape[:1] == self._experts
+
     def _grid(self) -> tuple[int, int]:
         if self.layout.form == "tensor":
             return 1, 1
-        n, k = self.shape
+        n, k = self.shape[-2:]
         block = self.layout.scheme.w_block
         return (n, 1) if block is None else (-(-n // block[0]), -(-k // block[1]))
 
     def _fits(self, shape: tuple[int, ...], grid: tuple[int, int]) -> bool:
         if self.layout.form == "tensor":
-            return math.prod(shape) == 1
-        if self.layout.form == "row":
-            return shape in (grid, (math.prod(grid),))
-        return shape in (grid, (grid[0], 1, grid[1], 1))  # ModelOpt keeps the blocks' dimensions
+            return self._is_one_each(shape)
+        # A row scale may be flat, and ModelOpt keeps the blocks' dimensions.
+        other = (math.prod(grid),) if self.layout.form == "row" else (grid[0], 1, grid[1], 1)
+        return shape in (self._experts + grid, self._experts + other)
 
 
 Entry: TypeAlias = Stored | Fp8Weight
@@ -90,7 +111,7 @@ def contents_of(files: Files, format: Format) -> dict[str, Entry]:
     """Which layers are FP8 is read from the dtypes: each family matches its ignore list its way."""
     entries: dict[str, Entry] = dict(files.tensors)
     for name, values in files.tensors.items():
-        if values.dtype in FP8_TYPES and (layout := format.layout_of(name)):
+        if values.dtype in FP8_TYPES and (layout := _layout_of(values, format)):
             weight = _with_scales(values, layout, files, format)
             entries[name] = weight
             for scale in filter(None, (weight.scale, weight.input_scale)):
@@ -107,9 +128,27 @@ def is_spare(name: str, format: Format) -> bool:
     return name.rpartition(".")[2] in (*_OTHER_SCALES, *format.spare_names)
 
 
+def _is_stack(values: Stored) -> bool:
+    return len(values.shape) == 3 and values.name.rpartition(".")[2] in STACKS
+
+
+def _layout_of(values: Stored, format: Format) -> Layout | None:
+    layout = format.layout_of(values.name)
+    if layout is None and _is_stack(values):  # which a format treats as a layer of that name
+        return format.layout_of(member(values.name, "weight"))
+    return layout
+
+
+def _scale_names(values: Stored, attributes: tuple[str, ...]) -> list[str]:
+    if not _is_stack(values):
+        return [member(layer_of(values.name) or "", attribute) for attribute in attributes]
+    names = [beside_stack(values.name, attribute) for attribute in attributes]
+    return list(dict.fromkeys(names + [f"{values.name}_{attribute}" for attribute in attributes]))
+
+
 def _with_scales(values: Stored, layout: Layout, files: Files, format: Format) -> Fp8Weight:
     def find(attributes: tuple[str, ...]) -> Stored:
-        names = [member(layer_of(values.name) or "", attribute) for attribute in attributes]
+        names = _scale_names(values, attributes)
         found = [files.tensors[name] for name in names if name in files.tensors]
         if not found:
             raise values.fault(
@@ -119,7 +158,8 @@ def _with_scales(values: Stored, layout: Layout, files: Files, format: Format) -
             raise values.fault(f"has two scales, {found[0].name} and {found[1].name}")
         return found[0]
 
-    if (layout.form in ("row", "block") or layout.transposed) and len(values.shape) != 2:
+    is_matrix = len(values.shape) == 2 or _is_stack(values)
+    if (layout.form in ("row", "block") or layout.transposed) and not is_matrix:
         raise values.fault(f"must have 2 dimensions, got shape {list(values.shape)}")
     scale = None if layout.form == "none" else find(format.scale_names)
     input_scale = find(format.input_scale_names) if layout.scheme.act_quant == "static" else None

@@ -6,24 +6,31 @@ from itertools import groupby
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from mirgemm._checkpoint import linear
+from mirgemm._checkpoint import experts, linear
+from mirgemm._checkpoint.contents import stored_of
 from mirgemm._checkpoint.errors import fault, require
 from mirgemm._checkpoint.files import CONFIG, Files, Stored, open_files
 from mirgemm._checkpoint.formats.base import layer_of
 from mirgemm._checkpoint.hf_models import skeleton_of
 from mirgemm._checkpoint.hub import locate, side_files_in
-from mirgemm._checkpoint.packing import Item, dialect_for, stacked_modules
-from mirgemm._checkpoint.plan import plan_for, report_of
+from mirgemm._checkpoint.packing import Item, Packed, dialect_for
+from mirgemm._checkpoint.plan import Plan, plan_for
+from mirgemm._checkpoint.swaps import Swap
 from mirgemm._checkpoint.writer import draft_for
-from mirgemm.nn._report import ConversionReport
+from mirgemm.nn._float_experts import STACKS
+from mirgemm.nn._quantize_model import swap_layer
+from mirgemm.nn._report import ConversionReport, report_of
 from mirgemm.nn._scheme import Recipe
+
+_CPU = torch.device("cpu")
 
 
 def convert(
     source: str, target: Path, recipe: Recipe, skip: Sequence[str] = (), revision: str | None = None
 ) -> ConversionReport:
-    """Tensors keep their names, which other engines go by, and each shard gives a shard."""
+    """Layers keep their names, which other engines go by, and each shard gives a shard."""
     require("convert", "transformers", "safetensors", "tqdm")
     from tqdm import tqdm
 
@@ -33,30 +40,23 @@ def convert(
         model = skeleton_of(files)
         plan = plan_for(model, files, recipe, skip)
         if idle := plan.idle(skip):
-            raise RuntimeError(f"mirgemm: {idle[0]!r} in --skip matches no linear layer")
+            raise RuntimeError(f"mirgemm: {idle[0]!r} in --skip matches no layer")
         if not plan.swaps:
-            raise fault(files.path, f"has no layer that can be quantized. {report_of({}, plan)}")
-        weights = {
-            swap.source.values.name: (swap.name, swap.source)
-            for swap in plan.swaps
-            if isinstance(swap.source, linear.FloatWeight)
-        }
+            raise fault(
+                files.path, f"has no layer that can be quantized. {report_of({}, plan.left)}"
+            )
+        jobs = _jobs(model, plan.swaps, recipe)
         dialect = dialect_for(
-            dict.fromkeys(weights, recipe),
-            sorted({*plan.left, *stacked_modules(model), *_float_layers(files, weights)}),
-            has_conv1d=any(weight.transposed for _, weight in weights.values()),
+            dict.fromkeys(jobs, recipe),
+            sorted({*plan.left, *_float_layers(files, jobs)}),
+            has_conv1d=any(linear.is_conv1d(model.get_submodule(s.name)) for s in plan.swaps),
         )
         side_files = side_files_in(files.path.parent)
-        swapped: dict[str, linear.Swapped] = {}
 
         def converted(tensors: Iterable[Stored]) -> Iterator[Item]:
             for stored in tensors:
-                if stored.name in weights:
-                    name, weight = weights[stored.name]
-                    layer = weight.quantize(None, torch.device("cpu"))
-                    swapped[name] = linear.Swapped.of(layer, stored.dtype)
-                    stored_layer = layer_of(stored.name) or name
-                    yield linear.pack(stored_layer, layer, transposed=weight.transposed)
+                if stored.name in jobs:
+                    yield from jobs[stored.name]
                 else:
                     yield stored.name, stored.read()
                 progress.update(stored.nbytes)
@@ -73,7 +73,43 @@ def convert(
             draft.add_json(CONFIG, dialect.described(files.settings(CONFIG).values))
             _check_vacant(target, but=draft.folder)
             draft.publish_folder()
-    return report_of({swap.name: swapped[swap.name] for swap in plan.swaps}, plan)
+    return _report(model, plan, recipe)
+
+
+def _jobs(model: nn.Module, swaps: Iterable[Swap], recipe: Recipe) -> dict[str, Iterator[Packed]]:
+    """What takes the place of each stored weight. Nothing is read until it is asked for."""
+    jobs = {}
+    for swap in swaps:
+        if isinstance(swap.source, linear.FloatWeight):
+            jobs[swap.source.values.name] = _linear(swap.source, swap.name)
+        elif isinstance(swap.source, experts.StoredExperts):
+            tensors = [stored_of(piece.entry) for _, piece in swap.source.pieces]
+            if all(len(stored.shape) == 2 for stored in tensors):
+                for stored in tensors:
+                    jobs[stored.name] = _linear(linear.FloatWeight(stored, False, recipe), "")
+            else:  # the first to come uses the job up
+                job = _stacks(model, swap.name, swap.source, tensors[0].name)
+                jobs |= {stored.name: job for stored in tensors}
+    return jobs
+
+
+def _linear(weight: linear.FloatWeight, name: str) -> Iterator[Packed]:
+    layer = weight.quantize(None, _CPU)
+    yield linear.pack(layer_of(weight.values.name) or name, layer, transposed=weight.transposed)
+
+
+def _stacks(
+    model: nn.Module, name: str, source: experts.StoredExperts, stored_name: str
+) -> Iterator[Packed]:
+    prefix, _, stack = stored_name.rpartition(".")
+    module = source.build(model.get_submodule(name), _CPU)
+    yield from experts.pack(model, name, module, prefix if stack in STACKS else name)
+
+
+def _report(model: nn.Module, plan: Plan, recipe: Recipe) -> ConversionReport:
+    """Converts the skeleton likewise, which counts bytes without holding any."""
+    swapped = {swap.name: swap_layer(model, swap.name, recipe) for swap in plan.swaps}
+    return report_of(swapped, plan.left)
 
 
 def _check_vacant(target: Path, but: Path | None = None) -> None:

@@ -10,16 +10,32 @@ from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from torch import nn
 
+from mirgemm.nn._float_experts import STACKS
+
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+    from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 # Old checkpoints store these, and models now compute them.
 _FORMER_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 
+ONE_EXPERT = re.compile(r"(?P<prefix>(.*\.)?)(?P<expert>[0-9]{1,9})\.(?P<projection>\w+)\.weight")
+
+
+class Share(NamedTuple):
+    """The part of a stack that one matrix is. Gate and up are parts 0 and 1 of 2."""
+
+    expert: int
+    part: int
+    parts: int
+
 
 class Target(NamedTuple):
     name: str
-    rearranged: bool  # by stacking, splitting or permuting, which has no meaning for scales
+    rearranged: bool = False  # by stacking, splitting or permuting
+    # The two rearrangements that scales can follow:
+    share: Share | None = None
+    may_be_turned: bool = False  # a stack that is [E, K, N] in some checkpoints
 
 
 def is_transformers(model: nn.Module) -> "TypeGuard[PreTrainedModel]":
@@ -28,25 +44,54 @@ def is_transformers(model: nn.Module) -> "TypeGuard[PreTrainedModel]":
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
-def renamer(model: nn.Module, names: Iterable[str]) -> Callable[[str], Target]:
-    """From a stored tensor's name to its target. `names` are those of the model's state."""
-    if not is_transformers(model):
-        return lambda name: Target(name, False)
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+def renamer(
+    model: nn.Module, names: Iterable[str], *, older_names: bool = True
+) -> Callable[[str], Target]:
+    """From a stored tensor's name to its target. `names` are those of the model's state.
 
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    Without `older_names`, only the rules that make stacks of experts apply.
+    """
+    if not is_transformers(model):
+        return Target
+    from transformers.core_model_loading import rename_source_key
+
+    renamings, converters = _rules(model)
+    if not older_names:
+        renamings, converters = [], [rule for rule in converters if _stacks(rule) or _turns(rule)]
     known = dict.fromkeys(names, True)
+    prefix = model.base_model_prefix if older_names else None
 
     def rename(name: str) -> Target:
-        new, rule = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
+        new, pattern = rename_source_key(name, renamings, converters, prefix, known)
         if new not in known and name in known:
-            return Target(name, False)
-        return Target(new, rule is not None)
+            return Target(name)
+        if pattern is None:
+            return Target(new)
+        # Submodels may each have a rule with this pattern. Unless they agree, none is followed.
+        targets = {
+            Target(new, True, _share(name, pattern, rule), _turns(rule))
+            for rule in converters
+            if pattern in rule.source_patterns
+        }
+        return targets.pop() if len(targets) == 1 else Target(new, True)
 
     return rename
+
+
+def projections_of(model: nn.Module, experts: str) -> list[str] | None:
+    """What transformers calls an expert's gate, up and down, if it stacks them for this module."""
+    if not is_transformers(model):
+        return None
+    gate_up, down = (f"{experts}.{stack}" for stack in STACKS)
+    rename, labels = renamer(model, [gate_up, down]), {}
+    for rule in filter(_stacks, _rules(model)[1]):
+        for pattern in rule.source_patterns:
+            label = re.findall(r"\w+", pattern)[-2]
+            target = rename(f"{experts}.0.{label}.weight")
+            if target.share:
+                labels[target.name, target.share.part] = label
+    parts = (gate_up, 0), (gate_up, 1), (down, 0)
+    return [labels[part] for part in parts] if labels.keys() >= set(parts) else None
 
 
 def may_be_extra(model: nn.Module, name: str) -> bool:
@@ -57,6 +102,42 @@ def may_be_extra(model: nn.Module, name: str) -> bool:
 
 def may_be_missing(model: nn.Module, name: str) -> bool:
     return is_transformers(model) and _matches(name, model._keys_to_ignore_on_load_missing or ())
+
+
+def _rules(model: "PreTrainedModel") -> "tuple[list[WeightRenaming], list[WeightConverter]]":
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    return renamings, [rule for rule in rules if isinstance(rule, WeightConverter)]
+
+
+def _stacks(rule: "WeightConverter") -> bool:
+    """Whether all that it does is to stack the experts' matrices, with gate's rows before up's."""
+    merge, join = ("MergeModulelist", {"dim": 0}), ("Concatenate", {"dim": 1})
+    expected = {1: [merge], 2: [merge, join]}.get(len(rule.source_patterns))
+    return _steps(rule) == expected and len(rule.target_patterns) == 1
+
+
+def _turns(rule: "WeightConverter") -> bool:
+    return _steps(rule) == [("Transpose", {"dim0": 1, "dim1": 2, "check_dims": True})]
+
+
+def _share(name: str, pattern: str, rule: "WeightConverter") -> Share | None:
+    found = ONE_EXPERT.fullmatch(name)
+    if found is None or not _stacks(rule):
+        return None
+    sources = rule.source_patterns
+    return Share(int(found["expert"]), sources.index(pattern), len(sources))
+
+
+def _steps(rule: "WeightConverter") -> list[tuple[str, dict[str, object]]]:
+    """The class of each of its operations, and the settings that it was given."""
+    return [
+        (type(step).__name__, {key: val for key, val in vars(step).items() if val is not None})
+        for step in rule.operations
+    ]
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

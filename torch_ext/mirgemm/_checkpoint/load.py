@@ -10,9 +10,9 @@ from mirgemm._checkpoint.errors import require
 from mirgemm._checkpoint.files import open_files
 from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.hf_models import computed_buffers
-from mirgemm._checkpoint.plan import Plan, plan_for, report_of
+from mirgemm._checkpoint.plan import Plan, plan_for
 from mirgemm._checkpoint.slots import Slot, unwrapped
-from mirgemm.nn._report import ConversionReport
+from mirgemm.nn._report import ConversionReport, report_of
 
 
 def load_checkpoint(
@@ -21,7 +21,7 @@ def load_checkpoint(
     *,
     device: torch.device | str | int | None = None,
 ) -> ConversionReport:
-    """Loads an FP8 checkpoint into a model, and swaps in an ``Fp8Linear`` for each FP8 layer.
+    """Loads an FP8 checkpoint into a model, and swaps in ``Fp8Linear`` and ``Fp8Experts``.
 
     FP8 values and scales are used just as they are stored. Other tensors take the model's dtypes.
     Everything is checked first, so a checkpoint that does not fit leaves the model as it was.
@@ -32,7 +32,7 @@ def load_checkpoint(
         device: Where tensors go that are on the meta device. By default, PyTorch's default device.
 
     Returns:
-        Which linear layers are FP8 now, and why the others are not.
+        Which layers are FP8 now, and why the others are not.
     """
     require("load_checkpoint", "safetensors")
     model, device = unwrapped(model), real_device(device)
@@ -59,7 +59,7 @@ def carry_out(plan: Plan, model: nn.Module, device: torch.device) -> ConversionR
     while plan.fills:
         plan.fills.pop(0).run(device)
     swapped = {swap.name: swap.run(model, device) for swap in plan.swaps}
-    return report_of(swapped, plan)
+    return report_of(swapped, plan.left)
 
 
 def _unstored_values(plan: Plan, model: nn.Module) -> dict[Slot, Tensor]:

@@ -5,33 +5,31 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mirgemm._checkpoint.formats import compressed_tensors, fp8, own, without_quantization
-from mirgemm._checkpoint.formats.base import Layout, ScaleForm, member
+from mirgemm._checkpoint.formats.base import Layout, beside_stack, member
 from mirgemm._checkpoint.writer import Draft
-from mirgemm.nn._scheme import RECIPES
+from mirgemm.nn._scheme import RECIPE_FORMS, RECIPES
 
 # A shard is all that has to be in the host's memory at one time.
 SHARD_BYTES = 5 * 10**9
 
-_RECIPE_FORMS: dict[str, ScaleForm] = {
-    "row": "row",
-    "block": "block",
-    "tensor": "tensor",
-    "weight_only": "row",
-}
-
 
 @dataclass(frozen=True)
 class Packed:
-    """An FP8 `[N, K]` weight to write. Its scale has no dimensions, or two."""
+    """An FP8 `[N, K]` weight to write, whose scale has no dimensions, or two. Or a stack."""
 
     layer: str
     weight: Tensor
     scale: Tensor | None
     input_scale: Tensor | None
     layout: Layout
+
+    def name_of(self, attribute: str) -> str:
+        if self.weight.dim() == 2:
+            return member(self.layer, attribute)
+        return self.layer if attribute == "weight" else beside_stack(self.layer, attribute)
 
     def recipe(self) -> str | None:
         """The recipe that makes such a weight, if there is one."""
@@ -40,7 +38,7 @@ class Packed:
         if self.scale is None or self.scale.dtype == torch.float8_e8m0fnu:
             return None
         key = self.layout.form, self.layout.scheme
-        return next((r for r, form in _RECIPE_FORMS.items() if key == (form, RECIPES[r])), None)
+        return next((r for r, form in RECIPE_FORMS.items() if key == (form, RECIPES[r])), None)
 
 
 Item: TypeAlias = Packed | tuple[str, Tensor]
@@ -88,20 +86,15 @@ class Dialect:
             self.scale_name: packed.scale,
             self.input_scale_name: packed.input_scale,
         }
-        return {member(packed.layer, k): stored(t) for k, t in tensors.items() if t is not None}
-
-
-def stacked_modules(model: nn.Module) -> list[str]:
-    """Float experts, which transformers takes for FP8 ones unless the config names them."""
-    return [
-        name
-        for name, module in model.named_modules()
-        if name.endswith(".experts") and list(module.parameters(recurse=False))
-    ]
+        return {packed.name_of(key): stored(t) for key, t in tensors.items() if t is not None}
 
 
 def dialect_for(
-    recipes: Mapping[str, str | None], float_layers: Sequence[str], *, has_conv1d: bool
+    recipes: Mapping[str, str | None],
+    float_layers: Sequence[str],
+    *,
+    has_conv1d: bool,
+    has_block_experts: bool = False,
 ) -> Dialect:
     """`recipes` has each FP8 layer's recipe, or None where its scheme is not that of a recipe."""
     if not recipes:
@@ -109,7 +102,8 @@ def dialect_for(
     named = {layer: recipe for layer, recipe in recipes.items() if recipe is not None}
     only_blocks = set(recipes.values()) == {"block"}
     config = fp8.config_for(RECIPES["block"].w_block if only_blocks else None, float_layers)
-    if has_conv1d or named != recipes:
+    # In compressed-tensors' format, transformers cannot apply a grid of scales to an expert.
+    if has_conv1d or named != recipes or (has_block_experts and not only_blocks):
         # transformers has no FP8 layer for these. Told to, it multiplies any scale into its weight.
         return Dialect({**config, "dequantize": True})
     if only_blocks:

@@ -29,7 +29,7 @@ def from_pretrained(
     dtype: torch.dtype | None = None,
     revision: str | None = None,
 ) -> "PreTrainedModel":
-    """Builds a transformers model whose linear layers run on mirgemm.
+    """Builds a transformers model whose linear layers and experts run on mirgemm.
 
     Weights are read and quantized one at a time, so the float model is never in memory.
 
@@ -59,7 +59,7 @@ def from_pretrained(
         if recipe is None and not any(t.dtype in FP8_TYPES for t in files.tensors.values()):
             raise fault(files.path, 'has no FP8 layer: pass a recipe, such as recipe="row"')
         for glob in plan.idle(globs):
-            warnings.warn(f"mirgemm: {glob!r} in skip matches no linear layer", stacklevel=2)
+            warnings.warn(f"mirgemm: {glob!r} in skip matches no layer", stacklevel=2)
         report = carry_out(plan, model, device)
     if not report.converted:
         warnings.warn(f"mirgemm: no layer of this model runs on mirgemm. {report}", stacklevel=2)

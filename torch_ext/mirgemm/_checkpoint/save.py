@@ -5,13 +5,15 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from mirgemm._checkpoint import hf_models, linear
+from mirgemm._checkpoint import experts, hf_models, linear
 from mirgemm._checkpoint.errors import listed, require
 from mirgemm._checkpoint.files import CONFIG, DTYPES
-from mirgemm._checkpoint.packing import Packed, dialect_for, stacked_modules
+from mirgemm._checkpoint.packing import Packed, dialect_for
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._checkpoint.slots import Slot, slots_of, unwrapped
 from mirgemm._checkpoint.writer import draft_for
+from mirgemm.nn._experts import Fp8Experts
+from mirgemm.nn._float_experts import stacks_experts
 from mirgemm.nn._float_layers import linear_class
 from mirgemm.nn._linear import Fp8Linear
 from mirgemm.nn._module import Fp8Module
@@ -37,11 +39,14 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
     slots = [slot for slot in slots_of(model) if slot.names]
     _check_storable(slots)
     weights = _fp8_weights(model)
-    float_layers = [name for name, module in model.named_modules() if linear_class(module)]
     dialect = dialect_for(
         {packed.layer: packed.recipe() for packed in weights},
-        float_layers + stacked_modules(model),
+        [name for name, module in model.named_modules() if _is_float_layer(module)],
         has_conv1d=any(packed.layout.transposed for packed in weights),
+        has_block_experts=any(
+            isinstance(module, Fp8Experts) and module._form() == "block"
+            for module in model.modules()
+        ),
     )
 
     with draft_for(path) as draft:
@@ -67,6 +72,12 @@ def _check_storable(slots: list[Slot]) -> None:
             )
 
 
+def _is_float_layer(module: nn.Module) -> bool:
+    """transformers takes such a layer for an FP8 one, unless the config names it."""
+    is_layer = linear_class(module) is not None or stacks_experts(module)
+    return is_layer and not isinstance(module, Fp8Module)
+
+
 def _fp8_weights(model: nn.Module) -> list[Packed]:
     # An Fp8Linear does not know if it was a Conv1D, whose weight transformers wants as [K, N].
     twin = hf_models.float_twin(model)
@@ -75,6 +86,8 @@ def _fp8_weights(model: nn.Module) -> list[Packed]:
     for name, module in model.named_modules():
         if isinstance(module, Fp8Linear):
             weights.append(linear.pack(name, module, transposed=name in conv1d))
+        elif isinstance(module, Fp8Experts):
+            weights += experts.pack(model, name, module, name)
         elif isinstance(module, Fp8Module):  # or its scheme would be lost without a word
             raise RuntimeError(f"mirgemm: {name} is a {type(module).__name__}, which has no format")
     return weights

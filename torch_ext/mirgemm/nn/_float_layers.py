@@ -1,5 +1,7 @@
 """The float layers that ``Fp8Linear`` stands in for."""
 
+from collections.abc import Iterator
+
 from torch import Tensor, nn
 
 
@@ -11,6 +13,15 @@ def linear_class(module: nn.Module) -> type[nn.Module] | None:
         if cls is nn.Linear or is_conv1d:
             return cls
     return None
+
+
+def oddities(layer: nn.Module) -> Iterator[str]:
+    """How a linear layer differs from a plain one."""
+    plain = linear_class(layer)
+    if "forward" in vars(layer) or plain is None or type(layer).forward is not plain.forward:
+        yield f"this {type(layer).__name__} has a forward of its own"
+    if isinstance(layer.weight, nn.UninitializedParameter):
+        yield "its weight is not initialized yet"
 
 
 def is_transposed(layer: nn.Module) -> bool:

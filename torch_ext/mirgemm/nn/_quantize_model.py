@@ -1,4 +1,4 @@
-"""Swaps a model's linear layers for FP8 ones."""
+"""Swaps a model's linear layers and stacked experts for FP8 ones."""
 
 import warnings
 from collections.abc import Iterable
@@ -6,9 +6,12 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from mirgemm.nn._experts import Fp8Experts
+from mirgemm.nn._float_experts import stacks_experts
 from mirgemm.nn._float_layers import bias_of, weight_of
 from mirgemm.nn._linear import Fp8Linear
-from mirgemm.nn._report import ConversionReport
+from mirgemm.nn._module import Fp8Module
+from mirgemm.nn._report import ConversionReport, Swapped, report_of
 from mirgemm.nn._scheme import Recipe, quantize_weight, scheme_of
 from mirgemm.nn._survey import survey
 
@@ -18,8 +21,9 @@ def quantize_model(
 ) -> ConversionReport:
     """Replaces each ``nn.Linear`` and transformers' ``Conv1D`` with an ``Fp8Linear``, in place.
 
-    Each float weight is let go before the next is quantized. A layer is left as it is if swapping
-    it could change what the model does, as with a tied weight.
+    transformers' modules of stacked experts become ``Fp8Experts``. Each float layer is let go
+    before the next is quantized. A layer is left as it is if swapping it could change what the
+    model does, as with a tied weight.
 
     Args:
         model: Any module, on any devices.
@@ -31,26 +35,27 @@ def quantize_model(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"mirgemm: model must be an nn.Module, got {type(model).__name__}")
-    scheme = scheme_of(recipe)
+    scheme_of(recipe)
     globs = [skip] if isinstance(skip, str) else list(skip)
     reasons = survey(model, globs)
     for glob in globs:
         if not any(fnmatchcase(name, glob) for name in reasons):
-            warnings.warn(f"mirgemm: {glob!r} in skip matches no linear layer", stacklevel=2)
+            warnings.warn(f"mirgemm: {glob!r} in skip matches no layer", stacklevel=2)
 
-    converted, bytes_before, bytes_after = {}, 0, 0
-    for name in (name for name, reason in reasons.items() if reason is None):
-        linear = model.get_submodule(name)
-        weight, scale = quantize_weight(weight_of(linear), recipe)
+    swapped = {
+        name: swap_layer(model, name, recipe) for name, reason in reasons.items() if reason is None
+    }
+    return report_of(swapped, {name: reason for name, reason in reasons.items() if reason})
+
+
+def swap_layer(model: nn.Module, name: str, recipe: Recipe) -> Swapped:
+    old = model.get_submodule(name)
+    new: Fp8Module
+    if stacks_experts(old):
+        new = Fp8Experts.from_experts(old, recipe)
+    else:
+        weight, scale = quantize_weight(weight_of(old), recipe)
         # The bias stays the same object, as an optimizer or another layer may hold it.
-        layer = Fp8Linear._from_tensors(weight, scale, bias_of(linear), scheme=scheme)
-        model.set_submodule(name, layer.train(linear.training))
-        converted[name] = layer._describe()
-        bytes_before += weight_of(linear).nbytes
-        bytes_after += weight.nbytes + scale.nbytes
-    return ConversionReport(
-        converted=converted,
-        left={name: reason for name, reason in reasons.items() if reason is not None},
-        bytes_before=bytes_before,
-        bytes_after=bytes_after,
-    )
+        new = Fp8Linear._from_tensors(weight, scale, bias_of(old), scheme=scheme_of(recipe))
+    model.set_submodule(name, new.train(old.training))
+    return Swapped.of(new, getattr(old, new._WEIGHTS[0]).dtype)

@@ -5,12 +5,19 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
+from mirgemm._fakes.checks import FLOAT_TYPES
+from mirgemm.nn._module import Fp8Module
+
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ConversionReport:
-    """Which linear layers of a model became FP8, and why the others did not. It prints as a table.
+    """Which layers of a model became FP8, and why the others did not. It prints as a table.
+
+    A layer is a linear one, or a module of stacked experts.
 
     Attributes:
         converted: The scales of each converted layer, in words, by the layer's name.
@@ -28,13 +35,41 @@ class ConversionReport:
 
     def __repr__(self) -> str:
         total = len(self.converted) + len(self.left)
-        summary = f"Converted {len(self.converted)} of {total} linear layers"
+        summary = f"Converted {len(self.converted)} of {total} layers"
         if self.converted:
             summary += f", from {_size(self.bytes_before)} to {_size(self.bytes_after)}"
         lines = [summary, *_table(self.converted)]
         if self.left:
             lines += ["Left as they were", *_table(self.left)]
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Swapped:
+    """What the report says of one layer."""
+
+    description: str
+    bytes_before: int
+    bytes_after: int
+
+    @classmethod
+    def of(cls, layer: Fp8Module, dtype_before: torch.dtype) -> "Swapped":
+        float_dtype = dtype_before if dtype_before in FLOAT_TYPES else torch.bfloat16
+        count = sum(layer.get_parameter(name).numel() for name in layer._WEIGHTS)
+        return cls(
+            layer._describe(),
+            count * float_dtype.itemsize,
+            sum(tensor.nbytes for tensor in layer._quantized_tensors().values()),
+        )
+
+
+def report_of(swapped: Mapping[str, Swapped], left: Mapping[str, str]) -> ConversionReport:
+    return ConversionReport(
+        converted={name: layer.description for name, layer in swapped.items()},
+        left=left,
+        bytes_before=sum(layer.bytes_before for layer in swapped.values()),
+        bytes_after=sum(layer.bytes_after for layer in swapped.values()),
+    )
 
 
 def _size(count: int) -> str:

@@ -1,15 +1,18 @@
-"""Says which linear layers of a model can be swapped for FP8 ones, and why the others cannot."""
+"""Says which layers of a model can be swapped for FP8 ones, and why the others cannot."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from mirgemm._fakes.checks import FLOAT_TYPES
+from mirgemm.nn import _float_experts, _float_layers
+from mirgemm.nn._float_experts import STACKS, stacks_experts
 from mirgemm.nn._float_layers import linear_class
-from mirgemm.nn._linear import Fp8Linear
+from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._ties import tied_tensors
 from mirgemm.nn._weight_reads import weight_reads
 
@@ -25,45 +28,63 @@ _HOOKS = (
 )
 
 
-def survey(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, str | None]:
-    """Maps each linear layer's name to the reason to leave it, or to None if there is none.
+class _Kind(NamedTuple):
+    weights: tuple[str, ...]
+    other_member: str
+    oddities: Callable[[nn.Module], Iterator[str]]
+    converter: str
+
+
+_LINEAR = _Kind(("weight",), "bias", _float_layers.oddities, "Fp8Linear.from_linear")
+_EXPERTS = _Kind(STACKS, "act_fn", _float_experts.oddities, "Fp8Experts.from_experts")
+
+
+def survey(
+    model: nn.Module, skip: Iterable[str] = (), *, loading: bool = False
+) -> dict[str, str | None]:
+    """Maps each layer's name to the reason to leave it, or to None if there is none.
 
     It reads no values, so the model may be on the meta device. The result holds no layer, which
-    lets each be freed as soon as it is swapped.
+    lets each be freed as soon as it is swapped. With `loading`, values will come from elsewhere,
+    so a layer may lack them, or be FP8 already.
     """
     globs = list(skip)
     ties = tied_tensors(model)
-    has_values = not all(parameter.is_meta for parameter in model.parameters())
+    needs_values = not loading and not all(parameter.is_meta for parameter in model.parameters())
 
     def obstacles(layer: nn.Module, names: Sequence[str]) -> Iterator[str]:
-        if isinstance(layer, Fp8Linear):
-            yield "it is FP8 already"
+        if isinstance(layer, Fp8Module):
+            if not loading:
+                yield "it is FP8 already"
+            return
         for glob in globs:
             if any(fnmatchcase(name, glob) for name in names):
                 yield f"it matches {glob!r} in skip"
-        yield from _obstacles_around(model, names)
-        yield from _obstacles_within(layer)
-        if tie := ties.get(f"{names[0]}.weight"):
-            yield f"its weight is tied to {tie}"
-        if has_values and layer.weight.is_meta:
-            yield "its weight is on the meta device, unlike others"
+        kind = _EXPERTS if stacks_experts(layer) else _LINEAR
+        yield from _obstacles_around(model, names, kind)
+        yield from _obstacles_within(layer, kind)
+        for weight in kind.weights:
+            if tie := ties.get(f"{names[0]}.{weight}"):
+                yield f"its {weight} is tied to {tie}"
+            if needs_values and getattr(layer, weight).is_meta:
+                yield f"its {weight} is on the meta device, unlike others"
 
     return {names[0]: next(obstacles(layer, names), None) for layer, names in _layers(model)}
 
 
 def _layers(model: nn.Module) -> Iterable[tuple[nn.Module, list[str]]]:
-    """Each linear layer once, with all of its names."""
+    """Each layer once, with all of its names."""
     names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Fp8Linear) or linear_class(module) is not None:
+        if isinstance(module, Fp8Module) or linear_class(module) or stacks_experts(module):
             names[module].append(name)
     return names.items()
 
 
-def _obstacles_around(model: nn.Module, names: Sequence[str]) -> Iterator[str]:
+def _obstacles_around(model: nn.Module, names: Sequence[str], kind: _Kind) -> Iterator[str]:
     """Reasons that lie in how the model holds and uses a layer."""
     if names == [""]:
-        yield "it has no parent to swap it in; use Fp8Linear.from_linear"
+        yield f"it has no parent to swap it in; use {kind.converter}"
 
     # The names of a layer in a block that is used twice all lead to one place, which is harmless.
     places = {}
@@ -78,26 +99,25 @@ def _obstacles_around(model: nn.Module, names: Sequence[str]) -> Iterator[str]:
         for depth in reversed(range(len(parts))):
             ancestor: type = type(model.get_submodule(".".join(parts[:depth])))
             below = "." + ".".join(parts[depth:])
-            if any(below.endswith(f".{path}") for path in weight_reads(ancestor)):
-                yield f"{ancestor.__name__} reads its weight directly"
+            for weight in kind.weights:
+                if any(below.endswith(f".{path}") for path in weight_reads(ancestor, weight)):
+                    yield f"{ancestor.__name__} reads its {weight} directly"
 
 
-def _obstacles_within(layer: nn.Module) -> Iterator[str]:
+def _obstacles_within(layer: nn.Module, kind: _Kind) -> Iterator[str]:
     """What a layer has or does beyond a plain one, and would lose."""
-    plain = linear_class(layer)
     if is_parametrized(layer):
         yield "it has a parametrization"
-    if "forward" in vars(layer) or plain is None or type(layer).forward is not plain.forward:
-        yield f"this {type(layer).__name__} has a forward of its own"
-    if isinstance(layer.weight, nn.UninitializedParameter):
-        yield "its weight is not initialized yet"
+    yield from kind.oddities(layer)
     if any(getattr(layer, hooks) for hooks in _HOOKS):
         yield "it has hooks"
     members = (*layer.named_parameters(), *layer.named_buffers(), *layer.named_children())
     for name, _ in members:
-        if name not in ("weight", "bias"):
+        if name not in (*kind.weights, kind.other_member):
             yield f"it also holds {name}"
-    if type(layer.weight) not in (nn.Parameter, Tensor):
-        yield f"its weight is a {type(layer.weight).__name__}"
-    if layer.weight.dtype not in FLOAT_TYPES:
-        yield f"its weight is {layer.weight.dtype}"
+    for name in kind.weights:
+        weight = getattr(layer, name)
+        if type(weight) not in (nn.Parameter, Tensor):
+            yield f"its {name} is a {type(weight).__name__}"
+        if weight.dtype not in FLOAT_TYPES:
+            yield f"its {name} is {weight.dtype}"

@@ -1,4 +1,4 @@
-"""Finds the submodules whose ``weight`` a module's forward pass reads for itself.
+"""Finds the submodules whose weights a module's forward pass reads for itself.
 
 ``nn.MultiheadAttention`` multiplies by ``self.out_proj.weight``, and T5 casts activations to
 ``self.wo.weight.dtype``. An FP8 weight would break both, and no list of such classes could be
@@ -15,13 +15,13 @@ from torch import nn
 
 
 @functools.lru_cache(maxsize=256)
-def weight_reads(cls: type) -> frozenset[str]:
-    """The ``a.b`` of each ``something.a.b.weight`` in ``forward`` and the methods that it uses."""
+def weight_reads(cls: type, weight: str) -> frozenset[str]:
+    """The ``a.b`` of each ``x.a.b.<weight>`` in ``forward`` and the methods that it uses."""
     paths: set[str] = set()
     pending, seen = ["forward"], {"forward"}
     while pending:
         for code in _definitions(cls, pending.pop()):
-            paths.update(_paths_to_weight(code))
+            paths.update(_paths_to(weight, code))
             pending += set(code.co_names) - seen
             seen.update(code.co_names)
     return frozenset(paths)
@@ -45,11 +45,11 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(constant)
 
 
-def _paths_to_weight(code: CodeType) -> Iterator[str]:
+def _paths_to(weight: str, code: CodeType) -> Iterator[str]:
     chain: list[str] = []
     for instruction in dis.get_instructions(code):
         if instruction.opname == "LOAD_ATTR":
-            if instruction.argval == "weight" and chain:
+            if instruction.argval == weight and chain:
                 yield ".".join(chain)
             chain.append(instruction.argval)
         elif instruction.opname != "EXTENDED_ARG":

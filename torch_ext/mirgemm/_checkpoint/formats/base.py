@@ -2,11 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
 
-from mirgemm.nn._scheme import Scheme
-
-ScaleForm: TypeAlias = Literal["none", "tensor", "row", "block"]
+from mirgemm.nn._scheme import ScaleForm, Scheme
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,11 @@ def layer_of(name: str) -> str | None:
 
 def member(layer: str, attribute: str) -> str:
     return f"{layer}.{attribute}" if layer else attribute
+
+
+def beside_stack(stack: str, attribute: str) -> str:
+    """transformers' name for what a linear layer calls `attribute`, as `down_proj_scale_inv`."""
+    return f"{stack}_{attribute.removeprefix('weight_')}"
 
 
 def for_every_weight(layout: Layout) -> Callable[[str], Layout | None]:

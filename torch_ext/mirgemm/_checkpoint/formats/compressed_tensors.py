@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mirgemm._checkpoint.errors import fault
-from mirgemm._checkpoint.formats.base import Format, Layout, ScaleForm, layer_of
+from mirgemm._checkpoint.formats.base import Format, Layout, layer_of
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._ops import Block
-from mirgemm.nn._scheme import Scheme
+from mirgemm.nn._scheme import ScaleForm, Scheme
 
 SCALE = "weight_scale"
 INPUT_SCALE = "input_scale"

@@ -11,11 +11,11 @@ from typing import cast, get_args
 from mirgemm._checkpoint.errors import fault
 from mirgemm._checkpoint.files import Files
 from mirgemm._checkpoint.formats import compressed_tensors, fp8
-from mirgemm._checkpoint.formats.base import Format, Layout, ScaleForm, member
+from mirgemm._checkpoint.formats.base import Format, Layout, member
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._fakes.checks import FP8_TYPES
 from mirgemm._ops import ActQuant
-from mirgemm.nn._scheme import Scheme
+from mirgemm.nn._scheme import ScaleForm, Scheme
 
 TITLE = "mirgemm"
 
@@ -41,7 +41,9 @@ def read(files: Files) -> Format | None:
         layers = header.section("layers")
         for layer in layers.values:
             name = member(layer, "weight")
-            if name not in files.tensors or files.tensors[name].dtype not in FP8_TYPES:
+            # A stack of experts' weights is recorded under the tensor's own name.
+            weight = files.tensors.get(name) or files.tensors.get(layer)
+            if weight is None or weight.dtype not in FP8_TYPES:
                 raise fault(file, f"{name} is missing or not FP8, though the header lists it")
             layouts[name] = _layout(layers.section(layer))
     return Format(

@@ -1,0 +1,102 @@
+"""What swapping a layer for an FP8 one takes, whatever its kind.
+
+Each kind has a `claim`, which takes its entries and slots and gives swaps, and a `pack`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from mirgemm._checkpoint.contents import Entry, Fp8Weight
+from mirgemm._checkpoint.files import Stored
+from mirgemm._checkpoint.formats.base import member
+from mirgemm._checkpoint.slots import Slot
+from mirgemm.nn._module import Fp8Module
+from mirgemm.nn._report import Swapped
+from mirgemm.nn._scheme import Recipe
+
+
+class Source(Protocol):
+    """The checked tensors of one layer, still in their files."""
+
+    def build(self, old: nn.Module, device: torch.device) -> Fp8Module:
+        """Reads them into a new layer, which takes from the old one what else it needs."""
+
+
+@dataclass(frozen=True)
+class Swap:
+    """A layer that is to be FP8. It goes by name, so that its float weights are freed at once."""
+
+    name: str
+    source: Source
+
+    def run(self, model: nn.Module, meta_device: torch.device) -> Swapped:
+        old = model.get_submodule(self.name)
+        weight = _weight_of(old)
+        new = self.source.build(old, meta_device if weight.is_meta else weight.device)
+        if isinstance(old, Fp8Module):
+            _update(old, new)
+        else:
+            model.set_submodule(self.name, new.train(old.training))
+        return Swapped.of(new, weight.dtype)
+
+
+def release(model: nn.Module, name: str, kind: type[Fp8Module], slots: dict[str, Slot]) -> None:
+    """Drops the slots that a swap replaces, under each of the layer's names."""
+    layer = model.get_submodule(name)
+    for attribute in kind._QUANTIZED:
+        slot = slots.get(member(name, attribute))
+        for alias in slot.names if slot else ():
+            if model.get_submodule(alias.rpartition(".")[0]) is layer:
+                del slots[alias]
+
+
+def reason_to_leave(obstacle: str | None, entry: Entry | None, recipe: Recipe | None) -> str:
+    if isinstance(entry, Fp8Weight):
+        return f"{obstacle}, so it was dequantized"
+    if entry is None or (obstacle and recipe):
+        return obstacle or "its weight is stored under another name"
+    return f"it is stored as {entry.dtype}"
+
+
+def float_for_fp8(stored: Stored) -> RuntimeError:
+    return stored.fault(
+        f"is a plain {stored.dtype} tensor, but the model's layer is FP8: "
+        "load the checkpoint first, and then call quantize_model"
+    )
+
+
+@contextmanager
+def trying_out(weight: Fp8Weight) -> Iterator[None]:
+    """For a product on the meta device, in which the operator checks the weight's scheme."""
+    try:
+        yield
+    except RuntimeError as error:
+        reason = str(error).removeprefix("mirgemm: ")
+        raise weight.values.fault(f"has a scheme that cannot be run: {reason}") from None
+
+
+def _weight_of(layer: nn.Module) -> nn.Parameter:
+    """A bias has one dimension, and may have another dtype."""
+    return max(layer.parameters(recurse=False), key=lambda parameter: parameter.dim())
+
+
+@torch.no_grad()
+def _update(old: Fp8Module, new: Fp8Module) -> None:
+    """Keeps the layer and, if the new tensors fit, its storage, which graphs may have captured."""
+
+    def outline(layer: Fp8Module) -> object:
+        tensors = layer._quantized_tensors().items()
+        return layer._scheme, {name: (t.shape, t.dtype, t.device) for name, t in tensors}
+
+    if outline(old) == outline(new):
+        for name, tensor in old._quantized_tensors().items():
+            tensor.copy_(getattr(new, name))
+    else:
+        old._scheme = new._scheme
+        for name in old._QUANTIZED:
+            setattr(old, name, getattr(new, name))
