@@ -30,7 +30,7 @@ _llamas: WeakKeyDictionary[Weights, nn.Module] = WeakKeyDictionary()
 
 def _llama(weights: Weights) -> nn.Module:
     """The bf16 model that all cases of a shape start from."""
-    # No other suite needs transformers.
+    # Most suites do without transformers.
     from transformers import AutoModel, LlamaConfig
 
     if weights not in _llamas:
@@ -52,7 +52,7 @@ def _llama(weights: Weights) -> nn.Module:
 
 
 @contextmanager
-def _inference() -> Iterator[None]:
+def inference() -> Iterator[None]:
     # Each contender and case compiles the same forward anew.
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=64):
         yield
@@ -77,7 +77,7 @@ def _contender(
             return relative_error(y, _run(original, x).double())
 
         call = partial(_run, torch.compile(model, fullgraph=True, dynamic=False), x)
-        return Work([call], error_of, _FP8_BOUND if convert else _BF16_BOUND, context=_inference)
+        return Work([call], error_of, _FP8_BOUND if convert else _BF16_BOUND, context=inference)
 
     return Contender(name, prepare, is_peer)
 

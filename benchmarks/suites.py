@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks import conversions, grouped, layers, peers, tiled
+from benchmarks import conversions, experts, grouped, layers, peers, tiled
 from benchmarks.contender import Contender
 from benchmarks.operands import BF16, BLOCK, FLOAT32, GROUP, GROUP_M_MAJOR, ROW, TENSOR, Form
 from benchmarks.products import Product
@@ -129,6 +129,15 @@ _ALL = (
         baselines=(layers.FLOAT,),
         others=layers.RECIPES,
         on_request=(layers.STOCK,),
+        band_per_m=True,
+    ),
+    Suite(
+        "experts",
+        shapes=((768, 2048),),
+        rows=(1, 64, 4096),
+        baselines=(experts.FLOAT,),
+        others=experts.RECIPES,
+        on_request=experts.COMPILED,
         band_per_m=True,
     ),
     Suite(
