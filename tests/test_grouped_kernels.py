@@ -100,14 +100,3 @@ def test_nan_stays_with_its_expert(kernel):
         for scaling in (ROWS, BLOCKS)
     ]
     check_with(kernel, typed_for(kernel, cases), check, at_least=2)
-
-
-@each_grouped_kernel(lambda kernel: device_of(kernel) == "cuda")
-def test_experts_may_lie_beyond_32_bit_offsets(kernel):
-    def check(case, device):
-        arguments = case.arguments(device)
-        w = arguments["w"]
-        far = torch.empty_strided(w.shape, (2**31 + 16, case.k, 1), dtype=w.dtype, device=device)
-        assert_same_bits(multiply(**arguments | {"w": far.copy_(w)}), multiply(**arguments))
-
-    check_with(kernel, typed_for(kernel, [routed((5, 20, 9), 136, 144)]), check)

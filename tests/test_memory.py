@@ -12,7 +12,15 @@ from support.cases import BLOCKS, ROWS, Case, multiply
 from support.checks import assert_accurate, assert_same_bits, check_each
 from support.data import BF16, E4M3, F32, bits, normal
 from support.grouped import routed
-from support.kernels import check_with, device_of, each_kernel, each_tiled_kernel, in_all_types
+from support.kernels import (
+    check_with,
+    device_of,
+    each_grouped_kernel,
+    each_kernel,
+    each_tiled_kernel,
+    in_all_types,
+    typed_for,
+)
 from support.poison import poisoned
 from support.process import cpu_threads, run_python
 from support.tiled import MODES, Expected, TiledCase
@@ -47,6 +55,17 @@ def test_rows_of_w_may_lie_beyond_32_bit_offsets(kernel):
         assert_accurate(y, reference.fp8_mm(**arguments))
 
     check_with(kernel, in_all_types(kernel, Case(9, 300, 272))[:1], check)
+
+
+@each_grouped_kernel(lambda kernel: device_of(kernel) == "cuda")
+def test_experts_may_lie_beyond_32_bit_offsets(kernel):
+    def check(case, device):
+        arguments = case.arguments(device)
+        w = arguments["w"]
+        far = torch.empty_strided(w.shape, (2**31 + 16, case.k, 1), dtype=w.dtype, device=device)
+        assert_same_bits(multiply(**arguments | {"w": far.copy_(w)}), multiply(**arguments))
+
+    check_with(kernel, typed_for(kernel, [routed((5, 20, 9), 136, 144)]), check)
 
 
 def spread_out(tensor):

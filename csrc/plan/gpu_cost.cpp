@@ -69,7 +69,7 @@ double float_step(const Kernel& kernel, const sm90::Layout& layout, const Proble
 
 double float_epilogue(const Candidate& candidate, const sm90::Layout& layout,
                       const Problem& problem) {
-  const double wide = layout.is_swapped ? 2.0 : 1.6;
+  const double wide = layout.is_swapped ? 2.5 : 1.6;
   const double per_column = problem.y.dtype == DType::f32 ? wide : 1.35;
   return per_column * layout.sum_cols * layout.consumer_warps / candidate.split_k;
 }
@@ -98,7 +98,6 @@ double fp8_step(const Kernel& kernel, const sm90::Layout& layout, const Problem&
 KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
   constexpr double kMemoryLatency = 1570;
   constexpr double kLaunch = 2840;
-  constexpr double kPairLaunch = 190;
   constexpr double kEpilogueCyclesPerColumn = 15.4;
   constexpr double kExchange = 243;
   constexpr double kExchangePerPart = 50;
@@ -107,6 +106,7 @@ KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
   const Kernel& kernel = candidate.kernel();
   const sm90::Layout layout(kernel);
   const bool is_fp8 = problem.has_fp8_weights();
+  const double pair_launch = is_fp8 ? 190 : 460;
   const double step = (is_fp8 ? fp8_step : float_step)(kernel, layout, problem);
   double epilogue = is_fp8 ? kEpilogueCyclesPerColumn * layout.sum_cols
                            : float_epilogue(candidate, layout, problem);
@@ -117,7 +117,7 @@ KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
   }
   return {.k_step = overlapped(step, kMemoryLatency / (layout.stages - 1)),
           .epilogue = epilogue,
-          .launch = kLaunch + (candidate.sharing_blocks > 1 ? kPairLaunch : 0)};
+          .launch = kLaunch + (candidate.sharing_blocks > 1 ? pair_launch : 0)};
 }
 
 KernelCost kernel_cost(const Candidate& candidate, const Problem& problem) {
