@@ -66,8 +66,8 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
   }
   __syncthreads();
 
-  // A pair signals each other from the start. Where K is split only the consumers wait, as they set
-  // up their epilogue.
+  // A pair signals each other from the start. Where K is split, each role waits later: see
+  // meet_peers.
   if (params.sharing_blocks * params.split.parts() > 1) cp::barrier_cluster_arrive(cp::sem_relaxed);
   if (params.sharing_blocks > 1) cp::barrier_cluster_wait();
 }
@@ -120,11 +120,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     } else if (ptx::elect_one()) {
       load_tiles(params, shared);
     }
+    meet_peers<C>(params);
   } else if (C::kQuantizes && warp >= kProducerWarps + C::kConsumerWarps) {
     if constexpr (C::kQuantizes) quantize_x(params, shared, warp % kQuantizerWarps);
+    meet_peers<C>(params);
   } else if (C::kSplits && warp >= kProducerWarps + C::kConsumerWarps) {
     if constexpr (C::kSplits) {
       if constexpr (kMovesRegisters) ptx::shrink_registers_to<kSplitterRegisters>();
+      meet_peers<C>(params);
       floats::Splitter<C>(params, shared, threadIdx.x % floats::kSplitterThreads).run();
     }
   } else {
