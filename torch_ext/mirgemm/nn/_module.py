@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype, fail
+from mirgemm.nn._save_guard import refuse_if_saving
 from mirgemm.nn._scheme import ScaleForm, Scheme, describe
 
 
@@ -31,6 +32,11 @@ class Fp8Module(nn.Module):
     @abstractmethod
     def _form(self) -> ScaleForm:
         """The form of scale that each of its matrices has."""
+
+    @property
+    def _tied_weights_keys(self) -> None:
+        """transformers asks each module for this before it writes weights, and only then."""
+        refuse_if_saving()
 
     def _describe(self) -> str:
         return describe(self._scheme, self._form())

@@ -12,6 +12,7 @@ from mirgemm.nn._float_layers import bias_of, weight_of
 from mirgemm.nn._linear import Fp8Linear
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._report import ConversionReport, Swapped, report_of
+from mirgemm.nn._save_guard import guard_saving
 from mirgemm.nn._scheme import Recipe, quantize_weight, scheme_of
 from mirgemm.nn._survey import survey
 
@@ -45,6 +46,7 @@ def quantize_model(
     swapped = {
         name: swap_layer(model, name, recipe) for name, reason in reasons.items() if reason is None
     }
+    guard_saving(model)
     return report_of(swapped, {name: reason for name, reason in reasons.items() if reason})
 
 
