@@ -175,6 +175,15 @@ def test_casts_copies_and_pickles_keep_every_bit(device, form):
         assert_same_bits(twin(*call), experts(*call))
 
 
+def test_weights_and_scales_load_only_together():
+    experts, state = make_experts("row"), make_experts("row").state_dict()
+    before = snapshot(experts)
+    del state["down_proj_scale"]
+    with pytest.raises(RuntimeError, match="came without down_proj_scale;"):
+        experts.load_state_dict(state, strict=False)
+    assert_same_state(experts.state_dict(), before)
+
+
 def test_load_state_dict_takes_its_like_and_nothing_else():
     source, experts = make_experts("block"), Fp8Experts(E, H, INTERMEDIATE, recipe="block")
     state = snapshot(experts)

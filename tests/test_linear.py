@@ -194,6 +194,35 @@ def test_a_tensor_that_does_not_fit_loads_nothing(name, spoil, message, options)
     assert_same_state(model.state_dict(), before)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("absent", ["weight", "weight_scale", "input_scale"])
+def test_weights_and_scales_load_only_together(absent, assign):
+    layer, state = make_layer("static", 16, 8), make_layer("static", 16, 8).state_dict()
+    before = snapshot(layer)
+    del state[absent]
+    with pytest.raises(RuntimeError, match=f"came without {absent};"):
+        layer.load_state_dict(state, strict=False, assign=assign)
+    assert_same_state(layer.state_dict(), before)
+
+
+def test_a_scale_is_not_dropped_by_a_layer_that_has_none():
+    layer = make_layer("unscaled", 16, 8)
+    state = layer.state_dict() | {"weight_scale": torch.tensor(2.0)}
+    with pytest.raises(RuntimeError, match="weight_scale would be dropped"):
+        layer.load_state_dict(state, strict=False)
+
+
+def test_shards_load_if_they_keep_a_layer_together_or_fill_a_meta_one():
+    layer, state = Fp8Linear(16, 8), Fp8Linear(16, 8).state_dict()
+    for shard in ["bias"], [], ["weight", "weight_scale"]:
+        layer.load_state_dict({name: state[name] for name in shard}, strict=False)
+    assert_same_state(layer.state_dict(), state)
+    layer.to("meta")
+    for name, tensor in state.items():
+        layer.load_state_dict({name: tensor}, strict=False, assign=True)
+    assert_same_state(layer.state_dict(), state)
+
+
 def test_a_scale_may_be_widened_on_loading():
     layer, state = Fp8Linear(16, 8), make_layer("capped", 16, 8).state_dict()
     layer.load_state_dict(state)

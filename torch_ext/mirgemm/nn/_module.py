@@ -7,7 +7,7 @@ To ``nn.Module``, FP8 values and scales are floats like any other. It would roun
 import copy
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -80,12 +80,12 @@ class Fp8Module(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        objections = [
-            f"mirgemm: {prefix}{name} {objection}"
-            for name, own in self._quantized_tensors().items()
-            if isinstance(given := state_dict.get(prefix + name), Tensor)
-            and (objection := _objection(own, given))
-        ]
+        given = {
+            name: tensor
+            for name in self._QUANTIZED
+            if isinstance(tensor := state_dict.get(prefix + name), Tensor)
+        }
+        objections = [f"mirgemm: {prefix}{text}" for text in self._objections(given)]
         if objections:
             # Values and scales make sense only together, so none of them is loaded.
             error_msgs.extend(objections)
@@ -93,6 +93,22 @@ class Fp8Module(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+    def _objections(self, given: dict[str, Tensor]) -> Iterator[str]:
+        """Why weights and scales from a state dict cannot be loaded. Each starts with a name."""
+        own = self._quantized_tensors()
+        for name, tensor in given.items():
+            if name in own and (objection := _objection(own[name], tensor)):
+                yield f"{name} {objection}"
+            elif name not in own and name.removesuffix("_scale") in self._WEIGHTS:
+                yield f"{name} would be dropped, as this layer's weight has no scale"
+        # A meta tensor has no old values to be paired with, so those may come a shard at a time.
+        overwritten = [name for name in given if name in own and not own[name].is_meta]
+        if overwritten and (absent := [name for name in own if name not in given]):
+            yield (
+                f"{overwritten[0]} came without {', '.join(absent)}; a layer's FP8 weights and "
+                "scales load only together, so merge shards that part them, or use load_checkpoint"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)
