@@ -84,6 +84,13 @@ def test_bad_arguments_are_named():
 
 
 @every_form
+def test_an_input_that_was_cast_to_the_weights_dtype_is_refused(form):
+    layer = make_layer(form, 32, 8)
+    with pytest.raises(RuntimeError, match=r"input must be .* x.to\(next\(model.parameters"):
+        layer(torch.ones(32).to(next(layer.parameters()).dtype))
+
+
+@every_form
 def test_casts_change_only_the_bias(device, form):
     model = nn.Sequential(make_layer(form, 200, 136, device))
     expected = snapshot(model)

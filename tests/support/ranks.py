@@ -161,6 +161,9 @@ def misuse_is_refused(mesh):
         parallelize_module(layer, mesh, Fp8RowwiseParallel())
     with pytest.raises(RuntimeError, match="sharded layer cannot be requantized"):
         layer.requantize_(torch.ones(8, 8))
+    for each in layer, sharded(make_layer("weight_only", 8, 8), mesh, Fp8RowwiseParallel()):
+        with pytest.raises(RuntimeError, match="picks up the dtype of an FP8 weight"):
+            each(torch.ones(2, 8).to(each.weight.dtype))
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from mirgemm._fakes.checks import (
     grid_shape,
 )
 from mirgemm.nn._float_experts import STACKS, Sizes, activation_of, oddities, sizes_of
-from mirgemm.nn._functional import autocast_input
+from mirgemm.nn._functional import autocast_input, refuse_fp8
 from mirgemm.nn._mixture import fp8_experts
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._requantize import requantize
@@ -224,6 +224,7 @@ class Fp8Experts(Fp8Module):
         stack.write_scale(expert, rows, scale, block)
 
     def _check_call(self, x: Tensor, index: Tensor, weights: Tensor) -> None:
+        refuse_fp8("hidden_states", x)
         check_dtype("hidden_states", x.dtype, FLOAT_TYPES)
         check_dtype("top_k_index", index.dtype, (torch.int64, torch.int32))
         check_dtype("top_k_weights", weights.dtype, FLOAT_TYPES)

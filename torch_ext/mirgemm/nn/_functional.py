@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mirgemm._fakes.checks import FLOAT_TYPES
+from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, fail
 from mirgemm._fusing import fusing_fp8_mm
 from mirgemm._ops import fp8_mm
 from mirgemm.nn._scheme import Scheme
@@ -30,6 +30,16 @@ def fp8_linear(
         act_pow2=scheme.act_pow2,
         act_amax_limit=scheme.act_amax_limit,
     )
+
+
+def refuse_fp8(name: str, x: Tensor) -> None:
+    """A module's input comes with no scale, so an FP8 one is the work of a stray cast."""
+    if x.dtype in FP8_TYPES:
+        fail(
+            f"{name} must be bfloat16, float16 or float32, got {x.dtype}; a cast such as "
+            "x.to(next(model.parameters()).dtype) or x.to(model.dtype) picks up the dtype of an "
+            "FP8 weight, so name a float dtype instead"
+        )
 
 
 def autocast_input(x: Tensor) -> Tensor:

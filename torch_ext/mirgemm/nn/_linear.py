@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype
 from mirgemm.nn._float_layers import bias_of, linear_class, weight_of
-from mirgemm.nn._functional import fp8_linear
+from mirgemm.nn._functional import fp8_linear, refuse_fp8
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._requantize import requantize
 from mirgemm.nn._scheme import Recipe, ScaleForm, Scheme, quantize_weight, scheme_of
@@ -113,6 +113,7 @@ class Fp8Linear(Fp8Module):
         self.register_buffer("input_scale", input_scale)
 
     def forward(self, input: Tensor) -> Tensor:
+        refuse_fp8("input", input)
         return fp8_linear(
             input, self.weight, self.input_scale, self.weight_scale, self.bias, self._scheme
         )

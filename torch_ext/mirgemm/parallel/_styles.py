@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from mirgemm.nn import Fp8Linear
-from mirgemm.nn._functional import fp8_linear
+from mirgemm.nn._functional import fp8_linear, refuse_fp8
 from mirgemm.parallel._sharding import shard
 
 _MaybeTensor = TypeVar("_MaybeTensor", bound=Tensor | None)
@@ -27,6 +27,7 @@ class Fp8ColwiseParallel(ColwiseParallel):
         return module
 
     def _forward(self, layer: Fp8Linear, mesh: DeviceMesh, input: Tensor) -> Tensor:
+        refuse_fp8("input", input)
         x = _whole(input, mesh, self.input_layouts[0], layer.in_features)
         # Each rank's columns of y give one term of the gradient.
         local = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
@@ -49,6 +50,7 @@ class Fp8RowwiseParallel(RowwiseParallel):
         return module
 
     def _forward(self, layer: Fp8Linear, mesh: DeviceMesh, input: Tensor) -> Tensor:
+        refuse_fp8("input", input)
         x = _whole(input, mesh, self.input_layouts[0], layer.in_features)
         local = x.redistribute(placements=[Shard(-1)]).to_local()
         terms = DTensor.from_local(_product(layer, local, bias=None), mesh, [Partial()])
