@@ -21,6 +21,7 @@ from support.checks import assert_accurate, assert_same_bits
 from support.data import BF16, F32, bits
 from support.layers import (
     FORMS,
+    assert_same_state,
     exact_product,
     float_weight,
     make_layer,
@@ -57,10 +58,7 @@ def assert_same_layer(layer, whole):
     state = layer.state_dict()
     assert all(isinstance(tensor, DTensor) for tensor in state.values())
     state = {name: gathered(tensor) for name, tensor in state.items()}
-    assert list(state) == list(whole.state_dict())
-    assert_same_bits(state["weight"], whole.weight)
-    weight = state["weight"], state.get("weight_scale"), layer._scheme.w_block
-    assert_same_bits(reference.dequantize(*weight, dtype=F32), float_weight(whole))
+    assert_same_state(state, whole.state_dict())
     assert layer.weight.to_local().untyped_storage().nbytes() <= whole.weight.nbytes * 0.51 + 200
 
 
@@ -105,11 +103,10 @@ def like_the_whole(recipe, hidden, mesh):
     torch.testing.assert_close(model(x), whole(x))
 
 
-def a_shard_of_192_has_blocks_of_64(mesh):
-    whole = make_layer("block", 384, 256)
-    layer = sharded(whole, mesh, Fp8RowwiseParallel())
-    assert layer.weight_scale.to_local().shape == (2, 3)
-    assert_same_bits(layer.weight_scale.full_tensor(), whole.weight_scale.repeat_interleave(2, 1))
+def only_a_grid_that_is_cut_is_replicated(mesh):
+    for k, placement in (512, Shard(1)), (384, Replicate()):
+        layer = sharded(make_layer("block", k, 256), mesh, Fp8RowwiseParallel())
+        assert layer.weight_scale.placements == (placement,)
 
 
 def sequence_parallel(mesh):
@@ -131,7 +128,7 @@ def casts_and_loads(mesh):
     (whole, model), (_, other) = mlp("block", 384, mesh), mlp("block", 384, mesh)
     other.load_state_dict(model.state_dict())
     other.to(BF16)
-    assert_same_layer(other[2], whole[2])
+    assert_same_layer(other[2], whole[2].to(BF16))
     x = torch.randn(4, 128, dtype=BF16)
     assert_same_bits(other(x), copy.deepcopy(model).bfloat16()(x))
     with torch.autocast("cpu", BF16):
@@ -144,6 +141,19 @@ def a_distributed_checkpoint_round_trips(mesh):
     dcp.load(other.state_dict(), checkpoint_id="checkpoint")
     for index in (0, 2):
         assert_same_layer(other[index], whole[index])
+
+
+def a_distributed_checkpoint_is_resharded(mesh):
+    (whole, model), (other_whole, other) = mlp("block", 384, mesh), mlp("block", 384, mesh)
+    dcp.save(model.state_dict(), checkpoint_id="sharded")
+    dcp.load(other_whole.state_dict(), checkpoint_id="sharded")
+    assert_same_state(other_whole.state_dict(), whole.state_dict())
+
+    x = torch.randn(4, 128)
+    assert not torch.equal(other(x), model(x))
+    dcp.save(whole.state_dict(), checkpoint_id="whole")
+    dcp.load(other.state_dict(), checkpoint_id="whole")
+    assert_same_bits(other(x), model(x))
 
 
 def the_first_rank_is_the_source(mesh):
@@ -195,11 +205,12 @@ CHECKS = {
     **{
         check.__name__: check
         for check in (
-            a_shard_of_192_has_blocks_of_64,
+            only_a_grid_that_is_cut_is_replicated,
             sequence_parallel,
             dtensors_in_and_out,
             casts_and_loads,
             a_distributed_checkpoint_round_trips,
+            a_distributed_checkpoint_is_resharded,
             the_first_rank_is_the_source,
             misuse_is_refused,
             compiled_columns_share_a_quantization,

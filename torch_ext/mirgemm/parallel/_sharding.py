@@ -1,7 +1,7 @@
 """Turns a layer's tensors into DTensors, so that each rank holds the scales of its own values."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,38 @@ from mirgemm.nn import Fp8Linear
 from mirgemm.nn._scheme import Scheme
 
 
-def shard(layer: Fp8Linear, dim: int, mesh: DeviceMesh, source_rank: int | None) -> None:
-    """Splits the weight along N (``dim`` 0) or K (1), in place."""
+@dataclass(frozen=True)
+class Cut:
+    """A rank's part of a weight, in smaller blocks, for shards that end inside the layer's own.
+
+    The layer keeps its whole grid, so that its state is the same for any number of ranks.
+    """
+
+    dim: int
+    step: int  # the size of the smaller blocks
+    first: int
+    count: int
+
+    def apply(self, grid: Tensor, scheme: Scheme) -> tuple[Tensor, Scheme]:
+        """Repeats scales over the part's blocks, which changes no value.
+
+        A stored result would go stale, as distributed checkpoints load by writing into the grid.
+        """
+        assert scheme.w_block is not None
+        block = list(scheme.w_block)
+        repeats = block[self.dim] // self.step
+        cell, skipped = divmod(self.first, repeats)
+        cells = _portable(grid).narrow(self.dim, cell, -(-(skipped + self.count) // repeats))
+        scale = cells.repeat_interleave(repeats, self.dim).narrow(self.dim, skipped, self.count)
+
+        if scheme.act_quant == "group" and scheme.x_block is None:
+            scheme = replace(scheme, x_block=(1, block[1]))  # or its groups would shrink too
+        block[self.dim] = self.step
+        return scale.view(grid.dtype), replace(scheme, w_block=(block[0], block[1]))
+
+
+def shard(layer: Fp8Linear, dim: int, mesh: DeviceMesh, source_rank: int | None) -> Cut | None:
+    """Splits the weight along N (``dim`` 0) or K (1), in place. Says how that cuts its blocks."""
     if isinstance(layer.weight, DTensor):
         raise ValueError("mirgemm: this Fp8Linear is sharded already")
 
@@ -21,11 +51,10 @@ def shard(layer: Fp8Linear, dim: int, mesh: DeviceMesh, source_rank: int | None)
         placement = Shard(dim) if is_split else Replicate()
         return _distribute(tensor.detach(), mesh, placement, source_rank)
 
-    scheme, scale = layer._scheme, layer.weight_scale
+    cut, scale = _cut_of(layer, dim, mesh), layer.weight_scale
     if scale is not None:
-        scale, scheme = _recut(scale, scheme, dim, layer.weight.shape[dim], mesh.size())
-        varies = scheme.w_block is not None or (dim == 0 and scale.numel() != 1)
-        scale = distribute(scale, varies)
+        varies = layer._scheme.w_block is not None or (dim == 0 and scale.numel() != 1)
+        scale = distribute(scale, varies and cut is None)
     weight = nn.Parameter(distribute(layer.weight, True), requires_grad=False)
     bias, input_scale = layer.bias, layer.input_scale
     if bias is not None:
@@ -34,28 +63,25 @@ def shard(layer: Fp8Linear, dim: int, mesh: DeviceMesh, source_rank: int | None)
         input_scale = distribute(input_scale, False)
 
     # Only now, so that a collective that fails leaves the layer whole.
-    layer.weight, layer.weight_scale, layer._scheme = weight, scale, scheme
+    layer.weight, layer.weight_scale = weight, scale
     layer.bias, layer.input_scale = bias, input_scale
+    return cut
 
 
-def _recut(scale: Tensor, scheme: Scheme, dim: int, size: int, ranks: int) -> tuple[Tensor, Scheme]:
-    """Repeats scales over smaller blocks, such that no shard ends inside one. No value changes.
+def _cut_of(layer: Fp8Linear, dim: int, mesh: DeviceMesh) -> Cut | None:
+    """None unless a shard ends inside a block.
 
-    DTensor gives each rank but the last ones ``ceil(size / ranks)`` of a dimension. Once blocks
+    DTensor gives each rank but the last ones ``ceil(size / ranks)`` of a dimension. Where blocks
     divide that, the same rule gives each rank the cells of its own blocks.
     """
-    shard_size = -(-size // ranks)
-    if scheme.w_block is None or shard_size == size:
-        return scale, scheme
-    block = list(scheme.w_block)
+    block, size = layer._scheme.w_block, layer.weight.shape[dim]
+    shard_size = -(-size // mesh.size())
+    if block is None or shard_size == size or shard_size % block[dim] == 0:
+        return None
+    start = mesh.get_local_rank() * shard_size
+    length = max(0, min(shard_size, size - start))
     step = math.gcd(block[dim], shard_size)
-    cells = torch.arange(0, size, step, device=scale.device) // block[dim]
-    scale = _portable(scale).index_select(dim, cells).view(scale.dtype)
-
-    if scheme.act_quant == "group" and scheme.x_block is None:
-        scheme = replace(scheme, x_block=(1, block[1]))  # or its groups would shrink too
-    block[dim] = step
-    return scale, replace(scheme, w_block=(block[0], block[1]))
+    return Cut(dim, step, first=start // step if length else 0, count=-(-length // step))
 
 
 def _distribute(

@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from mirgemm.nn import Fp8Linear
 from mirgemm.nn._functional import fp8_linear, refuse_fp8
-from mirgemm.parallel._sharding import shard
+from mirgemm.parallel._sharding import Cut, shard
 
 _MaybeTensor = TypeVar("_MaybeTensor", bound=Tensor | None)
 
@@ -22,16 +22,18 @@ class Fp8ColwiseParallel(ColwiseParallel):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if not isinstance(module, Fp8Linear):
             return super()._apply(module, device_mesh)
-        shard(module, 0, device_mesh, self.src_data_rank)
-        vars(module)["forward"] = partial(self._forward, module, device_mesh)
+        cut = shard(module, 0, device_mesh, self.src_data_rank)
+        vars(module)["forward"] = partial(self._forward, module, device_mesh, cut)
         return module
 
-    def _forward(self, layer: Fp8Linear, mesh: DeviceMesh, input: Tensor) -> Tensor:
+    def _forward(
+        self, layer: Fp8Linear, mesh: DeviceMesh, cut: Cut | None, input: Tensor
+    ) -> Tensor:
         refuse_fp8("input", input)
         x = _whole(input, mesh, self.input_layouts[0], layer.in_features)
         # Each rank's columns of y give one term of the gradient.
         local = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
-        y = _whole(_product(layer, local, layer.bias), mesh, Shard(-1), layer.out_features)
+        y = _whole(_product(layer, cut, local, layer.bias), mesh, Shard(-1), layer.out_features)
         y = y.redistribute(placements=self.output_layouts)
         return y.to_local() if self.use_local_output else y
 
@@ -45,24 +47,29 @@ class Fp8RowwiseParallel(RowwiseParallel):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if not isinstance(module, Fp8Linear):
             return super()._apply(module, device_mesh)
-        shard(module, 1, device_mesh, self.src_data_rank)
-        vars(module)["forward"] = partial(self._forward, module, device_mesh)
+        cut = shard(module, 1, device_mesh, self.src_data_rank)
+        vars(module)["forward"] = partial(self._forward, module, device_mesh, cut)
         return module
 
-    def _forward(self, layer: Fp8Linear, mesh: DeviceMesh, input: Tensor) -> Tensor:
+    def _forward(
+        self, layer: Fp8Linear, mesh: DeviceMesh, cut: Cut | None, input: Tensor
+    ) -> Tensor:
         refuse_fp8("input", input)
         x = _whole(input, mesh, self.input_layouts[0], layer.in_features)
         local = x.redistribute(placements=[Shard(-1)]).to_local()
-        terms = DTensor.from_local(_product(layer, local, bias=None), mesh, [Partial()])
+        terms = DTensor.from_local(_product(layer, cut, local, bias=None), mesh, [Partial()])
         y: Tensor = terms.redistribute(placements=self.output_layouts)
         if layer.bias is not None:
             y = (y + layer.bias).to(y.dtype)  # after the sum, so that it counts once
         return _local(y) if self.use_local_output else y
 
 
-def _product(layer: Fp8Linear, x: Tensor, bias: Tensor | None) -> Tensor:
-    scales = _local(layer.input_scale), _local(layer.weight_scale)
-    return fp8_linear(x, _local(layer.weight), *scales, _local(bias), layer._scheme)
+def _product(layer: Fp8Linear, cut: Cut | None, x: Tensor, bias: Tensor | None) -> Tensor:
+    scale, scheme = _local(layer.weight_scale), layer._scheme
+    if cut is not None and scale is not None:
+        scale, scheme = cut.apply(scale, scheme)
+    weight, input_scale = _local(layer.weight), _local(layer.input_scale)
+    return fp8_linear(x, weight, input_scale, scale, _local(bias), scheme)
 
 
 def _local(tensor: _MaybeTensor) -> Tensor | _MaybeTensor:
