@@ -198,6 +198,7 @@ def test_the_report_folds_layers_that_differ_in_an_index():
     [
         ("gpt2", {"n_embd": 64, "n_layer": 1, "n_head": 2}, {"lm_head"}),
         ("llama", {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}, set()),
+        ("falcon", {"hidden_size": 284, "num_hidden_layers": 1}, {"lm_head"}),
         ("t5", {"d_model": 64, "d_ff": 96, "num_layers": 1}, {"wo", "lm_head"}),
     ],
 )
@@ -219,3 +220,15 @@ def test_transformers_models(device, family, sizes, left):
     assert (
         0 < relative_error(model(tokens, **inputs).logits, original(tokens, **inputs).logits) < 0.15
     )
+
+
+def test_falcons_layer_is_plain_until_its_forward_is_overridden():
+    falcon = pytest.importorskip("transformers.models.falcon.modeling_falcon")
+
+    class Negated(falcon.FalconLinear):
+        def forward(self, x):
+            return -super().forward(x)
+
+    layer, x = falcon.FalconLinear(8, 8), torch.randn(3, 8)
+    torch.testing.assert_close(layer(x), nn.Linear.forward(layer, x))
+    assert list(quantize_model(nn.Sequential(layer, Negated(8, 8))).converted) == ["0"]

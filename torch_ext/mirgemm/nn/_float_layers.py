@@ -4,6 +4,9 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+# The module and the name of each class whose forward is nn.Linear's, spelled another way.
+_EQUIVALENTS = {("transformers.models.falcon.modeling_falcon", "FalconLinear")}
+
 
 def linear_class(module: nn.Module) -> type[nn.Module] | None:
     """``nn.Linear`` or transformers' ``Conv1D``, if the module is an instance of either."""
@@ -17,8 +20,7 @@ def linear_class(module: nn.Module) -> type[nn.Module] | None:
 
 def oddities(layer: nn.Module) -> Iterator[str]:
     """How a linear layer differs from a plain one."""
-    plain = linear_class(layer)
-    if "forward" in vars(layer) or plain is None or type(layer).forward is not plain.forward:
+    if not _has_plain_forward(layer):
         yield f"this {type(layer).__name__} has a forward of its own"
     if isinstance(layer.weight, nn.UninitializedParameter):
         yield "its weight is not initialized yet"
@@ -37,3 +39,14 @@ def weight_of(layer: nn.Module) -> Tensor:
 
 def bias_of(layer: nn.Module) -> Tensor | None:
     return layer.bias if isinstance(layer.bias, Tensor) else None
+
+
+def _has_plain_forward(layer: nn.Module) -> bool:
+    plain = linear_class(layer)
+    if "forward" in vars(layer) or plain is None:
+        return False
+    forward = type(layer).forward
+    # Its code tells where it was written. A decorator copies __module__, but not these globals.
+    module = getattr(forward, "__globals__", {}).get("__name__")
+    owner = getattr(forward, "__qualname__", "").removesuffix(".forward")
+    return forward is plain.forward or (module, owner) in _EQUIVALENTS
