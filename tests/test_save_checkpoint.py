@@ -3,11 +3,14 @@
 import itertools
 import json
 import os
+import signal
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors import SafetensorError
 from safetensors import torch as safetensors_torch
 from torch import nn
@@ -213,7 +216,7 @@ def test_saving_again_replaces_the_weights_and_nothing_else(was_sharded, sharded
 
 
 @pytest.mark.parametrize(("old_shards", "sharded"), list(itertools.product([1, 2], [0, 1])))
-def test_a_reader_finds_the_old_model_or_the_new_at_every_step(
+def test_a_reader_finds_the_old_model_or_the_new_or_an_error(
     old_shards, sharded, save, tmp_path, monkeypatch
 ):
     FAMILIES["fbgemm"].write(tmp_path, shards=old_shards)
@@ -223,8 +226,13 @@ def test_a_reader_finds_the_old_model_or_the_new_at_every_step(
     def then_read(step):
         def run(*args, **kwargs):
             result = step(*args, **kwargs)
-            y = loaded(tmp_path)(x)
-            seen.append([torch.equal(model(x), y) for model in models].index(True))
+            try:
+                y = loaded(tmp_path)(x)
+            except RuntimeError as error:
+                if "has not finished" not in str(error):
+                    raise
+            else:
+                seen.append([torch.equal(model(x), y) for model in models].index(True))
             return result
 
         return run
@@ -234,7 +242,74 @@ def test_a_reader_finds_the_old_model_or_the_new_at_every_step(
     for model in models[1:]:
         save(model, tmp_path, sharded)
     assert seen == sorted(seen)
-    assert set(seen) == {0, 1, 2}
+    assert set(seen) >= {1, 2}
+
+
+def before_moving(monkeypatch, name, action):
+    """Runs `action` just before the new file of this name moves into place."""
+    replace = Path.replace
+
+    def move(path, target):
+        if path.name == name:
+            action()
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", move)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_save_that_is_killed_between_renames_is_refused(name, tmp_path, monkeypatch):
+    def kill():
+        raise Killed
+
+    (model := language_models.llama()).save_pretrained(tmp_path)
+    with monkeypatch.context() as patch:
+        before_moving(patch, name, kill)
+        with pytest.raises(Killed):
+            mirgemm.save_checkpoint(quantized("row", model), tmp_path)
+    for cls in transformers.AutoModelForCausalLM, type(model):
+        with pytest.raises(ValueError, match="quant_method"):
+            cls.from_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"config\.json: a save .* has not finished"):
+        mirgemm.from_pretrained(tmp_path)
+    mirgemm.save_checkpoint(model, tmp_path)
+    assert_same_state(mirgemm.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("family", ["fbgemm", "unscaled"])
+def test_weights_that_cannot_be_replaced_keep_their_config(family, tmp_path, monkeypatch):
+    def deny():
+        raise PermissionError
+
+    FAMILIES[family].write(tmp_path)
+    before = file_bytes(tmp_path)
+    before_moving(monkeypatch, "model.safetensors", deny)
+    with pytest.raises(PermissionError):
+        mirgemm.save_checkpoint(quantized(), tmp_path)
+    assert file_bytes(tmp_path) == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_waits_for_the_last_rename(number, tmp_path, monkeypatch):
+    before_moving(monkeypatch, "config.json", lambda: signal.raise_signal(number))
+    previous = signal.signal(number, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            mirgemm.save_checkpoint(quantized("block"), tmp_path)
+    finally:
+        signal.signal(number, previous)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["quantization_config"]["quant_method"] == "fp8"
+
+
+def test_any_thread_can_save(tmp_path):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(mirgemm.save_checkpoint, model := quantized(), tmp_path).result()
+    assert_same_state(loaded(tmp_path), model)
 
 
 @pytest.mark.parametrize("name", ["old", "new", "old/model.safetensors", "new.safetensors"])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mirgemm._checkpoint.errors import fault
 from mirgemm._checkpoint.files import CONFIG, GENERATION_CONFIG, Files
-from mirgemm._checkpoint.formats import without_quantization
+from mirgemm._checkpoint.formats import check_finished, without_quantization
 from mirgemm._checkpoint.hf_names import is_transformers
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._fakes.checks import FLOAT_TYPES
@@ -28,6 +28,7 @@ def skeleton_of(files: Files, dtype: torch.dtype | None = None) -> "PreTrainedMo
     settings, generation = files.settings(CONFIG), files.settings(GENERATION_CONFIG)
     if not settings.values:
         raise fault(settings.file, "is missing or empty, so there is no telling what model this is")
+    check_finished(settings)
     cls = _model_class(settings)
     culprit = settings
     with tempfile.TemporaryDirectory() as folder:

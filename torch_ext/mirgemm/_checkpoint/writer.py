@@ -1,17 +1,21 @@
-"""Puts a checkpoint on disk so that a reader finds all of it, or what was there before."""
+"""Puts a checkpoint on disk so that a reader finds all of it, the one before, or an error."""
 
 import errno
 import json
 import os
 import secrets
 import shutil
+import signal
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torch import Tensor
 
-from mirgemm._checkpoint.files import INDEX, WEIGHTS, read_index
+from mirgemm._checkpoint.files import CONFIG, INDEX, WEIGHTS, read_index
+from mirgemm._checkpoint.formats import unfinished
+from mirgemm._checkpoint.settings import Settings
 
 
 class Draft:
@@ -58,7 +62,8 @@ class Draft:
         for path in (*self.folder.rglob("*"), self.folder):
             _flush(path)
         if self.folder.parent == self._target:
-            self._move_in(shards)
+            with _signals_held():
+                self._move_in(shards)
         else:
             self.folder.rename(self._target)  # fails if a folder with files has come meanwhile
         _flush(self.folder.parent)
@@ -84,18 +89,48 @@ class Draft:
         """Replaces the checkpoint in a folder, which may hold other files that have to stay.
 
         One step switches readers to the new weights: the last rename or, where shards replace a
-        single file, its removal. The config follows, since the old weights may depend on theirs
-        and the new ones describe themselves.
+        single file, its removal. The config comes last.
         """
         outdated = [name for name in _weight_files(self._target) if name not in weights]
-        for name in weights:
+        others = sorted({path.name for path in self.folder.iterdir()} - {*weights, CONFIG})
+        with self._config_suspended():
+            for name in weights:
+                (self.folder / name).replace(self._target / name)
+            if WEIGHTS not in weights:
+                (self._target / WEIGHTS).unlink(missing_ok=True)
+        for name in others:
             (self.folder / name).replace(self._target / name)
-        if WEIGHTS not in weights:
-            (self._target / WEIGHTS).unlink(missing_ok=True)
-        for path in sorted(self.folder.iterdir()):
-            path.replace(self._target / path.name)
+        _flush(self._target)
+        (self.folder / CONFIG).replace(self._target / CONFIG)
         for name in outdated:
             (self._target / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def _config_suspended(self) -> Iterator[None]:
+        """Puts a config in place that readers refuse. If the block fails, the old one returns.
+
+        transformers misreads either weights beside the other's config, and takes default values
+        where there is none.
+        """
+        config, new = self._target / CONFIG, self.folder / CONFIG
+        if config.is_file() and config.read_bytes() == new.read_bytes():
+            yield
+            return
+        previous, interim = self.folder / f".old-{CONFIG}", self.folder / f".interim-{CONFIG}"
+        if os.path.lexists(config):
+            shutil.copy(config, previous, follow_symlinks=False)
+        self.add_json(interim.name, unfinished(Settings.read(new).values))
+        _flush(interim)
+        interim.replace(config)
+        try:
+            _flush(self._target)
+            yield
+        except OSError:
+            if os.path.lexists(previous):
+                previous.replace(config)
+            else:
+                config.unlink()
+            raise
 
 
 @contextmanager
@@ -112,6 +147,24 @@ def draft_for(target: Path) -> Iterator[Draft]:
         yield Draft(folder, target)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Puts off requests to stop. A mask would not do: any other thread could take the signal."""
+    came: list[int] = []
+    handlers = {}
+    try:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGHUP, signal.SIGTERM, signal.SIGINT:
+                if signal.getsignal(number) is not None:  # None is a handler that C code set
+                    handlers[number] = signal.signal(number, lambda sent, _: came.append(sent))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for sent in came:
+            signal.raise_signal(sent)
 
 
 def _weight_files(folder: Path) -> list[str]:

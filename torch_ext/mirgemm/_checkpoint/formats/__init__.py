@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mirgemm._checkpoint.errors import fault
 from mirgemm._checkpoint.files import CONFIG, Files
 from mirgemm._checkpoint.formats import (
     comfyui,
@@ -22,12 +23,14 @@ _BY_METHOD = {
     "modelopt": modelopt.read,
 }
 _KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' old name
+_UNFINISHED = {"mirgemm": "a save into this folder has not finished: save the model again"}
 
 
 def recognise(files: Files) -> Format:
     # What a file says of itself comes first: the config beside it may belong to another.
     if found := own.read(files) or comfyui.read(files):
         return found
+    check_finished(files.settings(CONFIG))
     config = _quantization_config(files.settings(CONFIG))
     if config is None or "quant_method" not in config:
         side_file = files.settings(modelopt.SIDE_FILE)
@@ -44,6 +47,16 @@ def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(kept.get("text_config"), dict):
         kept["text_config"] = without_quantization(kept["text_config"])
     return kept
+
+
+def unfinished(config: dict[str, Any]) -> dict[str, Any]:
+    """A model's config as no loader takes it. It has no method: transformers skips unknown ones."""
+    return {**without_quantization(config), _KEYS[0]: _UNFINISHED}
+
+
+def check_finished(config: Settings) -> None:
+    if config.values.get(_KEYS[0]) == _UNFINISHED:
+        raise fault(config.file, _UNFINISHED["mirgemm"])
 
 
 def _quantization_config(config: Settings) -> Settings | None:
