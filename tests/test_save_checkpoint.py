@@ -327,8 +327,24 @@ def test_a_save_that_fails_leaves_no_trace(name, failure, error, tmp_path, monke
 
     monkeypatch.setattr(safetensors_torch, "save_file", fail)
     with pytest.raises(error):
-        mirgemm.save_checkpoint(quantized("block"), tmp_path / name)
+        mirgemm.save_checkpoint(quantized(), tmp_path / name)
     assert file_bytes(tmp_path) == before
+
+
+@pytest.mark.parametrize(("old", "new"), [("row", "block"), (None, "row"), ("block", None)])
+def test_a_single_file_is_kept_from_a_config_that_misdescribes_it(old, new, tmp_path):
+    first, second = (
+        quantized(recipe, language_models.llama()) if recipe else language_models.llama()
+        for recipe in (old, new)
+    )
+    mirgemm.save_checkpoint(first, tmp_path)
+    before = file_bytes(tmp_path)
+    with pytest.raises(FileExistsError, match=r"config\.json describes weights in another format"):
+        mirgemm.save_checkpoint(second, tmp_path / "model.safetensors")
+    assert file_bytes(tmp_path) == before
+    for model, name in (first, "model.safetensors"), (second, "other.safetensors"):
+        mirgemm.save_checkpoint(model, tmp_path / name)
+        assert_same_state(loaded(tmp_path / name, language_models.llama()), model)
 
 
 def test_a_link_to_a_file_is_replaced_and_its_target_kept(tmp_path):

@@ -1,17 +1,20 @@
 """Writes a model as a checkpoint."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from mirgemm._checkpoint import experts, hf_models, linear
 from mirgemm._checkpoint.errors import listed, require
 from mirgemm._checkpoint.files import CONFIG, DTYPES
-from mirgemm._checkpoint.packing import Packed, dialect_for
+from mirgemm._checkpoint.formats import without_quantization
+from mirgemm._checkpoint.packing import Dialect, Packed, dialect_for
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._checkpoint.slots import Slot, slots_of, unwrapped
-from mirgemm._checkpoint.writer import draft_for
+from mirgemm._checkpoint.writer import draft_for, is_weight_file
 from mirgemm.nn._experts import Fp8Experts
 from mirgemm.nn._float_experts import stacks_experts
 from mirgemm.nn._float_layers import linear_class
@@ -49,17 +52,35 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
         ),
     )
 
+    if single_file:
+        configs = {CONFIG: _config_beside(path, dialect)}
+    else:  # unless the model has a config, one that is there is the user's own
+        configs = hf_models.configs_of(model) or {
+            CONFIG: Settings.read_optional(path / CONFIG).values
+        }
+
     with draft_for(path) as draft:
         dialect.write([*_plain_tensors(slots), *weights], draft, sharded=not single_file)
         if single_file:
             draft.publish_file()
             return
-        configs = hf_models.configs_of(model)
-        if CONFIG not in configs:  # a config that is there is the user's own
-            configs[CONFIG] = Settings.read_optional(path / CONFIG).values
         for name, values in configs.items():
             draft.add_json(name, dialect.described(values) if name == CONFIG else values)
         draft.publish_folder()
+
+
+def _config_beside(file: Path, dialect: Dialect) -> dict[str, Any]:
+    """The config by which other programs would read a single file. Raises if it would mislead."""
+    if not is_weight_file(file):
+        return {}
+    config = Settings.read_optional(file.with_name(CONFIG)).values
+    names_a_format = "model_type" in config or config != without_quantization(config)
+    if names_a_format and config != json.loads(json.dumps(dialect.described(config))):
+        raise FileExistsError(
+            f"mirgemm: {file.with_name(CONFIG)} describes weights in another format, so "
+            f"{file.name} would be misread: save to the folder, or under another name"
+        )
+    return config
 
 
 def _check_storable(slots: list[Slot]) -> None:

@@ -167,6 +167,11 @@ def _signals_held() -> Iterator[None]:
             signal.raise_signal(sent)
 
 
+def is_weight_file(file: Path) -> bool:
+    """Whether a reader of its folder would take it for the model's weights, or a part of them."""
+    return file.name in (WEIGHTS, *_weight_files(file.parent))
+
+
 def _weight_files(folder: Path) -> list[str]:
     shards: set[Path] = set()
     with suppress(RuntimeError):  # without a sound index, no file is known to be a shard
