@@ -20,6 +20,7 @@ from support.language_models import (
     llama,
     llava,
     logits,
+    qwen3_moe,
     save_with_tokenizer,
     tied_llama,
     tokens,
@@ -131,6 +132,24 @@ def test_a_skip_that_matches_nothing_or_everything(skip, message, source, tmp_pa
     with pytest.raises(SystemExit):
         convert(source, tmp_path / "fp8", "--skip", skip)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("build", "sizes", "recipe", "layer"),
+    [
+        (llama, {"intermediate_size": 192}, "block", "model.layers.0.mlp.gate_proj"),
+        (qwen3_moe, {"moe_intermediate_size": 192}, "block", "model.layers.0.mlp.experts"),
+        (llama, {"intermediate_size": 192}, "row", None),
+        (llama, {"intermediate_size": 64}, "block", None),
+    ],
+)
+def test_partial_blocks_bring_a_warning(build, sizes, recipe, layer, tmp_path, capsys, recwarn):
+    (model := build(**sizes)).save_pretrained(tmp_path / "float")
+    convert(tmp_path / "float", tmp_path / "converted", "--recipe", recipe)
+    mirgemm.quantize_model(model, recipe)
+    mirgemm.save_checkpoint(model, tmp_path / "saved")
+    for text in capsys.readouterr().err, " ".join(str(each.message) for each in recwarn):
+        assert f"the weights of {layer}" in text if layer else "partial blocks" not in text
 
 
 def test_nothing_is_quantized_twice(source, tmp_path, capsys):

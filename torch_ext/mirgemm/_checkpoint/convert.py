@@ -15,14 +15,15 @@ from mirgemm._checkpoint.files import CONFIG, Files, Stored, open_files
 from mirgemm._checkpoint.formats.base import layer_of
 from mirgemm._checkpoint.hf_models import skeleton_of
 from mirgemm._checkpoint.hub import locate, side_files_in
-from mirgemm._checkpoint.packing import Item, Packed, dialect_for
+from mirgemm._checkpoint.packing import Item, Packed, dialect_for, warn_of_partial_blocks
 from mirgemm._checkpoint.plan import Plan, plan_for
 from mirgemm._checkpoint.swaps import Swap
 from mirgemm._checkpoint.writer import draft_for
-from mirgemm.nn._float_experts import STACKS
+from mirgemm.nn._float_experts import STACKS, sizes_of, stacks_experts
+from mirgemm.nn._float_layers import weight_of
 from mirgemm.nn._quantize_model import swap_layer
 from mirgemm.nn._report import ConversionReport, report_of
-from mirgemm.nn._scheme import Recipe
+from mirgemm.nn._scheme import Recipe, scheme_of
 
 _CPU = torch.device("cpu")
 
@@ -51,6 +52,8 @@ def convert(
             sorted({*plan.left, *_float_layers(files, jobs)}),
             has_conv1d=any(linear.is_conv1d(model.get_submodule(s.name)) for s in plan.swaps),
         )
+        block = scheme_of(recipe).w_block
+        warn_of_partial_blocks((s.name, _matrix_shape(model, s.name), block) for s in plan.swaps)
         side_files = side_files_in(files.path.parent)
 
         def converted(tensors: Iterable[Stored]) -> Iterator[Item]:
@@ -74,6 +77,11 @@ def convert(
             _check_vacant(target, but=draft.folder)
             draft.publish_folder()
     return _report(model, plan, recipe)
+
+
+def _matrix_shape(model: nn.Module, name: str) -> Sequence[int]:
+    layer = model.get_submodule(name)
+    return sizes_of(layer)[1:] if stacks_experts(layer) else weight_of(layer).shape
 
 
 def _jobs(model: nn.Module, swaps: Iterable[Swap], recipe: Recipe) -> dict[str, Iterator[Packed]]:

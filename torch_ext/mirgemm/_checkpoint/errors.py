@@ -1,5 +1,7 @@
-"""What is raised for a bad checkpoint, and for a missing package."""
+"""Errors and warnings about checkpoints, and the error for a missing package."""
 
+import inspect
+import warnings
 from collections.abc import Collection
 from importlib.util import find_spec
 from itertools import islice
@@ -8,6 +10,14 @@ from pathlib import Path
 
 def fault(file: Path, text: str) -> RuntimeError:
     return RuntimeError(f"mirgemm: {file}: {text}")
+
+
+def warn(text: str) -> None:
+    """Points at the line that called mirgemm."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("mirgemm."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"mirgemm: {text}", stacklevel=level)
 
 
 def listed(names: Collection[str], limit: int = 4) -> str:

@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from mirgemm._checkpoint.errors import listed, warn
 from mirgemm._checkpoint.formats import compressed_tensors, fp8, own, without_quantization
 from mirgemm._checkpoint.formats.base import Layout, beside_stack, member
 from mirgemm._checkpoint.writer import Draft
+from mirgemm._ops import Block
 from mirgemm.nn._scheme import RECIPE_FORMS, RECIPES
 
 # A shard is all that has to be in the host's memory at one time.
@@ -110,3 +112,21 @@ def dialect_for(
         return Dialect(config)
     config = compressed_tensors.config_for(named, float_layers)
     return Dialect(config, compressed_tensors.SCALE, compressed_tensors.INPUT_SCALE, (1,))
+
+
+def warn_of_partial_blocks(weights: Iterable[tuple[str, Sequence[int], Block | None]]) -> None:
+    """Takes each weight's name, shape and block.
+
+    transformers finds the block by dividing shapes, which is right also where there is only one.
+    """
+    names = [
+        name
+        for name, shape, block in weights
+        if block and any(n > side and n % side for n, side in zip(shape[-2:], block, strict=True))
+    ]
+    if names:
+        warn(
+            f"the weights of {listed(names)} end in partial blocks. mirgemm reads them, but "
+            "transformers refuses or misreads them when it dequantizes, as it does without an FP8 "
+            'GPU. The recipe "row" has no such limit'
+        )

@@ -1,13 +1,12 @@
 """From a name to a model that is ready to generate."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
 
-from mirgemm._checkpoint.errors import fault, require
+from mirgemm._checkpoint.errors import fault, require, warn
 from mirgemm._checkpoint.files import open_files
 from mirgemm._checkpoint.hf_models import skeleton_of
 from mirgemm._checkpoint.hub import locate
@@ -59,10 +58,10 @@ def from_pretrained(
         if recipe is None and not any(t.dtype in FP8_TYPES for t in files.tensors.values()):
             raise fault(files.path, 'has no FP8 layer: pass a recipe, such as recipe="row"')
         for glob in plan.idle(globs):
-            warnings.warn(f"mirgemm: {glob!r} in skip matches no layer", stacklevel=2)
+            warn(f"{glob!r} in skip matches no layer")
         report = carry_out(plan, model, device)
     if not report.converted:
-        warnings.warn(f"mirgemm: no layer of this model runs on mirgemm. {report}", stacklevel=2)
+        warn(f"no layer of this model runs on mirgemm. {report}")
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     # A constructor that names a device for a tensor has escaped the meta device.
     torch.nn.Module.to(model, device)

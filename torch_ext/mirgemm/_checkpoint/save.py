@@ -11,7 +11,7 @@ from mirgemm._checkpoint import experts, hf_models, linear
 from mirgemm._checkpoint.errors import listed, require
 from mirgemm._checkpoint.files import CONFIG, DTYPES
 from mirgemm._checkpoint.formats import without_quantization
-from mirgemm._checkpoint.packing import Dialect, Packed, dialect_for
+from mirgemm._checkpoint.packing import Dialect, Packed, dialect_for, warn_of_partial_blocks
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._checkpoint.slots import Slot, slots_of, unwrapped
 from mirgemm._checkpoint.writer import draft_for, is_weight_file
@@ -58,6 +58,8 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
         configs = hf_models.configs_of(model) or {
             CONFIG: Settings.read_optional(path / CONFIG).values
         }
+    if "model_type" in configs[CONFIG]:
+        warn_of_partial_blocks((p.layer, p.weight.shape, p.layout.scheme.w_block) for p in weights)
 
     with draft_for(path) as draft:
         dialect.write([*_plain_tensors(slots), *weights], draft, sharded=not single_file)

@@ -3,6 +3,7 @@
 import argparse
 import signal
 import sys
+import warnings
 from pathlib import Path
 from typing import get_args
 
@@ -29,9 +30,15 @@ def report(options: argparse.Namespace) -> str:
     # Job schedulers stop a process with SIGTERM. Unwinding removes what was half written.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        result = convert(
-            options.source, options.target, options.recipe, options.skip, options.revision
-        )
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            result = convert(
+                options.source, options.target, options.recipe, options.skip, options.revision
+            )
     finally:
         signal.signal(signal.SIGTERM, previous)
     return f"{result}\nWrote {options.target}"
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"mirgemm convert: warning: {str(message).removeprefix('mirgemm: ')}", file=sys.stderr)
