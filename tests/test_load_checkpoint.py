@@ -15,6 +15,7 @@ from support.checkpoints import (
     FAMILIES,
     Net,
     assert_same_state,
+    edited,
     refused,
     write_json,
     write_weights,
@@ -260,4 +261,13 @@ def test_bad_arguments_and_a_missing_package(tmp_path, monkeypatch):
         mirgemm.load_checkpoint(nn.Sequential(nn.LazyLinear(2)), tmp_path)
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with refused(model, r"needs safetensors: pip install 'mirgemm\[models\]'", ImportError):
+        mirgemm.load_checkpoint(model, tmp_path)
+
+
+@pytest.mark.parametrize("value", [0.0, -0.5, 1e-42])
+def test_an_input_scale_that_cannot_divide_is_refused(value, tmp_path):
+    FAMILIES["autofp8-static"].write(tmp_path)
+    with edited(tmp_path / "model.safetensors") as tensors:
+        tensors["down.input_scale"].fill_(value)
+    with refused(model := Net(), r"model\.safetensors: down\.input_scale must be above 0"):
         mirgemm.load_checkpoint(model, tmp_path)

@@ -67,6 +67,11 @@ class Fp8Weight:
                 f"must have {self._one_each}, got shape {list(self.input_scale.shape)}"
             )
         scale = _read_scale(self.input_scale, self.layout.byte_exponents)
+        # Inputs are multiplied by its reciprocal, which a subnormal can overflow.
+        if not ((scale.float() > 0) & scale.float().reciprocal().isfinite()).all():
+            raise self.input_scale.fault(
+                f"must be above 0, with a finite reciprocal, got {scale.float().min().item():g}"
+            )
         return scale.reshape(-1 if self._experts else ())
 
     def read_float(self) -> Tensor:
