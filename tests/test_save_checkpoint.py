@@ -1,5 +1,6 @@
 """Round trips, the format that later releases must read, and saves that are cut short."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -14,6 +15,7 @@ import transformers
 from safetensors import SafetensorError
 from safetensors import torch as safetensors_torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import mirgemm
 from mirgemm._checkpoint import packing
@@ -82,6 +84,49 @@ def test_layers_that_were_conv1d_load_before_and_after_their_swap(recipe, tmp_pa
     mirgemm.save_checkpoint(model := quantized(recipe, language_models.gpt2()), tmp_path)
     assert_same_state(loaded(tmp_path, language_models.gpt2()), model)
     assert_same_state(loaded(tmp_path, quantized("row", language_models.gpt2())), model)
+
+
+def compiled(module):
+    return torch.compile(module, backend="eager")
+
+
+WRAPPERS = [compiled, checkpoint_wrapper, lambda module: compiled(checkpoint_wrapper(module))]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.parametrize("build", [language_models.gpt2, language_models.mixture])
+def test_wrappers_leave_no_trace_in_a_checkpoint(build, wrap, tmp_path):
+    mirgemm.save_checkpoint(model := quantized("row", build()), tmp_path / "plain")
+    layers = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+    layers[0].mlp = wrap(layers[0].mlp)
+    layers[0] = wrap(layers[0])
+    modules = list(model.modules())
+    mirgemm.save_checkpoint(wrap(nn.DataParallel(model)), tmp_path / "wrapped")
+    assert list(model.modules()) == modules
+    plain, wrapped = tmp_path / "plain", tmp_path / "wrapped"
+    assert read_by_hand(wrapped / "model.safetensors") == read_by_hand(plain / "model.safetensors")
+    assert (wrapped / "config.json").read_text() == (plain / "config.json").read_text()
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_a_wrapper_runs_the_layer_that_was_loaded_into_it(wrap, tmp_path):
+    mirgemm.save_checkpoint(saved := quantized(), tmp_path)
+    model, x = Net(), torch.randn(2, 200)
+    model.up = wrapper = wrap(model.up)
+    assert loaded(tmp_path, model).up is wrapper
+    with torch.no_grad():
+        assert torch.equal(model(x), saved(x))
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod", "module"])
+def test_names_that_wrappers_left_in_a_file_still_load(prefix, tmp_path, monkeypatch):
+    monkeypatch.setattr("mirgemm._checkpoint.save.unwrapped", contextlib.nullcontext)
+    saved = quantized()
+    state = saved.state_dict()
+    saved.up = compiled(saved.up)
+    mirgemm.save_checkpoint(nn.ModuleDict({prefix: saved}), tmp_path)
+    assert f"{prefix}.up._orig_mod.weight" in read_by_hand(tmp_path / "model.safetensors")[1]
+    assert_same_state(loaded(tmp_path), state)
 
 
 def test_the_configs_follow_the_model(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from mirgemm._checkpoint.hub import locate, side_files_in
 from mirgemm._checkpoint.packing import Item, Packed, dialect_for, warn_of_partial_blocks
 from mirgemm._checkpoint.plan import Plan, plan_for
 from mirgemm._checkpoint.swaps import Swap
+from mirgemm._checkpoint.wrappers import plain_name
 from mirgemm._checkpoint.writer import draft_for
 from mirgemm.nn._float_experts import STACKS, sizes_of, stacks_experts
 from mirgemm.nn._float_layers import weight_of
@@ -59,9 +61,9 @@ def convert(
         def converted(tensors: Iterable[Stored]) -> Iterator[Item]:
             for stored in tensors:
                 if stored.name in jobs:
-                    yield from jobs[stored.name]
+                    yield from (replace(p, layer=plain_name(p.layer)) for p in jobs[stored.name])
                 else:
-                    yield stored.name, stored.read()
+                    yield plain_name(stored.name), stored.read()
                 progress.update(stored.nbytes)
 
         total = sum(stored.nbytes for stored in files.tensors.values())
@@ -133,4 +135,4 @@ def _float_layers(files: Files, quantized: Iterable[str]) -> Iterator[str]:
     """By their stored names, and with those that only other engines use."""
     for name in files.tensors.keys() - quantized:
         if len(files.tensors[name].shape) == 2 and (layer := layer_of(name)):
-            yield layer
+            yield plain_name(layer)

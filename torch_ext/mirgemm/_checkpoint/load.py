@@ -11,7 +11,8 @@ from mirgemm._checkpoint.files import open_files
 from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.hf_models import computed_buffers
 from mirgemm._checkpoint.plan import Plan, plan_for
-from mirgemm._checkpoint.slots import Slot, unwrapped
+from mirgemm._checkpoint.slots import Slot
+from mirgemm._checkpoint.wrappers import unwrapped
 from mirgemm.nn._report import ConversionReport, report_of
 
 
@@ -35,9 +36,9 @@ def load_checkpoint(
         Which layers are FP8 now, and why the others are not.
     """
     require("load_checkpoint", "safetensors")
-    model, device = unwrapped(model), real_device(device)
-    with open_files(Path(path)) as files:
-        return carry_out(plan_for(model, files), model, device)
+    device = real_device(device)
+    with unwrapped(model) as plain, open_files(Path(path)) as files:
+        return carry_out(plan_for(plain, files), plain, device)
 
 
 def real_device(device: torch.device | str | int | None) -> torch.device:

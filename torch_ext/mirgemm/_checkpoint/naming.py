@@ -12,6 +12,7 @@ from mirgemm._checkpoint.formats.base import Format, member
 from mirgemm._checkpoint.hf_names import ONE_EXPERT, Share, Target
 from mirgemm._checkpoint.slots import Slot
 from mirgemm._checkpoint.stacks import Stacked
+from mirgemm._checkpoint.wrappers import plain_names
 from mirgemm.nn._experts import Fp8Experts
 from mirgemm.nn._float_experts import STACKS, has_usual_layout
 
@@ -83,9 +84,11 @@ def _targets(
     usual: Collection[str],
     format: Format,
 ) -> dict[str, Target]:
+    names = plain_names(stored_names, slots)
+
     def by_rules(*, older_names: bool) -> dict[str, Target]:
         rename = hf_names.renamer(model, slots, older_names=older_names)
-        return {name: _target(name, rename, usual) for name in stored_names}
+        return {name: _target(plain, rename, usual) for name, plain in names.items()}
 
     if format.title == own.TITLE:
         # If it was saved from such a model, rules for older names must not apply.

@@ -13,7 +13,8 @@ from mirgemm._checkpoint.files import CONFIG, DTYPES
 from mirgemm._checkpoint.formats import without_quantization
 from mirgemm._checkpoint.packing import Dialect, Packed, dialect_for, warn_of_partial_blocks
 from mirgemm._checkpoint.settings import Settings
-from mirgemm._checkpoint.slots import Slot, slots_of, unwrapped
+from mirgemm._checkpoint.slots import Slot, slots_of
+from mirgemm._checkpoint.wrappers import unwrapped
 from mirgemm._checkpoint.writer import draft_for, is_weight_file
 from mirgemm.nn._experts import Fp8Experts
 from mirgemm.nn._float_experts import stacks_experts
@@ -34,7 +35,11 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
         path: A folder, or a name that ends in ``.safetensors`` for a single file with no config.
     """
     require("save_checkpoint", "safetensors", "numpy")
-    model, path = unwrapped(model), Path(path)
+    with unwrapped(model) as plain:
+        _save(plain, Path(path))
+
+
+def _save(model: nn.Module, path: Path) -> None:
     single_file = path.suffix == ".safetensors" and not path.is_dir()
     if not single_file and path.exists() and not path.is_dir():
         raise FileExistsError(f"mirgemm: {path} is neither a folder nor a .safetensors file")

@@ -48,13 +48,6 @@ def slots_of(model: nn.Module) -> list[Slot]:
     return list(slots.values())
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The module itself, where `torch.compile` has put a prefix before all of its names."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"mirgemm: model must be an nn.Module, got {type(model).__name__}")
-    return dict(model.named_children()).get("_orig_mod", model)
-
-
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from module.named_parameters(recurse=False, remove_duplicate=False)
     yield from module.named_buffers(recurse=False, remove_duplicate=False)
