@@ -86,6 +86,18 @@ def test_layers_that_were_conv1d_load_before_and_after_their_swap(recipe, tmp_pa
     assert_same_state(loaded(tmp_path, quantized("row", language_models.gpt2())), model)
 
 
+@pytest.mark.parametrize("base", ["GPT2LMHeadModel", "GPT2Model"])
+def test_a_subclass_is_stored_as_its_base_is(base, tmp_path):
+    base = getattr(transformers, base)
+    model = quantized("row", type("Mine", (base,), {})(language_models.gpt2().config))
+    mirgemm.save_checkpoint(model, tmp_path)
+    ours, theirs = model.base_model.h[0], base.from_pretrained(tmp_path).base_model.h[0]
+    for name in "attn.c_proj", "mlp.c_fc":
+        layer = ours.get_submodule(name)
+        expected = mirgemm.dequantize(layer.weight, layer.weight_scale, dtype=F32).T
+        torch.testing.assert_close(theirs.get_submodule(name).weight, expected)
+
+
 def compiled(module):
     return torch.compile(module, backend="eager")
 

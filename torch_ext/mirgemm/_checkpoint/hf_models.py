@@ -4,6 +4,8 @@ import copy
 import json
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from mirgemm._checkpoint.errors import fault
 from mirgemm._checkpoint.files import CONFIG, GENERATION_CONFIG, Files
 from mirgemm._checkpoint.formats import check_finished, without_quantization
+from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.hf_names import is_transformers
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._fakes.checks import FLOAT_TYPES
@@ -52,11 +55,20 @@ def skeleton_of(files: Files, dtype: torch.dtype | None = None) -> "PreTrainedMo
     return model
 
 
-def float_twin(model: nn.Module) -> nn.Module | None:
-    """A model as transformers would build it, on the meta device. None if it would not."""
-    if not (is_transformers(model) and type(model).__module__.startswith("transformers.")):
-        return None
-    return _on_meta(type(model), copy.deepcopy(model.config), torch.float32)
+def float_twins(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The modules that transformers would build in the place of a model's, on the meta device.
+
+    A user's class may derive from one of transformers' models, and may hold others.
+    """
+    if is_transformers(model):
+        cls = _library_classes(model)[0]
+        if cls is type(model):
+            yield from _on_meta(cls, copy.deepcopy(model.config)).named_modules(prefix=prefix)
+            return
+        with suppress(Exception):  # if the base cannot take this config, it cannot load it either
+            yield from _on_meta(cls, copy.deepcopy(model.config)).named_modules(prefix=prefix)
+    for name, child in model.named_children():
+        yield from float_twins(child, member(prefix, name))
 
 
 def configs_of(model: nn.Module) -> dict[str, dict[str, Any]]:
@@ -94,6 +106,14 @@ def computed_buffers(model: nn.Module, name: str) -> dict[str, Tensor]:
     return {key: buffer for key, buffer in first.items() if torch.equal(buffer, second[key])}
 
 
+def _library_classes(model: "PreTrainedModel") -> "list[type[PreTrainedModel]]":
+    """Those of transformers' model classes that a model is an instance of, the nearest first."""
+    from transformers import PreTrainedModel
+
+    bases = (cls for cls in type(model).__mro__ if issubclass(cls, PreTrainedModel))
+    return [cls for cls in bases if cls.__module__.startswith("transformers.")]
+
+
 def _model_class(config: Settings) -> "type[PreTrainedModel]":
     import transformers
 
@@ -116,7 +136,7 @@ def _stored_dtype(files: Files) -> torch.dtype:
 
 
 def _on_meta(
-    cls: "type[PreTrainedModel]", config: "PreTrainedConfig", dtype: torch.dtype
+    cls: "type[PreTrainedModel]", config: "PreTrainedConfig", dtype: torch.dtype = torch.float32
 ) -> "PreTrainedModel":
     from transformers.initialization import meta_device_safe_creation_ops
 

@@ -108,8 +108,7 @@ def _is_float_layer(module: nn.Module) -> bool:
 
 def _fp8_weights(model: nn.Module) -> list[Packed]:
     # An Fp8Linear does not know if it was a Conv1D, whose weight transformers wants as [K, N].
-    twin = hf_models.float_twin(model)
-    conv1d = {name for name, m in twin.named_modules() if linear.is_conv1d(m)} if twin else set()
+    conv1d = {name for name, twin in hf_models.float_twins(model) if linear.is_conv1d(twin)}
     weights = []
     for name, module in model.named_modules():
         if isinstance(module, Fp8Linear):
