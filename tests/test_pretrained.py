@@ -231,6 +231,18 @@ def test_a_terminated_convert_leaves_nothing_behind(source, tmp_path, monkeypatc
     assert file_bytes(tmp_path) == before
 
 
+def test_convert_names_what_a_killed_run_left(source, tmp_path, monkeypatch, capsys):
+    (target := tmp_path / "fp8").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.rmtree", lambda *arguments, **options: None)
+        after_each_shard(patch, lambda: sys.exit(137))
+        with pytest.raises(SystemExit, match="137"):
+            convert(source, target)
+    (leftover,), before = target.iterdir(), file_bytes(target)
+    assert f"holds {leftover.name}, from a run that" in failure_of(capsys, source, target)
+    assert file_bytes(target) == before
+
+
 def test_convert_names_what_its_source_lacks(source, tmp_path, capsys):
     assert "no such folder" in failure_of(capsys, tmp_path / "absent", tmp_path / "fp8")
     (source / "config.json").unlink()

@@ -11,7 +11,7 @@ from torch import nn
 
 from mirgemm._checkpoint import experts, linear
 from mirgemm._checkpoint.contents import stored_of
-from mirgemm._checkpoint.errors import fault, require
+from mirgemm._checkpoint.errors import fault, listed, require
 from mirgemm._checkpoint.files import CONFIG, Files, Stored, open_files
 from mirgemm._checkpoint.formats.base import layer_of
 from mirgemm._checkpoint.hf_models import skeleton_of
@@ -20,7 +20,7 @@ from mirgemm._checkpoint.packing import Item, Packed, dialect_for, warn_of_parti
 from mirgemm._checkpoint.plan import Plan, plan_for
 from mirgemm._checkpoint.swaps import Swap
 from mirgemm._checkpoint.wrappers import plain_name
-from mirgemm._checkpoint.writer import draft_for
+from mirgemm._checkpoint.writer import DRAFT_NAME, draft_for
 from mirgemm.nn._float_experts import STACKS, sizes_of, stacks_experts
 from mirgemm.nn._float_layers import weight_of
 from mirgemm.nn._quantize_model import swap_layer
@@ -124,7 +124,13 @@ def _report(model: nn.Module, plan: Plan, recipe: Recipe) -> ConversionReport:
 
 def _check_vacant(target: Path, but: Path | None = None) -> None:
     if target.is_dir():
-        taken = any(path != but for path in target.resolve().iterdir())
+        found = sorted(path for path in target.resolve().iterdir() if path != but)
+        taken = bool(found)
+        if taken and all(path.match(DRAFT_NAME) for path in found):
+            raise FileExistsError(
+                f"mirgemm: {target} holds {listed([path.name for path in found])}, from a run that "
+                "was killed or is still going: if none is running, delete that and try again"
+            )
     else:
         taken = os.path.lexists(target)
     if taken:

@@ -17,6 +17,8 @@ from mirgemm._checkpoint.files import CONFIG, INDEX, WEIGHTS, read_index
 from mirgemm._checkpoint.formats import unfinished
 from mirgemm._checkpoint.settings import Settings
 
+DRAFT_NAME = ".mirgemm-*.partial"
+
 
 class Draft:
     """A hidden folder in which a checkpoint is written, before it is renamed into place."""
@@ -141,7 +143,7 @@ def draft_for(target: Path) -> Iterator[Draft]:
     home = target.resolve() if target.is_dir() else target.parent.resolve()
     target = home if target.is_dir() else home / target.name
     home.mkdir(parents=True, exist_ok=True)
-    folder = home / f".mirgemm-{secrets.token_hex(4)}.partial"
+    folder = home / DRAFT_NAME.replace("*", secrets.token_hex(4))
     folder.mkdir()
     try:
         yield Draft(folder, target)
