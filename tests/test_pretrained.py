@@ -152,6 +152,16 @@ def test_partial_blocks_bring_a_warning(build, sizes, recipe, layer, tmp_path, c
         assert f"the weights of {layer}" in text if layer else "partial blocks" not in text
 
 
+def test_whatever_is_dequantized_is_named(tmp_path):
+    llama().save_pretrained(tmp_path)
+    with edited(tmp_path / "model.safetensors") as tensors:
+        for name in "model.embed_tokens.weight", "lm_head.weight":
+            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+    with pytest.warns(UserWarning, match=r"dequantized: model\.embed_tokens\.weight$") as caught:
+        mirgemm.from_pretrained(tmp_path)
+    assert caught[0].filename == __file__
+
+
 def test_nothing_is_quantized_twice(source, tmp_path, capsys):
     convert(source, tmp_path / "once")
     with pytest.raises(RuntimeError, match=r"proj\.weight is FP8 already"):

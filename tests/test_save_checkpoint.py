@@ -20,7 +20,15 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import mirgemm
 from mirgemm._checkpoint import packing
 from support import language_models
-from support.checkpoints import FAMILIES, Net, assert_same_state, file_bytes, refused, write_json
+from support.checkpoints import (
+    FAMILIES,
+    Net,
+    assert_same_state,
+    edited,
+    file_bytes,
+    refused,
+    write_json,
+)
 from support.data import BF16, E4M3, F32, normal
 from support.models import Layers
 
@@ -96,6 +104,56 @@ def test_a_subclass_is_stored_as_its_base_is(base, tmp_path):
         layer = ours.get_submodule(name)
         expected = mirgemm.dequantize(layer.weight, layer.weight_scale, dtype=F32).T
         torch.testing.assert_close(theirs.get_submodule(name).weight, expected)
+
+
+def by_hand(model, *names):
+    layer = mirgemm.Fp8Linear.from_linear(model.get_submodule(names[0]))
+    for name in names:
+        model.set_submodule(name, layer)
+    return model
+
+
+def bloom():
+    config = transformers.BloomConfig(hidden_size=64, n_layer=1, n_head=2, vocab_size=128)
+    return transformers.BloomForCausalLM(config).eval()
+
+
+def twice():
+    return nn.Sequential(layer := nn.Linear(8, 8), layer)
+
+
+@pytest.mark.parametrize(
+    ("build", "names"),
+    [
+        (bloom, ["transformer.h.0.mlp.dense_4h_to_h"]),
+        (language_models.tied_llama, ["lm_head"]),
+        (twice, ["0", "1"]),
+    ],
+)
+def test_layers_that_were_converted_by_hand_come_back(build, names, tmp_path):
+    mirgemm.save_checkpoint(model := by_hand(build(), *names), tmp_path)
+    assert_same_state(restored := loaded(tmp_path, build()), model)
+    if build is not twice:
+        restored.tie_weights()
+        assert_same_state(restored, model)
+        assert_same_state(mirgemm.from_pretrained(tmp_path), model)
+
+
+def test_a_layer_keeps_its_hooks_though_it_was_saved_as_fp8(tmp_path):
+    mirgemm.save_checkpoint(quantized(), tmp_path)
+    model = Net()
+    model.up.register_forward_hook(lambda *arguments: None)
+    assert "dequantized" in mirgemm.load_checkpoint(model, tmp_path).left["up"]
+
+
+@pytest.mark.parametrize("build", [language_models.tied_llama, language_models.gpt2])
+def test_a_tie_that_is_gone_leaves_the_config(build, tmp_path):
+    mirgemm.save_checkpoint(model := by_hand(build(), "lm_head"), tmp_path)
+    assert transformers.AutoConfig.from_pretrained(tmp_path).tie_word_embeddings is False
+    assert model.config.tie_word_embeddings
+    with edited(tmp_path / "config.json") as config:
+        config["tie_word_embeddings"] = True
+    assert_same_state(mirgemm.from_pretrained(tmp_path), model)
 
 
 def compiled(module):

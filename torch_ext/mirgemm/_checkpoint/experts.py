@@ -64,8 +64,7 @@ def claim(
         fp8 = next((entry for entry in entries if isinstance(entry, Fp8Weight)), None)
         usable = obstacle is None and len(keys) == len(STACKS)
         if usable and (source := _source(model.get_submodule(name), pieces, recipe)):
-            swaps.append(Swap(name, source))
-            release(model, name, Fp8Experts, slots)
+            swaps.append(Swap(name, source, release(model, name, Fp8Experts, slots)))
             for key in keys.values():
                 del stacks[key]
         elif fp8 and name == "" and obstacle:

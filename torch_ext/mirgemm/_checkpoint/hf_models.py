@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from mirgemm._checkpoint import ties
 from mirgemm._checkpoint.errors import fault
 from mirgemm._checkpoint.files import CONFIG, GENERATION_CONFIG, Files
 from mirgemm._checkpoint.formats import check_finished, without_quantization
@@ -77,6 +78,7 @@ def configs_of(model: nn.Module) -> dict[str, dict[str, Any]]:
         return {}
     config = json.loads(model.config.to_json_string())
     config["architectures"] = [type(model).__name__]
+    ties.describe(model, config)
     dtypes = (tensor.dtype for tensor in model.parameters() if tensor.dtype in FLOAT_TYPES)
     config["dtype"] = str(next(dtypes, torch.float32)).removeprefix("torch.")
     if not model.can_generate():

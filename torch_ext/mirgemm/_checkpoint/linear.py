@@ -80,8 +80,7 @@ def claim(
         entry = entries.get(key)
         usable = obstacle is None and key in slots
         if usable and entry is not None and (source := _source(layer, entry, recipe)):
-            swaps.append(Swap(name, source))
-            release(model, name, Fp8Linear, slots)
+            swaps.append(Swap(name, source, release(model, name, Fp8Linear, slots)))
             del entries[key]
         elif name == "" and isinstance(entry, Fp8Weight):
             raise entry.values.fault("is FP8, and needs an Fp8Linear or a parent to hold one")

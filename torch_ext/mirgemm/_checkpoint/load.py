@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from mirgemm._checkpoint import ties
 from mirgemm._checkpoint.errors import require
 from mirgemm._checkpoint.files import open_files
 from mirgemm._checkpoint.formats.base import member
@@ -60,6 +61,7 @@ def carry_out(plan: Plan, model: nn.Module, device: torch.device) -> ConversionR
     while plan.fills:
         plan.fills.pop(0).run(device)
     swapped = {swap.name: swap.run(model, device) for swap in plan.swaps}
+    ties.forget_broken(model)
     return report_of(swapped, plan.left)
 
 

@@ -12,12 +12,13 @@ from mirgemm._checkpoint import experts, hf_names, linear
 from mirgemm._checkpoint.contents import CASTABLE, Entry, Fp8Weight, contents_of, stored_of
 from mirgemm._checkpoint.errors import fault, listed
 from mirgemm._checkpoint.files import Files, Stored
-from mirgemm._checkpoint.formats import recognise
+from mirgemm._checkpoint.formats import own, recognise
+from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.naming import by_model_names
 from mirgemm._checkpoint.slots import Slot, slots_of
 from mirgemm._checkpoint.stacks import Stacked
-from mirgemm._checkpoint.swaps import Swap
-from mirgemm.nn._float_experts import stacks_experts
+from mirgemm._checkpoint.swaps import Swap, is_bare
+from mirgemm.nn._float_experts import STACKS, stacks_experts
 from mirgemm.nn._scheme import Recipe
 from mirgemm.nn._survey import survey
 
@@ -77,6 +78,10 @@ class Plan:
     unstored: list[Slot]  # buffers that the checkpoint does not hold, and need not
     left: dict[str, str]  # why each layer without a swap stays float
 
+    def dequantized(self) -> list[str]:
+        """The FP8 tensors that will be floats, by the model's names."""
+        return [fill.slot.names[0] for fill in self.fills if _is_fp8(fill.source)]
+
     def idle(self, skip: Iterable[str]) -> list[str]:
         """The globs that match no layer, and so are probably mistyped."""
         return [glob for glob in skip if not any(fnmatchcase(name, glob) for name in self.left)]
@@ -95,6 +100,11 @@ def plan_for(
 
     # Each kind of layer takes what is its own. The rest has to match one to one.
     obstacles = survey(model, skip, loading=True)
+    if format.title == own.TITLE:
+        sources = {**entries, **stacks}
+        for name, obstacle in obstacles.items():
+            if obstacle and _was_swapped(model, name, sources, slots):
+                obstacles[name] = None
     of_experts = {k: why for k, why in obstacles.items() if stacks_experts(model.get_submodule(k))}
     of_linears = {name: why for name, why in obstacles.items() if name not in of_experts}
     swaps, left = linear.claim(model, entries, slots, of_linears, recipe)
@@ -119,6 +129,30 @@ def plan_for(
 
 def _entries_in(source: Entry | Stacked) -> list[Entry]:
     return [piece.entry for piece in source.pieces] if isinstance(source, Stacked) else [source]
+
+
+def _is_fp8(source: Entry | Stacked) -> bool:
+    return any(isinstance(entry, Fp8Weight) for entry in _entries_in(source))
+
+
+def _was_swapped(
+    model: nn.Module, name: str, sources: Mapping[str, Entry | Stacked], slots: Mapping[str, Slot]
+) -> bool:
+    """Whether a layer was FP8 when mirgemm saved it, and can be again, whatever a survey fears."""
+    layer = model.get_submodule(name)
+    if not (name and is_bare(layer)):
+        return False
+    for attribute in STACKS if stacks_experts(layer) else ["weight"]:
+        key = member(name, attribute)
+        if key not in sources or key not in slots or not _is_fp8(sources[key]):
+            return False
+        # Whatever is tied to the weight must have values of its own.
+        tied = [
+            n for n in slots[key].names if model.get_submodule(n.rpartition(".")[0]) is not layer
+        ]
+        if tied and not any(other in sources for other in tied):
+            return False
+    return True
 
 
 def _check_float(sources: Iterable[Entry | Stacked]) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from mirgemm._checkpoint.errors import fault, require, warn
+from mirgemm._checkpoint.errors import fault, listed, require, warn
 from mirgemm._checkpoint.files import open_files
 from mirgemm._checkpoint.hf_models import skeleton_of
 from mirgemm._checkpoint.hub import locate
@@ -59,6 +59,8 @@ def from_pretrained(
             raise fault(files.path, 'has no FP8 layer: pass a recipe, such as recipe="row"')
         for glob in plan.idle(globs):
             warn(f"{glob!r} in skip matches no layer")
+        if names := plan.dequantized():
+            warn(f"these FP8 weights cannot stay FP8 here, and are dequantized: {listed(names)}")
         report = carry_out(plan, model, device)
     if not report.converted:
         warn(f"no layer of this model runs on mirgemm. {report}")

@@ -3,7 +3,7 @@
 Each kind has a `claim`, which takes its entries and slots and gives swaps, and a `pack`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,6 +15,7 @@ from mirgemm._checkpoint.contents import Entry, Fp8Weight
 from mirgemm._checkpoint.files import Stored
 from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.slots import Slot
+from mirgemm.nn._float_experts import STACKS, oddities, stacks_experts
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._report import Swapped
 from mirgemm.nn._scheme import Recipe
@@ -33,6 +34,7 @@ class Swap:
 
     name: str
     source: Source
+    aliases: Sequence[str] = ()  # its other names
 
     def run(self, model: nn.Module, meta_device: torch.device) -> Swapped:
         old = model.get_submodule(self.name)
@@ -41,18 +43,34 @@ class Swap:
         if isinstance(old, Fp8Module):
             _update(old, new)
         else:
-            model.set_submodule(self.name, new.train(old.training))
+            for name in self.name, *self.aliases:
+                model.set_submodule(name, new.train(old.training))
         return Swapped.of(new, weight.dtype)
 
 
-def release(model: nn.Module, name: str, kind: type[Fp8Module], slots: dict[str, Slot]) -> None:
-    """Drops the slots that a swap replaces, under each of the layer's names."""
-    layer = model.get_submodule(name)
+def release(
+    model: nn.Module, name: str, kind: type[Fp8Module], slots: dict[str, Slot]
+) -> list[str]:
+    """Drops the slots that a swap replaces, under each of the layer's names. Returns its others."""
+    layer, names = model.get_submodule(name), set()
     for attribute in kind._QUANTIZED:
         slot = slots.get(member(name, attribute))
         for alias in slot.names if slot else ():
-            if model.get_submodule(alias.rpartition(".")[0]) is layer:
+            if model.get_submodule(holder := alias.rpartition(".")[0]) is layer:
                 del slots[alias]
+                names.add(holder)
+    return sorted(names - {name})
+
+
+def is_bare(layer: nn.Module) -> bool:
+    """Whether a swap would lose nothing that this very layer was given, such as hooks."""
+    state = vars(layer)
+    if "forward" in state or any(value for key, value in state.items() if key.endswith("_hooks")):
+        return False
+    if stacks_experts(layer) and any(oddities(layer)):
+        return False
+    members = {*layer._parameters, *layer._buffers, *layer._modules}
+    return members <= {"weight", "bias", *STACKS, "act_fn"}
 
 
 def reason_to_leave(obstacle: str | None, entry: Entry | None, recipe: Recipe | None) -> str:
