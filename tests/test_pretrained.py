@@ -9,11 +9,12 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import mirgemm
 from mirgemm._checkpoint.writer import Draft
 from mirgemm._cli import main
-from support.checkpoints import assert_same_state, edited, file_bytes, write_json
+from support.checkpoints import assert_same_state, edited, file_bytes, refused, write_json
 from support.data import BF16, F32
 from support.language_models import (
     gpt2,
@@ -160,6 +161,33 @@ def test_whatever_is_dequantized_is_named(tmp_path):
     with pytest.warns(UserWarning, match=r"dequantized: model\.embed_tokens\.weight$") as caught:
         mirgemm.from_pretrained(tmp_path)
     assert caught[0].filename == __file__
+
+
+def test_modules_that_the_class_lacks_are_passed_over(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.BertConfig(**sizes, vocab_size=128, num_hidden_layers=1)
+    transformers.BertForPreTraining(config).save_pretrained(source := tmp_path / "float")
+    with edited(source / "config.json") as values:
+        values["architectures"] = ["BertForMaskedLM"]
+    expected = transformers.BertForMaskedLM.from_pretrained(source)
+    with refused(expected, r"no place for bert\.pooler"):
+        mirgemm.load_checkpoint(expected, source)
+    mirgemm.quantize_model(expected)
+    convert(source, tmp_path / "fp8")
+    for folder, recipe in (source, "row"), (tmp_path / "fp8", None):
+        with pytest.warns(UserWarning, match=r"does not use .*pooler.*seq_relationship"):
+            assert_same_state(mirgemm.from_pretrained(folder, recipe=recipe), expected)
+    before, after = (load_file(f / "model.safetensors") for f in (source, tmp_path / "fp8"))
+    assert torch.equal(after["bert.pooler.dense.weight"], before["bert.pooler.dense.weight"])
+
+
+@pytest.mark.parametrize("name", ["lm_head.bias", "lm_head.lora_A.weight", "stray"])
+def test_a_tensor_too_many_in_a_module_that_is_used(name, tmp_path):
+    llama().save_pretrained(tmp_path)
+    with edited(tmp_path / "model.safetensors") as tensors:
+        tensors[name] = torch.ones(128)
+    with pytest.raises(RuntimeError, match=f"no place for {name}"):
+        mirgemm.from_pretrained(tmp_path, recipe="row")
 
 
 def test_nothing_is_quantized_twice(source, tmp_path, capsys):

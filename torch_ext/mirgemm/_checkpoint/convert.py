@@ -41,7 +41,7 @@ def convert(
     with open_files(locate(source, revision, side_files=True)) as files:
         # Only the model can tell a linear layer's weight from an embedding, or from a tied one.
         model = skeleton_of(files)
-        plan = plan_for(model, files, recipe, skip)
+        plan = plan_for(model, files, recipe, skip, lenient=True)
         if idle := plan.idle(skip):
             raise RuntimeError(f"mirgemm: {idle[0]!r} in --skip matches no layer")
         if not plan.swaps:

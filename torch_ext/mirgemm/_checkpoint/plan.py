@@ -19,6 +19,7 @@ from mirgemm._checkpoint.slots import Slot, slots_of
 from mirgemm._checkpoint.stacks import Stacked
 from mirgemm._checkpoint.swaps import Swap, is_bare
 from mirgemm.nn._float_experts import STACKS, stacks_experts
+from mirgemm.nn._float_layers import linear_class
 from mirgemm.nn._scheme import Recipe
 from mirgemm.nn._survey import survey
 
@@ -77,6 +78,7 @@ class Plan:
     fills: list[Fill]
     unstored: list[Slot]  # buffers that the checkpoint does not hold, and need not
     left: dict[str, str]  # why each layer without a swap stays float
+    unused: list[str]  # stored tensors of modules that the model does not have
 
     def dequantized(self) -> list[str]:
         """The FP8 tensors that will be floats, by the model's names."""
@@ -88,9 +90,18 @@ class Plan:
 
 
 def plan_for(
-    model: nn.Module, files: Files, recipe: Recipe | None = None, skip: Sequence[str] = ()
+    model: nn.Module,
+    files: Files,
+    recipe: Recipe | None = None,
+    skip: Sequence[str] = (),
+    *,
+    lenient: bool = False,
 ) -> Plan:
-    """With a recipe, float weights are quantized but for those that `skip` matches."""
+    """With a recipe, float weights are quantized but for those that `skip` matches.
+
+    `lenient` is for a model that was built from the checkpoint's config. As in transformers, the
+    checkpoint may then hold float modules that the model lacks.
+    """
     format = recognise(files)
     every_slot = slots_of(model)
     slots = {name: slot for slot in every_slot for name in slot.names}
@@ -110,7 +121,9 @@ def plan_for(
     swaps, left = linear.claim(model, entries, slots, of_linears, recipe)
     more_swaps, more_left = experts.claim(model, stacks, slots, of_experts, recipe)
     fills = _fills({**entries, **stacks}, slots)
-    if unexpected := [stored_of(entry) for name, entry in entries.items() if name not in slots]:
+    extra = {name: entry for name, entry in entries.items() if name not in slots}
+    unused = [stored_of(extra.pop(name)).name for name in _unused(model, extra)] if lenient else []
+    if unexpected := [stored_of(entry) for entry in extra.values()]:
         names = listed([tensor.name for tensor in unexpected])
         raise fault(unexpected[0].file, f"the model has no place for {names}")
 
@@ -124,7 +137,7 @@ def plan_for(
     if missing:
         names = listed([slot.names[0] for slot in missing])
         raise fault(files.path, f"tensors that the model needs are missing: {names}")
-    return Plan(swaps + more_swaps, list(fills.values()), unstored, left | more_left)
+    return Plan(swaps + more_swaps, list(fills.values()), unstored, left | more_left, unused)
 
 
 def _entries_in(source: Entry | Stacked) -> list[Entry]:
@@ -153,6 +166,19 @@ def _was_swapped(
         if tied and not any(other in sources for other in tied):
             return False
     return True
+
+
+def _unused(model: nn.Module, extra: Mapping[str, Entry]) -> list[str]:
+    """A tensor too many in a module that the model does have would change what that computes."""
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    layers = {name for name, module in model.named_modules() if linear_class(module)}
+
+    def is_apart(name: str) -> bool:
+        parts = name.split(".")
+        *above, own_module = (".".join(parts[:depth]) for depth in range(len(parts)))
+        return own_module not in modules and layers.isdisjoint(above)
+
+    return [name for name, entry in extra.items() if is_apart(name) and not _is_fp8(entry)]
 
 
 def _check_float(sources: Iterable[Entry | Stacked]) -> None:

@@ -54,11 +54,13 @@ def from_pretrained(
 
     with open_files(locate(name_or_path, revision)) as files:
         model = skeleton_of(files, dtype)
-        plan = plan_for(model, files, recipe, globs)
+        plan = plan_for(model, files, recipe, globs, lenient=True)
         if recipe is None and not any(t.dtype in FP8_TYPES for t in files.tensors.values()):
             raise fault(files.path, 'has no FP8 layer: pass a recipe, such as recipe="row"')
         for glob in plan.idle(globs):
             warn(f"{glob!r} in skip matches no layer")
+        if plan.unused:
+            warn(f"{type(model).__name__} does not use the checkpoint's {listed(plan.unused)}")
         if names := plan.dequantized():
             warn(f"these FP8 weights cannot stay FP8 here, and are dequantized: {listed(names)}")
         report = carry_out(plan, model, device)
