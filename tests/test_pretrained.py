@@ -190,6 +190,20 @@ def test_a_tensor_too_many_in_a_module_that_is_used(name, tmp_path):
         mirgemm.from_pretrained(tmp_path, recipe="row")
 
 
+def test_a_tied_config_with_a_head_of_its_own(tmp_path):
+    (expected := llama()).save_pretrained(source := tmp_path / "float")
+    with edited(source / "config.json") as config:
+        config["tie_word_embeddings"] = True
+    mirgemm.quantize_model(expected)
+    with pytest.warns(UserWarning, match=r"ties lm_head\.weight to model\.embed_tokens\.weight"):
+        model = mirgemm.from_pretrained(source, recipe="row")
+    model.tie_weights()
+    assert_same_state(model, expected)
+    convert(source, tmp_path / "fp8")
+    assert not transformers.AutoConfig.from_pretrained(tmp_path / "fp8").tie_word_embeddings
+    assert_same_state(mirgemm.from_pretrained(tmp_path / "fp8"), expected)
+
+
 def test_nothing_is_quantized_twice(source, tmp_path, capsys):
     convert(source, tmp_path / "once")
     with pytest.raises(RuntimeError, match=r"proj\.weight is FP8 already"):

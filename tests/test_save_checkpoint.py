@@ -153,7 +153,8 @@ def test_a_tie_that_is_gone_leaves_the_config(build, tmp_path):
     assert model.config.tie_word_embeddings
     with edited(tmp_path / "config.json") as config:
         config["tie_word_embeddings"] = True
-    assert_same_state(mirgemm.from_pretrained(tmp_path), model)
+    with pytest.warns(UserWarning, match="stay apart"):
+        assert_same_state(mirgemm.from_pretrained(tmp_path), model)
 
 
 def compiled(module):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from mirgemm._checkpoint import experts, linear
+from mirgemm._checkpoint import experts, linear, ties
 from mirgemm._checkpoint.contents import stored_of
 from mirgemm._checkpoint.errors import fault, listed, require
 from mirgemm._checkpoint.files import CONFIG, Files, Stored, open_files
@@ -56,6 +56,8 @@ def convert(
         )
         block = scheme_of(recipe).w_block
         warn_of_partial_blocks((s.name, _matrix_shape(model, s.name), block) for s in plan.swaps)
+        config = files.settings(CONFIG).values
+        ties.describe(model, config)
         side_files = side_files_in(files.path.parent)
 
         def converted(tensors: Iterable[Stored]) -> Iterator[Item]:
@@ -75,7 +77,7 @@ def convert(
                 dialect.write(converted(shard), draft)
             for name in side_files:
                 draft.add_copy(name, files.path.parent / name)
-            draft.add_json(CONFIG, dialect.described(files.settings(CONFIG).values))
+            draft.add_json(CONFIG, dialect.described(config))
             _check_vacant(target, but=draft.folder)
             draft.publish_folder()
     return _report(model, plan, recipe)

@@ -1,4 +1,4 @@
-"""Where each tensor of a checkpoint goes in a model. Every check is here, and nothing changes."""
+"""Where each tensor of a checkpoint goes in a model. Every check is here, and no value changes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from mirgemm._checkpoint import experts, hf_names, linear
+from mirgemm._checkpoint import experts, hf_names, linear, ties
 from mirgemm._checkpoint.contents import CASTABLE, Entry, Fp8Weight, contents_of, stored_of
 from mirgemm._checkpoint.errors import fault, listed
 from mirgemm._checkpoint.files import Files, Stored
@@ -79,6 +79,7 @@ class Plan:
     unstored: list[Slot]  # buffers that the checkpoint does not hold, and need not
     left: dict[str, str]  # why each layer without a swap stays float
     unused: list[str]  # stored tensors of modules that the model does not have
+    untied: dict[str, str]  # tensors that the config ties to others, but the checkpoint does not
 
     def dequantized(self) -> list[str]:
         """The FP8 tensors that will be floats, by the model's names."""
@@ -100,7 +101,8 @@ def plan_for(
     """With a recipe, float weights are quantized but for those that `skip` matches.
 
     `lenient` is for a model that was built from the checkpoint's config. As in transformers, the
-    checkpoint may then hold float modules that the model lacks.
+    checkpoint may then hold float modules that the model lacks, and the model loses the ties
+    between tensors that are stored with different values.
     """
     format = recognise(files)
     every_slot = slots_of(model)
@@ -108,6 +110,11 @@ def plan_for(
     entries, stacks = by_model_names(contents_of(files, format), model, slots, format)
     if recipe is not None:
         _check_float([*entries.values(), *stacks.values()])
+    untied = ties.untie_differing(model, slots, entries) if lenient else {}
+    if untied:
+        every_slot = slots_of(model)
+        slots = {name: slot for slot in every_slot for name in slot.names}
+    ties.join_declared(model, slots, entries)
 
     # Each kind of layer takes what is its own. The rest has to match one to one.
     obstacles = survey(model, skip, loading=True)
@@ -137,7 +144,9 @@ def plan_for(
     if missing:
         names = listed([slot.names[0] for slot in missing])
         raise fault(files.path, f"tensors that the model needs are missing: {names}")
-    return Plan(swaps + more_swaps, list(fills.values()), unstored, left | more_left, unused)
+    return Plan(
+        swaps + more_swaps, list(fills.values()), unstored, left | more_left, unused, untied
+    )
 
 
 def _entries_in(source: Entry | Stacked) -> list[Entry]:

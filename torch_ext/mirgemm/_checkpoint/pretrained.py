@@ -59,6 +59,8 @@ def from_pretrained(
             raise fault(files.path, 'has no FP8 layer: pass a recipe, such as recipe="row"')
         for glob in plan.idle(globs):
             warn(f"{glob!r} in skip matches no layer")
+        for name, source in plan.untied.items():
+            warn(f"the config ties {name} to {source}, but their values differ: they stay apart")
         if plan.unused:
             warn(f"{type(model).__name__} does not use the checkpoint's {listed(plan.unused)}")
         if names := plan.dequantized():

@@ -1,11 +1,14 @@
 """The ties between a transformers model's weights, where its config and its tensors disagree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
+from mirgemm._checkpoint.contents import Entry, Fp8Weight
 from mirgemm._checkpoint.hf_names import is_transformers
+from mirgemm._checkpoint.slots import Slot
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -27,6 +30,47 @@ def forget_broken(model: nn.Module) -> None:
     """Keeps transformers from tying the weights again, which would overwrite one of them."""
     for _, config in _outdated_configs(model):
         setattr(config, _FLAG, False)
+
+
+def untie_differing(
+    model: nn.Module, slots: Mapping[str, Slot], entries: Mapping[str, Entry]
+) -> dict[str, str]:
+    """Parts the tied meta parameters that are stored with other values. Returns those ties."""
+    broken = {}
+    for name, source in _declared(model).items():
+        slot = slots.get(name)
+        if slot is None or name not in entries or not isinstance(slot.tensor, nn.Parameter):
+            continue
+        first = next(other for other in (source, *slot.names) if other in entries)
+        if first != name and first in slot.names and not _alike(entries[first], entries[name]):
+            module, _, attribute = name.rpartition(".")
+            own = nn.Parameter(torch.empty_like(slot.tensor), slot.tensor.requires_grad)
+            setattr(model.get_submodule(module), attribute, own)
+            broken[name] = first
+    return broken
+
+
+def join_declared(model: nn.Module, slots: dict[str, Slot], entries: Mapping[str, Entry]) -> None:
+    """Makes one slot of meta tensors that should be tied: accelerate builds them apart."""
+    for name, source in _declared(model).items():
+        slot, kept = slots.get(name), slots.get(source)
+        if slot is None or kept is None or slot is kept:
+            continue
+        a, b = slot.tensor, kept.tensor
+        if not (a.is_meta and b.is_meta and (a.shape, a.dtype) == (b.shape, b.dtype)):
+            continue
+        stored = [entries[other] for other in (*kept.names, *slot.names) if other in entries]
+        if all(_alike(stored[0], entry) for entry in stored[1:]):
+            kept.holders += slot.holders
+            kept.names += slot.names
+            slots |= dict.fromkeys(slot.names, kept)
+
+
+def _alike(a: Entry, b: Entry) -> bool:
+    if isinstance(a, Fp8Weight) or isinstance(b, Fp8Weight):
+        return False
+    same_kind = (a.dtype, a.shape) == (b.dtype, b.shape)
+    return same_kind and torch.allclose(a.read(), b.read(), rtol=0, atol=0, equal_nan=True)
 
 
 def _declared(model: nn.Module) -> dict[str, str]:
