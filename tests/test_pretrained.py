@@ -204,6 +204,19 @@ def test_a_tied_config_with_a_head_of_its_own(tmp_path):
     assert_same_state(mirgemm.from_pretrained(tmp_path / "fp8"), expected)
 
 
+def test_parameters_that_transformers_computes_and_does_not_save(tmp_path):
+    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "vocab_size": 128}
+    config = transformers.MarianConfig(
+        **sizes, encoder_layers=1, decoder_layers=1, pad_token_id=0, decoder_start_token_id=0
+    )
+    (expected := transformers.MarianMTModel(config)).save_pretrained(source := tmp_path / "float")
+    mirgemm.quantize_model(expected)
+    assert_same_state(mirgemm.from_pretrained(source, recipe="row"), expected)
+    convert(source, tmp_path / "fp8")
+    mirgemm.load_checkpoint(model := transformers.MarianMTModel(config), tmp_path / "fp8")
+    assert_same_state(model, expected)
+
+
 def test_nothing_is_quantized_twice(source, tmp_path, capsys):
     convert(source, tmp_path / "once")
     with pytest.raises(RuntimeError, match=r"proj\.weight is FP8 already"):

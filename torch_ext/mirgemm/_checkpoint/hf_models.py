@@ -87,25 +87,29 @@ def configs_of(model: nn.Module) -> dict[str, dict[str, Any]]:
     return {CONFIG: config, GENERATION_CONFIG: json.loads(generation)}
 
 
-def computed_buffers(model: nn.Module, name: str) -> dict[str, Tensor]:
-    """Those of a submodule's buffers that transformers can compute, such as rotary frequencies."""
+def computed_values(model: nn.Module, name: str, attribute: str) -> Tensor | None:
+    """A submodule's tensor, if transformers can compute it, as it does rotary frequencies."""
     module, parts = model.get_submodule(name), name.split(".") if name else []
     lineage = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
     owner = next(filter(is_transformers, lineage), None)
     if owner is None or not all(parameter.is_meta for parameter in module.parameters()):
-        return {}
+        return None
 
-    def initialized(filler: int) -> dict[str, Tensor]:
+    def initialized(filler: int) -> Tensor:
         stand_in = copy.deepcopy(module)
-        for attribute, buffer in module.named_buffers(recurse=False):
-            setattr(stand_in, attribute, torch.full_like(buffer, filler, device="cpu"))
+        for key, buffer in module.named_buffers(recurse=False):
+            setattr(stand_in, key, torch.full_like(buffer, filler, device="cpu"))
+        if isinstance(parameter := getattr(module, attribute), nn.Parameter):
+            filled = torch.full_like(parameter, filler, device="cpu")
+            setattr(stand_in, attribute, nn.Parameter(filled, requires_grad=False))
         with torch.no_grad(), torch.device("cpu"):
             owner._init_weights(stand_in)
-        return dict(stand_in.named_buffers(recurse=False))
+        tensor: Tensor = getattr(stand_in, attribute)
+        return tensor
 
-    # A buffer that was passed over still has its filler, which must not be taken for its value.
+    # A tensor that was passed over still has its filler, and a random one differs too.
     first, second = initialized(0), initialized(1)
-    return {key: buffer for key, buffer in first.items() if torch.equal(buffer, second[key])}
+    return first if torch.equal(first, second) else None
 
 
 def _library_classes(model: "PreTrainedModel") -> "list[type[PreTrainedModel]]":

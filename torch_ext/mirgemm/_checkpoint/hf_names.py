@@ -104,6 +104,10 @@ def may_be_missing(model: nn.Module, name: str) -> bool:
     return is_transformers(model) and _matches(name, model._keys_to_ignore_on_load_missing or ())
 
 
+def is_never_saved(model: nn.Module, name: str) -> bool:
+    return is_transformers(model) and name in (model._keys_to_ignore_on_save or ())
+
+
 def _rules(model: "PreTrainedModel") -> "tuple[list[WeightRenaming], list[WeightConverter]]":
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming

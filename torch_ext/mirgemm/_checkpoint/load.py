@@ -10,7 +10,7 @@ from mirgemm._checkpoint import ties
 from mirgemm._checkpoint.errors import require
 from mirgemm._checkpoint.files import open_files
 from mirgemm._checkpoint.formats.base import member
-from mirgemm._checkpoint.hf_models import computed_buffers
+from mirgemm._checkpoint.hf_models import computed_values
 from mirgemm._checkpoint.plan import Plan, plan_for
 from mirgemm._checkpoint.slots import Slot
 from mirgemm._checkpoint.wrappers import unwrapped
@@ -66,17 +66,17 @@ def carry_out(plan: Plan, model: nn.Module, device: torch.device) -> ConversionR
 
 
 def _unstored_values(plan: Plan, model: nn.Module) -> dict[Slot, Tensor]:
-    """Values for the meta buffers that no checkpoint holds. Raises unless all have some."""
+    """Values for the meta tensors that no checkpoint holds. Raises unless all have some."""
     names = {module: name for name, module in model.named_modules()}
     values = {}
     for slot in plan.unstored:
         module, attribute = slot.holders[0]
         if slot.tensor.is_meta:
-            computed = computed_buffers(model, names[module])
-            if attribute not in computed:
+            computed = computed_values(model, names[module], attribute)
+            if computed is None:
                 raise RuntimeError(
                     f"mirgemm: {member(names[module], attribute)} is on the meta device and is "
                     "not part of a checkpoint: give it its values before loading"
                 )
-            values[slot] = computed[attribute]
+            values[slot] = computed
     return values

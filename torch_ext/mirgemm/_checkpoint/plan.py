@@ -14,6 +14,7 @@ from mirgemm._checkpoint.errors import fault, listed
 from mirgemm._checkpoint.files import Files, Stored
 from mirgemm._checkpoint.formats import own, recognise
 from mirgemm._checkpoint.formats.base import member
+from mirgemm._checkpoint.hf_models import computed_values
 from mirgemm._checkpoint.naming import by_model_names
 from mirgemm._checkpoint.slots import Slot, slots_of
 from mirgemm._checkpoint.stacks import Stacked
@@ -76,7 +77,7 @@ class Fill:
 class Plan:
     swaps: list[Swap]
     fills: list[Fill]
-    unstored: list[Slot]  # buffers that the checkpoint does not hold, and need not
+    unstored: list[Slot]  # tensors that the checkpoint does not hold, and need not
     left: dict[str, str]  # why each layer without a swap stays float
     unused: list[str]  # stored tensors of modules that the model does not have
     untied: dict[str, str]  # tensors that the config ties to others, but the checkpoint does not
@@ -138,9 +139,7 @@ def plan_for(
     missing: list[Slot] = []
     for slot in dict.fromkeys(slots.values()):
         if slot not in fills:
-            is_buffer = not isinstance(slot.tensor, nn.Parameter)
-            optional = is_buffer and hf_names.may_be_missing(model, slot.names[0])
-            (unstored if optional else missing).append(slot)
+            (unstored if _is_optional(model, slot) else missing).append(slot)
     if missing:
         names = listed([slot.names[0] for slot in missing])
         raise fault(files.path, f"tensors that the model needs are missing: {names}")
@@ -175,6 +174,18 @@ def _was_swapped(
         if tied and not any(other in sources for other in tied):
             return False
     return True
+
+
+def _is_optional(model: nn.Module, slot: Slot) -> bool:
+    """transformers lets some learned parameters be missing too, which it leaves random."""
+    name = slot.names[0]
+    if not isinstance(slot.tensor, nn.Parameter):
+        return hf_names.may_be_missing(model, name)
+    never_saved = hf_names.is_never_saved(model, name)
+    if not (slot.tensor.is_meta and (never_saved or hf_names.may_be_missing(model, name))):
+        return never_saved
+    module, _, attribute = name.rpartition(".")
+    return computed_values(model, module, attribute) is not None
 
 
 def _unused(model: nn.Module, extra: Mapping[str, Entry]) -> list[str]:
