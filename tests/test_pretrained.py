@@ -97,8 +97,16 @@ def test_configs_with_a_byte_order_mark(source):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("config.json", {"architectures": ["MyModel"]}, "architectures must be a model class"),
-        ("config.json", {"architectures": ["pipeline"]}, "architectures must be a model class"),
+        (
+            "config.json",
+            {"architectures": ["MyForTelepathy"]},
+            "architectures must be a model class",
+        ),
+        (
+            "config.json",
+            {"architectures": ["pipeline"], "model_type": "bert"},
+            "architectures must be a model class",
+        ),
         ("config.json", {"hidden_size": "wide"}, "transformers cannot use it"),
         ("config.json", {"model_type": "new", "auto_map": {"AutoConfig": "a.B"}}, "cannot use it"),
         ("generation_config.json", {"max_new_tokens": -1}, "transformers cannot use it"),
@@ -215,6 +223,24 @@ def test_parameters_that_transformers_computes_and_does_not_save(tmp_path):
     convert(source, tmp_path / "fp8")
     mirgemm.load_checkpoint(model := transformers.MarianMTModel(config), tmp_path / "fp8")
     assert_same_state(model, expected)
+
+
+@pytest.mark.parametrize(
+    ("build", "names"), [(llama, ["LLaMAForCausalLM"]), (gpt2, ["MyForCausalLM"]), (llama, None)]
+)
+def test_the_model_type_stands_in_for_an_unknown_class(build, names, tmp_path):
+    (expected := build()).save_pretrained(tmp_path)
+    with edited(tmp_path / "config.json") as config:
+        config["architectures"] = names
+    with pytest.warns(UserWarning, match=f"taking it for {type(expected).__name__}"):
+        assert type(mirgemm.from_pretrained(tmp_path, recipe="row")) is type(expected)
+
+
+def test_a_subclass_comes_back_as_its_base(tmp_path):
+    mirgemm.quantize_model(model := type("Mine", (transformers.GPT2Model,), {})(gpt2().config))
+    mirgemm.save_checkpoint(model, tmp_path)
+    with pytest.warns(UserWarning, match="names Mine, .* taking it for GPT2Model"):
+        assert_same_state(mirgemm.from_pretrained(tmp_path), model)
 
 
 def test_nothing_is_quantized_twice(source, tmp_path, capsys):

@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from mirgemm._checkpoint import ties
-from mirgemm._checkpoint.errors import fault
+from mirgemm._checkpoint.errors import fault, warn
 from mirgemm._checkpoint.files import CONFIG, GENERATION_CONFIG, Files
 from mirgemm._checkpoint.formats import check_finished, without_quantization
 from mirgemm._checkpoint.formats.base import member
@@ -23,6 +24,9 @@ from mirgemm._fakes.checks import FLOAT_TYPES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
+
+# A type of model that has none of these is a decoder alone, so its task needs no naming.
+_OTHER_MAIN_TASKS = ("maskedlm", "seqtoseqcausallm", "speechseq2seq", "imagetexttotext")
 
 
 def skeleton_of(files: Files, dtype: torch.dtype | None = None) -> "PreTrainedModel":
@@ -77,7 +81,9 @@ def configs_of(model: nn.Module) -> dict[str, dict[str, Any]]:
     if not is_transformers(model):
         return {}
     config = json.loads(model.config.to_json_string())
-    config["architectures"] = [type(model).__name__]
+    # After a user's class comes the one of transformers' that can stand in for it.
+    names = dict.fromkeys([type(model).__name__, _library_classes(model)[0].__name__])
+    config["architectures"] = [name for name in names if not name.endswith("PreTrainedModel")]
     ties.describe(model, config)
     dtypes = (tensor.dtype for tensor in model.parameters() if tensor.dtype in FLOAT_TYPES)
     config["dtype"] = str(next(dtypes, torch.float32)).removeprefix("torch.")
@@ -123,15 +129,38 @@ def _library_classes(model: "PreTrainedModel") -> "list[type[PreTrainedModel]]":
 def _model_class(config: Settings) -> "type[PreTrainedModel]":
     import transformers
 
-    match config.values.get("architectures"):
-        case [str(name), *_]:
+    names = config.get("architectures", list, [])
+    if all(isinstance(name, str) for name in names):
+        wanted = names[0] if names else ""
+        for name in chain(names, _stand_ins(wanted, config.get("model_type", str, ""))):
             cls = getattr(transformers, name, None)
             if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel):
+                if name != wanted:
+                    named = f"{wanted}, which transformers lacks" if wanted else "no architecture"
+                    warn(f"{config.file} names {named}: taking it for {name}")
                 return cls
     raise config.wrong(
         "architectures",
         f"a model class of transformers {transformers.__version__} (no checkpoint's code is run)",
     )
+
+
+def _stand_ins(wanted: str, model_type: str) -> Iterator[str]:
+    """The classes of a type of model that have the task which an unknown class's name tells of."""
+    from transformers.models.auto import modeling_auto
+
+    classes = {}
+    for key, table in vars(modeling_auto).items():
+        found = re.fullmatch(r"MODEL_(?:FOR_(\w+)_)?MAPPING_NAMES", key)
+        if found and isinstance(name := table.get(model_type), str):
+            classes[(found[1] or "").replace("_", "").lower()] = name
+    yield from (name for name in classes.values() if name.lower() == wanted.lower())
+    if task := re.search(r"For([A-Z]\w*)$", wanted):
+        yield from (name for name in classes.values() if name.endswith(task[0]))
+        if task[1].lower() in classes:
+            yield classes[task[1].lower()]
+    elif "causallm" in classes and classes.keys().isdisjoint(_OTHER_MAIN_TASKS):
+        yield classes["causallm"]
 
 
 def _stored_dtype(files: Files) -> torch.dtype:
