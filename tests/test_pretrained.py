@@ -124,6 +124,7 @@ def test_a_bad_config_is_named(file, change, message, source):
     [
         ({}, RuntimeError, "has no FP8 layer: pass a recipe"),
         ({"recipe": "rows"}, ValueError, "recipe must be .*, got 'rows'"),
+        ({"attn_implementation": "quick"}, RuntimeError, "with attn_implementation='quick'"),
         ({"skip": "lm_head"}, ValueError, "skip needs a recipe"),
         ({"recipe": "row", "dtype": torch.int8}, RuntimeError, "dtype must be"),
         ({"recipe": "row", "revision": "main"}, ValueError, "revision is for the hub"),
@@ -241,6 +242,11 @@ def test_a_subclass_comes_back_as_its_base(tmp_path):
     mirgemm.save_checkpoint(model, tmp_path)
     with pytest.warns(UserWarning, match="names Mine, .* taking it for GPT2Model"):
         assert_same_state(mirgemm.from_pretrained(tmp_path), model)
+
+
+def test_eager_attention_gives_its_weights(source):
+    model = mirgemm.from_pretrained(source, recipe="row", attn_implementation="eager")
+    assert len(model(tokens(), output_attentions=True).attentions) == 2
 
 
 def test_nothing_is_quantized_twice(source, tmp_path, capsys):

@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 _OTHER_MAIN_TASKS = ("maskedlm", "seqtoseqcausallm", "speechseq2seq", "imagetexttotext")
 
 
-def skeleton_of(files: Files, dtype: torch.dtype | None = None) -> "PreTrainedModel":
+def skeleton_of(
+    files: Files, dtype: torch.dtype | None = None, attn_implementation: str | None = None
+) -> "PreTrainedModel":
     """The model that a checkpoint's configs describe, on the meta device."""
     from transformers import AutoConfig, GenerationConfig
 
@@ -46,6 +48,8 @@ def skeleton_of(files: Files, dtype: torch.dtype | None = None) -> "PreTrainedMo
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             config.name_or_path = str(files.path.parent)
+            if attn_implementation is not None:
+                config._attn_implementation = attn_implementation
             model = _on_meta(cls, config, dtype or config.dtype or _stored_dtype(files))
             if model.can_generate() and generation.values:
                 culprit = generation
@@ -56,7 +60,8 @@ def skeleton_of(files: Files, dtype: torch.dtype | None = None) -> "PreTrainedMo
                 )
         except Exception as error:  # a bad value can raise anything, anywhere in a constructor
             reason = f"{type(error).__name__}: {error}".replace(folder, str(files.path.parent))
-            raise fault(culprit.file, f"transformers cannot use it: {reason}") from error
+            how = f" with {attn_implementation=}" if attn_implementation else ""
+            raise fault(culprit.file, f"transformers cannot use it{how}: {reason}") from error
     return model
 
 

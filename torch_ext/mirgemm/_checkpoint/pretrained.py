@@ -27,6 +27,7 @@ def from_pretrained(
     skip: str | Iterable[str] = (),
     dtype: torch.dtype | None = None,
     revision: str | None = None,
+    attn_implementation: str | None = None,
 ) -> "PreTrainedModel":
     """Builds a transformers model whose linear layers and experts run on mirgemm.
 
@@ -39,6 +40,7 @@ def from_pretrained(
         skip: With ``recipe``, globs for the full names of layers to leave, such as ``"lm_head"``.
         dtype: That of activations and of the tensors that stay float. By default, the config's.
         revision: A branch, tag or commit on the hub.
+        attn_implementation: As in transformers, such as ``"eager"`` or ``"sdpa"``.
 
     Returns:
         An instance of the class that the config names, in evaluation mode.
@@ -53,7 +55,7 @@ def from_pretrained(
         check_dtype("dtype", dtype, FLOAT_TYPES)
 
     with open_files(locate(name_or_path, revision)) as files:
-        model = skeleton_of(files, dtype)
+        model = skeleton_of(files, dtype, attn_implementation)
         plan = plan_for(model, files, recipe, globs, lenient=True)
         if recipe is None and not any(t.dtype in FP8_TYPES for t in files.tensors.values()):
             raise fault(files.path, 'has no FP8 layer: pass a recipe, such as recipe="row"')
