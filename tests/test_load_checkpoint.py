@@ -275,12 +275,11 @@ def test_an_input_scale_that_cannot_divide_is_refused(value, tmp_path):
 
 @pytest.mark.parametrize("stored_twice", [False, True])
 def test_ties_that_accelerate_left_out_are_made(stored_twice, tmp_path):
-    from accelerate import init_empty_weights
-
+    accelerate = pytest.importorskip("accelerate")
     state = language_models.tied_llama().state_dict()
     names = [name for name in state if stored_twice or name != "lm_head.weight"]
     write_weights(tmp_path, {name: state[name].clone() for name in names})
-    with init_empty_weights():
+    with accelerate.init_empty_weights():
         model = language_models.tied_llama()
     mirgemm.load_checkpoint(model, tmp_path)
     assert model.lm_head.weight is model.model.embed_tokens.weight

@@ -96,6 +96,7 @@ def test_layers_that_were_conv1d_load_before_and_after_their_swap(recipe, tmp_pa
 
 @pytest.mark.parametrize("base", ["GPT2LMHeadModel", "GPT2Model"])
 def test_a_subclass_is_stored_as_its_base_is(base, tmp_path):
+    pytest.importorskip("accelerate")
     base = getattr(transformers, base)
     model = quantized("row", type("Mine", (base,), {})(language_models.gpt2().config))
     mirgemm.save_checkpoint(model, tmp_path)
@@ -155,6 +156,18 @@ def test_a_tie_that_is_gone_leaves_the_config(build, tmp_path):
         config["tie_word_embeddings"] = True
     with pytest.warns(UserWarning, match="stay apart"):
         assert_same_state(mirgemm.from_pretrained(tmp_path), model)
+
+
+def test_transformers_loads_a_converted_head_where_other_ties_hold(tmp_path):
+    pytest.importorskip("accelerate")
+    config = transformers.T5Config(d_model=32, d_ff=32, d_kv=4, num_layers=1, vocab_size=128)
+    model = by_hand(transformers.T5ForConditionalGeneration(config), "lm_head")
+    mirgemm.save_checkpoint(model, tmp_path)
+    theirs, head = type(model).from_pretrained(tmp_path), model.lm_head
+    expected = mirgemm.dequantize(head.weight, head.weight_scale, dtype=F32)
+    torch.testing.assert_close(theirs.lm_head.weight, expected)
+    assert torch.equal(theirs.decoder.embed_tokens.weight, model.shared.weight)
+    assert theirs.config.scale_decoder_outputs
 
 
 def compiled(module):

@@ -53,6 +53,7 @@ def convert(
             dict.fromkeys(jobs, recipe),
             sorted({*plan.left, *_float_layers(files, jobs)}),
             has_conv1d=any(linear.is_conv1d(model.get_submodule(s.name)) for s in plan.swaps),
+            has_tied=ties.still_ties(model, (swap.name for swap in plan.swaps)),
         )
         block = scheme_of(recipe).w_block
         warn_of_partial_blocks((s.name, _matrix_shape(model, s.name), block) for s in plan.swaps)

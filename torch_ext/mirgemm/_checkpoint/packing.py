@@ -96,16 +96,20 @@ def dialect_for(
     float_layers: Sequence[str],
     *,
     has_conv1d: bool,
+    has_tied: bool,
     has_block_experts: bool = False,
 ) -> Dialect:
-    """`recipes` has each FP8 layer's recipe, or None where its scheme is not that of a recipe."""
+    """`recipes` has each FP8 layer's recipe, or None where its scheme is not that of a recipe.
+
+    `has_tied` is for a layer that the config ties, whose weight transformers compares as a float.
+    """
     if not recipes:
         return Dialect(None)
     named = {layer: recipe for layer, recipe in recipes.items() if recipe is not None}
     only_blocks = set(recipes.values()) == {"block"}
     config = fp8.config_for(RECIPES["block"].w_block if only_blocks else None, float_layers)
     # In compressed-tensors' format, transformers cannot apply a grid of scales to an expert.
-    if has_conv1d or named != recipes or (has_block_experts and not only_blocks):
+    if has_conv1d or has_tied or named != recipes or (has_block_experts and not only_blocks):
         # transformers has no FP8 layer for these. Told to, it multiplies any scale into its weight.
         return Dialect({**config, "dequantize": True})
     if only_blocks:

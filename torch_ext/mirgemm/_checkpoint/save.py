@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mirgemm._checkpoint import experts, hf_models, linear
+from mirgemm._checkpoint import experts, hf_models, linear, ties
 from mirgemm._checkpoint.errors import listed, require
 from mirgemm._checkpoint.files import CONFIG, DTYPES
 from mirgemm._checkpoint.formats import without_quantization
@@ -51,6 +51,7 @@ def _save(model: nn.Module, path: Path) -> None:
         {packed.layer: packed.recipe() for packed in weights},
         [name for name, module in model.named_modules() if _is_float_layer(module)],
         has_conv1d=any(packed.layout.transposed for packed in weights),
+        has_tied=ties.still_ties(model, (packed.layer for packed in weights)),
         has_block_experts=any(
             isinstance(module, Fp8Experts) and module._form() == "block"
             for module in model.modules()

@@ -1,12 +1,13 @@
 """The ties between a transformers model's weights, where its config and its tensors disagree."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from mirgemm._checkpoint.contents import Entry, Fp8Weight
+from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.hf_names import is_transformers
 from mirgemm._checkpoint.slots import Slot
 
@@ -24,6 +25,12 @@ def describe(model: nn.Module, values: dict[str, Any]) -> None:
             section[key] = section.get(key) or {}
             section = section[key]
         section[_FLAG] = False
+
+
+def still_ties(model: nn.Module, layers: Iterable[str]) -> bool:
+    """Whether the config that `describe` leaves ties the weight of any of these layers."""
+    ties = {} if _outdated_configs(model) else _declared(model)
+    return not {*ties, *ties.values()}.isdisjoint(member(layer, "weight") for layer in layers)
 
 
 def forget_broken(model: nn.Module) -> None:
@@ -77,7 +84,10 @@ def _declared(model: nn.Module) -> dict[str, str]:
     """Maps each tensor that the config ties to the one that it follows."""
     if not is_transformers(model):
         return {}
-    return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+    try:
+        return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+    except ValueError:  # its patterns no longer pair up, as they also match an FP8 layer's scales
+        return dict(model.all_tied_weights_keys)
 
 
 def _outdated_configs(model: nn.Module) -> "list[tuple[tuple[str, ...], PreTrainedConfig]]":
