@@ -14,7 +14,7 @@ from mirgemm.nn._float_experts import STACKS, stacks_experts
 from mirgemm.nn._float_layers import linear_class
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._ties import tied_tensors
-from mirgemm.nn._weight_reads import weight_reads
+from mirgemm.nn._weight_reads import weight_read
 
 _HOOKS = (
     "_forward_pre_hooks",
@@ -97,11 +97,10 @@ def _obstacles_around(model: nn.Module, names: Sequence[str], kind: _Kind) -> It
     for name in names:
         parts = name.split(".")
         for depth in reversed(range(len(parts))):
-            ancestor: type = type(model.get_submodule(".".join(parts[:depth])))
-            below = "." + ".".join(parts[depth:])
+            ancestor = model.get_submodule(".".join(parts[:depth]))
             for weight in kind.weights:
-                if any(below.endswith(f".{path}") for path in weight_reads(ancestor, weight)):
-                    yield f"{ancestor.__name__} reads its {weight} directly"
+                if read := weight_read(ancestor, parts[depth:], weight):
+                    yield read
 
 
 def _obstacles_within(layer: nn.Module, kind: _Kind) -> Iterator[str]:
