@@ -54,7 +54,7 @@ def test_a_loaded_model_is_refused(tmp_path):
     for model in loaded, mirgemm.from_pretrained(tmp_path / "fp8"):
         with pytest.raises(RuntimeError, match=REFUSAL):
             model.save_pretrained(tmp_path / "again")
-    assert not list(tmp_path.glob("again/*.safetensors"))
+    assert not (tmp_path / "again").exists()
 
 
 def test_a_converted_model_touches_no_file(tmp_path):

@@ -15,6 +15,7 @@ from mirgemm._checkpoint.plan import Plan, plan_for
 from mirgemm._checkpoint.slots import Slot
 from mirgemm._checkpoint.wrappers import unwrapped
 from mirgemm.nn._report import ConversionReport, report_of
+from mirgemm.nn._save_guard import guard_saving
 
 
 def load_checkpoint(
@@ -62,6 +63,7 @@ def carry_out(plan: Plan, model: nn.Module, device: torch.device) -> ConversionR
         plan.fills.pop(0).run(device)
     swapped = {swap.name: swap.run(model, device) for swap in plan.swaps}
     ties.forget_broken(model)
+    guard_saving(model)
     return report_of(swapped, plan.left)
 
 
