@@ -7,7 +7,7 @@
 #include "core/device.h"
 #include "core/problem.h"
 #include "core/tile_schedule.h"
-#include "plan/catalogue.h"
+#include "plan/candidate.h"
 #include "plan/shortlist.h"
 
 namespace mirgemm {

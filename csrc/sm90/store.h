@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/problem.h"
-#include "plan/catalogue.h"
+#include "plan/candidate.h"
 #include "sm90/layout.h"
 
 namespace mirgemm::sm90 {

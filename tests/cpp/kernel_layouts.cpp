@@ -1,7 +1,7 @@
 #include <set>
 
 #include "expect.h"
-#include "plan/catalogue.h"
+#include "plan/candidate.h"
 #include "portable/layout.h"
 #include "sm90/layout.h"
 

@@ -1,4 +1,4 @@
-#include "plan/catalogue.h"
+#include "plan/candidate.h"
 
 namespace mirgemm {
 

@@ -1,0 +1,121 @@
+#include "plan/kernel_cost.h"
+
+#include <algorithm>
+
+#include "sm90/layout.h"
+
+namespace mirgemm::plan {
+namespace {
+
+// Cycles for 128 of K, by the columns of wgmma's result.
+struct Pace {
+  double fixed;
+  double per_column;
+};
+
+Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
+  const bool is_scaled = kernel.scaling != Scaling::epilogue;
+  const bool is_alone = layout.consumer_warps == sm90::kGroupWarps;
+  // NOLINTBEGIN(modernize-use-designated-initializers): a table
+  if (!layout.is_swapped) {
+    if (is_alone) return is_scaled ? Pace{86, 2.24} : Pace{103, 2.0};
+    if (layout.rounds > 1) return is_scaled ? Pace{173, 4.12} : Pace{48, 4.26};
+    if (!is_scaled) return {13, 4.26};
+    return layout.reads_scales_ahead ? Pace{66, 4.4} : Pace{98, 4.12};
+  }
+  if (is_fp8(kernel.x)) {
+    if (is_alone) return is_scaled ? Pace{187, 2.17} : Pace{205, 0.69};
+    return {138, 3.0};
+  }
+  if (is_alone) return is_scaled ? Pace{404, 2.66} : Pace{394, 0.8};
+  const bool is_rounded = kernel.scaling == Scaling::operand;
+  if (layout.consumer_warps == 2 * sm90::kGroupWarps) {
+    if (is_rounded) return {1160, 3.3};
+    return is_scaled ? Pace{593, 5.33} : Pace{504, 4.6};
+  }
+  if (is_rounded) return {1233, 6.8};
+  return is_scaled ? Pace{923, 6.29} : Pace{659, 8.93};
+  // NOLINTEND(modernize-use-designated-initializers)
+}
+
+// With two float operands, a step takes what the tensor cores or the loads from L2 need.
+double float_step(const Kernel& kernel, const sm90::Layout& layout, const Problem& problem) {
+  constexpr double kSplitting = 350;
+  constexpr double kLoadedBytesPerCycle = 50;
+  const double columns = layout.sum_cols * layout.consumer_warps;
+  const int64_t rows =
+      std::min<int64_t>(problem.m(), kernel.tile.m) + std::min<int64_t>(problem.n(), kernel.tile.n);
+  return overlapped(kernel.splits ? kSplitting + (1.5 * columns) : 0.5 * columns,
+                    real(rows * sm90::kSwizzleBytes) / kLoadedBytesPerCycle);
+}
+
+double float_epilogue(const Candidate& candidate, const sm90::Layout& layout,
+                      const Problem& problem) {
+  const double wide = layout.is_swapped ? 2.5 : 1.6;
+  const double per_column = problem.y.dtype == DType::f32 ? wide : 1.35;
+  return per_column * layout.sum_cols * layout.consumer_warps / candidate.split_k;
+}
+
+double fp8_step(const Kernel& kernel, const sm90::Layout& layout, const Problem& problem) {
+  constexpr double kCyclesPerSegment = 6;
+  constexpr double kWideTensorCyclesPerColumn = 1;  // for each warp, with 16-bit operands
+  constexpr double kGroupCycles = 96;
+  constexpr double kGroupCyclesPerFourRows = 164;
+
+  const Pace pace = pace_of(kernel, layout);
+  double cycles = pace.fixed + (pace.per_column * layout.sum_cols);
+  if (!layout.is_swapped && kernel.scaling == Scaling::k_loop) {
+    cycles += kCyclesPerSegment * layout.segments;
+  }
+  if (!is_fp8(kernel.x)) {
+    cycles = std::max(cycles, kWideTensorCyclesPerColumn * layout.sum_cols * layout.consumer_warps);
+  }
+  if (kernel.quantizes && problem.x_source.mode == ActQuant::group) {
+    cycles =
+        std::max(cycles, kGroupCycles + (kGroupCyclesPerFourRows * real(ceil_div(problem.m(), 4))));
+  }
+  return cycles * kernel.tile.k / 128;
+}
+
+KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
+  constexpr double kMemoryLatency = 1570;
+  constexpr double kLaunch = 2840;
+  constexpr double kEpilogueCyclesPerColumn = 15.4;
+  constexpr double kExchange = 243;
+  constexpr double kExchangePerPart = 50;
+  constexpr double kExchangePerWarpRow = 3.8;
+
+  const Kernel& kernel = candidate.kernel();
+  const sm90::Layout layout(kernel);
+  const bool is_fp8 = problem.has_fp8_weights();
+  const double pair_launch = is_fp8 ? 190 : 460;
+  const double step = (is_fp8 ? fp8_step : float_step)(kernel, layout, problem);
+  double epilogue = is_fp8 ? kEpilogueCyclesPerColumn * layout.sum_cols
+                           : float_epilogue(candidate, layout, problem);
+  if (candidate.split_k > 1) {
+    const double rows = real(std::min<int64_t>(problem.m(), kernel.tile.m));
+    epilogue += kExchange + (kExchangePerPart * candidate.split_k) +
+                (kExchangePerWarpRow * rows * layout.consumer_warps);
+  }
+  return {.k_step = overlapped(step, kMemoryLatency / (layout.stages - 1)),
+          .epilogue = epilogue,
+          .launch = kLaunch + (candidate.sharing_blocks > 1 ? pair_launch : 0)};
+}
+
+}  // namespace
+
+KernelCost kernel_cost(const Candidate& candidate, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
+  if (kernel.is_hopper()) return hopper_cost(candidate, problem);
+  if (kernel.family == Family::portable_mma) {
+    return {.k_step = kernel.scaling == Scaling::epilogue ? 2500.0 : 2300.0,
+            .epilogue = 3000,
+            .launch = 8000};
+  }
+  if (kernel.family == Family::portable_stream) {
+    return {.k_step = 215, .epilogue = 600, .launch = 8000};
+  }
+  return {.k_step = 1500, .epilogue = 3000, .launch = 8000};
+}
+
+}  // namespace mirgemm::plan
