@@ -390,6 +390,18 @@ def test_transformers_loads_experts_with_a_mix_of_recipes(tmp_path):
         assert_holds(other.mlp.experts, floats)
 
 
+@pytest.mark.parametrize(("build", "warns"), [(granite_moe, True), (qwen3_moe, False)])
+def test_experts_that_transformers_would_misread_get_a_warning(
+    build, warns, tmp_path, recwarn, capsys
+):
+    (model := build()).save_pretrained(tmp_path / "float")
+    mirgemm.quantize_model(model)
+    mirgemm.save_checkpoint(model, tmp_path / "saved")
+    convert(tmp_path, "row")
+    assert any("has no rule for" in str(each.message) for each in recwarn) == warns
+    assert ("has no rule for" in capsys.readouterr().err) == warns
+
+
 def test_where_transformers_stacks_nothing_blocks_are_saved_as_its_own_fp8_stacks(tmp_path):
     from transformers.integrations.finegrained_fp8 import FP8Experts
 

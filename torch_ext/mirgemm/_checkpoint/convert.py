@@ -57,6 +57,9 @@ def convert(
         )
         block = scheme_of(recipe).w_block
         warn_of_partial_blocks((s.name, _matrix_shape(model, s.name), block) for s in plan.swaps)
+        experts.warn_of_unstacked(
+            model, (s.name for s in plan.swaps if stacks_experts(model.get_submodule(s.name)))
+        )
         config = files.settings(CONFIG).values
         ties.describe(model, config)
         side_files = side_files_in(files.path.parent)

@@ -3,7 +3,7 @@
 Their stacks are filled one stored tensor at a time, and saved as views of each expert's matrices.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from mirgemm._checkpoint import hf_names
 from mirgemm._checkpoint.contents import Fp8Weight
+from mirgemm._checkpoint.errors import listed, warn
 from mirgemm._checkpoint.formats.base import Layout, member
 from mirgemm._checkpoint.naming import PROJECTIONS
 from mirgemm._checkpoint.packing import Packed
@@ -98,6 +99,17 @@ def pack(model: nn.Module, name: str, module: Fp8Experts, stored_name: str) -> I
             scale = scale.reshape(())
         input_scale = None if tensors.input_scale is None else tensors.input_scale[expert]
         yield Packed(member(stored_name, f"{expert}.{label}"), weight, scale, input_scale, layout)
+
+
+def warn_of_unstacked(model: nn.Module, names: Iterable[str]) -> None:
+    """Takes the modules whose experts are written as FP8."""
+    unstacked = [name for name in names if hf_names.projections_of(model, name) is None]
+    if unstacked and hf_names.is_transformers(model):
+        warn(
+            f"transformers has no rule for this model's experts, {listed(unstacked)}. mirgemm reads "
+            "them, but transformers may drop them or their scales without an error. To load the "
+            "checkpoint there, leave them float with skip"
+        )
 
 
 def _source(

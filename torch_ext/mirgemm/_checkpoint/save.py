@@ -66,6 +66,9 @@ def _save(model: nn.Module, path: Path) -> None:
         }
     if "model_type" in configs[CONFIG]:
         warn_of_partial_blocks((p.layer, p.weight.shape, p.layout.scheme.w_block) for p in weights)
+        experts.warn_of_unstacked(
+            model, (name for name, each in model.named_modules() if isinstance(each, Fp8Experts))
+        )
 
     with draft_for(path) as draft:
         dialect.write([*_plain_tensors(slots), *weights], draft, sharded=not single_file)
