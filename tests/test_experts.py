@@ -268,5 +268,27 @@ def test_an_exported_program_takes_any_number_of_tokens():
     experts, tokens = make_experts("block"), {0: torch.export.Dim("tokens")}
     program = torch.export.export(experts, inputs(7), dynamic_shapes=(tokens,) * 3)
     assert "mirgemm._" not in str(program.graph)
-    call = inputs(350)
-    assert_same_bits(program.module()(*call), experts(*call))
+    x, *choices = inputs(350)
+    exported, eager = (each(x.requires_grad_(), *choices) for each in (program.module(), experts))
+    assert_near(exported, eager, 1e-6)
+    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (exported, eager)), 1e-5)
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_forward_mode_agrees_with_backward(device, tokens):
+    experts = make_experts("row", device)
+    x, *choices = inputs(tokens, device)
+    tangent = torch.randn_like(x)
+    _, change = torch.func.jvp(lambda x: experts(x, *choices), (x,), (tangent,))
+    (gradient,) = torch.autograd.grad(experts(x.requires_grad_(), *choices), x, change)
+    assert_near((gradient * tangent).sum(), change.square().sum(), 1e-2)
+
+
+def test_an_activation_may_work_in_place(device):
+    gradients = []
+    for inplace in False, True:
+        torch.manual_seed(0)
+        experts = Fp8Experts(E, H, INTERMEDIATE, device, activation=nn.SiLU(inplace))
+        x, *choices = inputs(7, device)
+        gradients += torch.autograd.grad(experts(x.requires_grad_(), *choices).sum(), x)
+    assert_same_bits(*gradients)

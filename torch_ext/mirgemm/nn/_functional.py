@@ -52,13 +52,13 @@ def autocast_input(x: Tensor) -> Tensor:
 
 def is_fusing() -> bool:
     # An exported program outlives this release, so it may name no private operator.
-    return torch.compiler.is_dynamo_compiling() and not _is_exporting()
+    return torch.compiler.is_dynamo_compiling() and not is_exporting()
 
 
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
 # In PyTorch 2.11, Dynamo takes is_exporting() to be True under torch.compile too. This mark has it
 # run the call instead. assume_constant_result sets the same, but would import Dynamo.
-vars(_is_exporting)["_dynamo_marked_constant"] = True
+vars(is_exporting)["_dynamo_marked_constant"] = True

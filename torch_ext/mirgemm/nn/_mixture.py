@@ -27,6 +27,8 @@ def fp8_experts(
 ) -> Tensor:
     routing = Routing.of(top_k_index, down.weight.shape[0])
     gate, up = _expand(x, gate_up, routing).chunk(2, dim=-1)
+    if getattr(activation, "inplace", False) and needs_grad(gate):
+        gate = gate.clone()  # autograd lets nothing write to one of two views
     # Autocast runs some activations, and every sum, in float32.
     hidden = (activation(gate) * up).to(x.dtype)
     return _reduce(hidden, top_k_weights, down, routing).to(x.dtype)

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from mirgemm._fusing.quantization import is_certain
+from mirgemm.nn._functional import is_exporting
 
 # Up to here a launch costs more than the bytes that it could save.
 _FEW_ROWS = 1024
@@ -60,7 +62,12 @@ class Routing(NamedTuple):
 
 
 def needs_grad(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    """In either direction. An exported program may be asked for one later."""
+    if is_exporting() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
+        return True
+    return not torch.compiler.is_compiling() and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    )
 
 
 def _is_at_most(tensor: Tensor, length: int) -> bool:
