@@ -121,8 +121,9 @@ __device__ inline StepRange own_steps(const Params& params) {
   return params.split[params.split.parts() > 1 ? cuda::ptx::get_sreg_cluster_ctarank() : 0];
 }
 
-// Where K is split, waits until the other blocks of the cluster have set up. Every warp does so
-// once: before it uses a cluster address, or else as it ends.
+// Where K is split, waits until the other blocks of the cluster have set up. The producer
+// prefetches first. Only warps that use cluster addresses need this, but racecheck holds them until
+// all have come.
 template <typename C>
 __device__ inline void meet_peers(const Params& params) {
   if (!C::kCanSplit || params.split.parts() == 1) return;

@@ -66,8 +66,7 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
   }
   __syncthreads();
 
-  // A pair signals each other from the start. Where K is split, each role waits later: see
-  // meet_peers.
+  // A pair signals each other from the start. Where K is split, see meet_peers.
   if (params.sharing_blocks * params.split.parts() > 1) cp::barrier_cluster_arrive(cp::sem_relaxed);
   if (params.sharing_blocks > 1) cp::barrier_cluster_wait();
 }
@@ -102,13 +101,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   const uint32_t address = ptx::uniform(__cvta_generic_to_shared(shared_bytes));
   auto& shared = *static_cast<SharedMemory<C>*>(__cvta_shared_to_generic(address));
   set_up(params, shared);
+  const uint32_t warp = ptx::warp_index();
+  if (warp > 0) meet_peers<C>(params);
 
   constexpr bool kMovesRegisters = C::kConsumerWarps > kGroupWarps;
   static_assert(!kMovesRegisters || (C::kBlocksPerSm == 1 && !C::kQuantizes));
 
   // Each role that reads memory waits for earlier kernels. Consumers write only once they have been
   // fed, so they need not.
-  const uint32_t warp = ptx::warp_index();
   if (warp < kProducerWarps) {
     if constexpr (kMovesRegisters) ptx::shrink_registers_to<kProducerRegisters>();
     if (C::kGrouped && warp > C::kScaleWarps) {
@@ -117,17 +117,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     } else if (warp > 0) {
       ptx::wait_for_earlier_kernels();
       load_scales(params, shared, threadIdx.x - ptx::kWarpSize);
-    } else if (ptx::elect_one()) {
+    } else {
       load_tiles(params, shared);
     }
-    meet_peers<C>(params);
   } else if (C::kQuantizes && warp >= kProducerWarps + C::kConsumerWarps) {
     if constexpr (C::kQuantizes) quantize_x(params, shared, warp % kQuantizerWarps);
-    meet_peers<C>(params);
   } else if (C::kSplits && warp >= kProducerWarps + C::kConsumerWarps) {
     if constexpr (C::kSplits) {
       if constexpr (kMovesRegisters) ptx::shrink_registers_to<kSplitterRegisters>();
-      meet_peers<C>(params);
       floats::Splitter<C>(params, shared, threadIdx.x % floats::kSplitterThreads).run();
     }
   } else {

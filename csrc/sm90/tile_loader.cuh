@@ -106,6 +106,7 @@ struct Bands {
 // weights go to L2 meanwhile, which is safe even if that kernel is still writing them.
 template <typename C>
 __device__ inline void prefetch(const Params& params, const Bands<C>& bands, StepRange steps) {
+  if (!ptx::elect_one()) return;
   bands.x.prefetch_map();
   bands.w.prefetch_map();
   const uint32_t end = steps.first + min(steps.count, params.prefetch_steps);
@@ -113,6 +114,7 @@ __device__ inline void prefetch(const Params& params, const Bands<C>& bands, Ste
   for (uint32_t step = steps.first; step < end; ++step) bands.w.prefetch(step * C::kTileK);
 }
 
+// For a whole warp, of which one thread stays.
 template <typename C>
 __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared) {
   namespace cp = cuda::ptx;
@@ -127,6 +129,8 @@ __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared)
   TileWalk<C> walk(params, shared);
   Bands<C> bands(params, walk.origin());
   if constexpr (!C::kGrouped) prefetch(params, bands, steps);
+  meet_peers<C>(params);
+  if (!ptx::elect_one()) return;
   ptx::wait_for_earlier_kernels();
 
   while (!walk.done()) {

@@ -18,7 +18,6 @@ class Epilogue {
   __device__ Epilogue(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : params_(params), shared_(shared), ring_(shared.epilogue_ring), warp_(warp) {
     if (C::kStagesTile && params.y_has_map) ptx::prefetch_tensor_map(&params.y_map);
-    meet_peers<C>(params);
   }
 
   __device__ void run(const Sums& sums) {

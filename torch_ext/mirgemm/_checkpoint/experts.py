@@ -106,9 +106,9 @@ def warn_of_unstacked(model: nn.Module, names: Iterable[str]) -> None:
     unstacked = [name for name in names if hf_names.projections_of(model, name) is None]
     if unstacked and hf_names.is_transformers(model):
         warn(
-            f"transformers has no rule for this model's experts, {listed(unstacked)}. mirgemm reads "
-            "them, but transformers may drop them or their scales without an error. To load the "
-            "checkpoint there, leave them float with skip"
+            f"transformers has no rule for this model's experts, {listed(unstacked)}. mirgemm "
+            "reads them, but transformers may drop them or their scales without an error. To load "
+            "the checkpoint there, leave them float with skip"
         )
 
 
