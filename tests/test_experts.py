@@ -112,6 +112,23 @@ def test_autocast(device, tokens):
         assert_same_bits(experts(x, *routing), expected)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:torch.searchsorted")
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_vmap_gives_each_sample_its_own_routing(device, tokens):
+    experts = make_experts("row", device)
+    calls = [inputs(tokens, device, F32) for _ in range(2)]
+    results = torch.vmap(experts)(*map(torch.stack, zip(*calls, strict=True)))
+    for y, call in zip(results, calls, strict=True):
+        assert_right(y, experts, call)
+
+
+def test_vmap_still_checks_the_indices():
+    x, index, weights = inputs(4, "cpu", F32)
+    mapped = torch.vmap(make_experts("row", "cpu"), in_dims=(None, 0, None))
+    with pytest.raises(RuntimeError, match="top_k_index must hold values"):
+        mapped(x, torch.stack([index, index - E]), weights)
+
+
 @pytest.mark.parametrize(
     ("place", "change", "message"),
     [

@@ -241,6 +241,7 @@ class Fp8Experts(Fp8Module):
             fail(f"top_k_weights must have shape {list(index.shape)}, got {list(weights.shape)}")
         # On a GPU, reading the values would stall the host, and asserting would cost launches.
         if index.is_cpu and not torch.compiler.is_compiling():
-            is_valid = ((index >= 0) & (index <= self.num_experts)).all()
+            values = torch.func.debug_unwrap(index)  # those of all samples, as vmap cannot assert
+            is_valid = ((values >= 0) & (values <= self.num_experts)).all()
             message = f"mirgemm: top_k_index must hold values from 0 to {self.num_experts}"
             torch._assert_async(is_valid, message)

@@ -57,7 +57,8 @@ class Routing(NamedTuple):
             rows = torch.empty_like(rows).index_copy_(0, self.order, rows)
         else:  # PyTorch gathers 16 bytes at a time, but scatters single elements
             places = torch.arange(rows.shape[0], device=rows.device)
-            rows = rows.index_select(0, torch.empty_like(places).scatter_(0, self.order, places))
+            places = torch.empty_like(self.order).scatter_(0, self.order, places)
+            rows = rows.index_select(0, places)
         return torch.unflatten(rows, 0, (-1, self.top_k))
 
 
