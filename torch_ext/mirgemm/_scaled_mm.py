@@ -12,7 +12,6 @@ from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, fail
 from mirgemm._ops import Block, fp8_mm, quantize
 
 _BLOCK_SIZE = 128
-_SIZE_LIMIT = 2**31
 
 _Result = TypeVar("_Result")
 
@@ -115,7 +114,7 @@ def _matrix_shape(name: str, matrix: Tensor) -> tuple[int, int]:
         fail(f"{name} must be 2-D, got shape {list(matrix.shape)}")
     rows, columns = matrix.shape
     # While tracing, this would add a guard on a dynamic size. fp8_mm still checks the limit.
-    if not torch.compiler.is_compiling() and (rows >= _SIZE_LIMIT or columns >= _SIZE_LIMIT):
+    if not torch.compiler.is_compiling() and checks.exceeds_size_limit(rows, columns):
         fail(f"{name} must have fewer than 2^31 rows and columns, got shape {[rows, columns]}")
     return rows, columns
 

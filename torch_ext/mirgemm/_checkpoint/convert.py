@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from mirgemm._checkpoint import experts, linear, ties
+from mirgemm._checkpoint import experts, hf_names, linear, ties
 from mirgemm._checkpoint.contents import stored_of
 from mirgemm._checkpoint.errors import fault, listed, require
 from mirgemm._checkpoint.files import CONFIG, Files, Stored, open_files
@@ -26,6 +26,7 @@ from mirgemm.nn._float_layers import weight_of
 from mirgemm.nn._quantize_model import swap_layer
 from mirgemm.nn._report import ConversionReport, report_of
 from mirgemm.nn._scheme import Recipe, scheme_of
+from mirgemm.nn._survey import idle_globs
 
 _CPU = torch.device("cpu")
 
@@ -42,7 +43,7 @@ def convert(
         # Only the model can tell a linear layer's weight from an embedding, or from a tied one.
         model = skeleton_of(files)
         plan = plan_for(model, files, recipe, skip, lenient=True)
-        if idle := plan.idle(skip):
+        if idle := idle_globs(skip, plan.left):
             raise RuntimeError(f"mirgemm: {idle[0]!r} in --skip matches no layer")
         if not plan.swaps:
             raise fault(
@@ -94,7 +95,7 @@ def _matrix_shape(model: nn.Module, name: str) -> Sequence[int]:
 
 def _jobs(model: nn.Module, swaps: Iterable[Swap], recipe: Recipe) -> dict[str, Iterator[Packed]]:
     """What takes the place of each stored weight. Nothing is read until it is asked for."""
-    jobs = {}
+    jobs, projections = {}, hf_names.projections_of(model)
     for swap in swaps:
         if isinstance(swap.source, linear.FloatWeight):
             jobs[swap.source.values.name] = _linear(swap.source, swap.name)
@@ -104,7 +105,9 @@ def _jobs(model: nn.Module, swaps: Iterable[Swap], recipe: Recipe) -> dict[str, 
                 for stored in tensors:
                     jobs[stored.name] = _linear(linear.FloatWeight(stored, False, recipe), "")
             else:  # the first to come uses the job up
-                job = _stacks(model, swap.name, swap.source, tensors[0].name)
+                job = _stacks(
+                    model, swap.name, swap.source, tensors[0].name, projections.get(swap.name)
+                )
                 jobs |= {stored.name: job for stored in tensors}
     return jobs
 
@@ -115,11 +118,15 @@ def _linear(weight: linear.FloatWeight, name: str) -> Iterator[Packed]:
 
 
 def _stacks(
-    model: nn.Module, name: str, source: experts.StoredExperts, stored_name: str
+    model: nn.Module,
+    name: str,
+    source: experts.StoredExperts,
+    stored_name: str,
+    projections: Sequence[str] | None,
 ) -> Iterator[Packed]:
     prefix, _, stack = stored_name.rpartition(".")
     module = source.build(model.get_submodule(name), _CPU)
-    yield from experts.pack(model, name, module, prefix if stack in STACKS else name)
+    yield from experts.pack(model, name, module, prefix if stack in STACKS else name, projections)
 
 
 def _report(model: nn.Module, plan: Plan, recipe: Recipe) -> ConversionReport:

@@ -22,6 +22,7 @@ from mirgemm._checkpoint.swaps import Swap, float_for_fp8, reason_to_leave, rele
 from mirgemm._fakes.checks import FLOAT_TYPES, fail
 from mirgemm.nn._experts import Fp8Experts, Storage
 from mirgemm.nn._float_experts import STACKS, activation_of, sizes_of
+from mirgemm.nn._origins import is_transformers
 from mirgemm.nn._scheme import RECIPES, Recipe
 from mirgemm.nn._stack import Stack, cut_at
 
@@ -78,14 +79,19 @@ def claim(
     return swaps, left
 
 
-def pack(model: nn.Module, name: str, module: Fp8Experts, stored_name: str) -> Iterator[Packed]:
-    """`name` is the module's in the model. Its tensors are named as transformers looks for them."""
+def pack(
+    model: nn.Module,
+    name: str,
+    module: Fp8Experts,
+    stored_name: str,
+    projections: Sequence[str] | None,
+) -> Iterator[Packed]:
+    """`name` is the module's in the model, and `projections` its entry in `projections_of`."""
     scheme, form = module._scheme, module._form()
     layout = Layout(form, scheme, transposed=False)
     _check_repeats(name, module)
-    projections = hf_names.projections_of(model, name)
     is_whole = module._scheme_of("gate_up_proj") == scheme == RECIPES["block"]
-    if projections is None and hf_names.is_transformers(model) and is_whole:
+    if projections is None and is_transformers(model) and is_whole:
         # transformers stacks nothing for such a model, and takes no other FP8 stacks than these.
         for stack in STACKS:
             weight, scale, *_ = module._stack(stack)
@@ -103,8 +109,9 @@ def pack(model: nn.Module, name: str, module: Fp8Experts, stored_name: str) -> I
 
 def warn_of_unstacked(model: nn.Module, names: Iterable[str]) -> None:
     """Takes the modules whose experts are written as FP8."""
-    unstacked = [name for name in names if hf_names.projections_of(model, name) is None]
-    if unstacked and hf_names.is_transformers(model):
+    stacked = hf_names.projections_of(model)
+    unstacked = [name for name in names if name not in stacked]
+    if unstacked and is_transformers(model):
         warn(
             f"transformers has no rule for this model's experts, {listed(unstacked)}. mirgemm "
             "reads them, but transformers may drop them or their scales without an error. To load "

@@ -18,9 +18,9 @@ from mirgemm._checkpoint.errors import fault, warn
 from mirgemm._checkpoint.files import CONFIG, GENERATION_CONFIG, Files
 from mirgemm._checkpoint.formats import check_finished, without_quantization
 from mirgemm._checkpoint.formats.base import member
-from mirgemm._checkpoint.hf_names import is_transformers
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._fakes.checks import FLOAT_TYPES
+from mirgemm.nn._origins import is_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel

@@ -4,13 +4,13 @@ For any other model, names have to match exactly.
 """
 
 import re
-import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from mirgemm.nn._float_experts import STACKS
+from mirgemm.nn._float_experts import STACKS, stacks_experts
+from mirgemm.nn._origins import is_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -36,12 +36,6 @@ class Target(NamedTuple):
     # The two rearrangements that scales can follow:
     share: Share | None = None
     may_be_turned: bool = False  # a stack that is [E, K, N] in some checkpoints
-
-
-def is_transformers(model: nn.Module) -> "TypeGuard[PreTrainedModel]":
-    # No model can be one of its own before this is imported, so it never has to be.
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def renamer(
@@ -78,20 +72,23 @@ def renamer(
     return rename
 
 
-def projections_of(model: nn.Module, experts: str) -> list[str] | None:
-    """What transformers calls an expert's gate, up and down, if it stacks them for this module."""
-    if not is_transformers(model):
-        return None
-    gate_up, down = (f"{experts}.{stack}" for stack in STACKS)
-    rename, labels = renamer(model, [gate_up, down]), {}
-    for rule in filter(_stacks, _rules(model)[1]):
-        for pattern in rule.source_patterns:
-            label = re.findall(r"\w+", pattern)[-2]
-            target = rename(f"{experts}.0.{label}.weight")
-            if target.share:
-                labels[target.name, target.share.part] = label
-    parts = (gate_up, 0), (gate_up, 1), (down, 0)
-    return [labels[part] for part in parts] if labels.keys() >= set(parts) else None
+def projections_of(model: nn.Module) -> dict[str, list[str]]:
+    """What transformers calls an expert's gate, up and down, for each module that it stacks."""
+    modules = [name for name, module in model.named_modules() if stacks_experts(module)]
+    if not (modules and is_transformers(model)):
+        return {}
+    rename = renamer(model, (f"{module}.{stack}" for module in modules for stack in STACKS))
+    rules = filter(_stacks, _rules(model)[1])
+    labels = [re.findall(r"\w+", pattern)[-2] for rule in rules for pattern in rule.source_patterns]
+    projections = {}
+    for module in modules:
+        targets = {label: rename(f"{module}.0.{label}.weight") for label in labels}
+        found = {(t.name, t.share.part): label for label, t in targets.items() if t.share}
+        gate_up, down = (f"{module}.{stack}" for stack in STACKS)
+        parts = (gate_up, 0), (gate_up, 1), (down, 0)
+        if found.keys() >= set(parts):
+            projections[module] = [found[part] for part in parts]
+    return projections
 
 
 def may_be_extra(model: nn.Module, name: str) -> bool:

@@ -60,7 +60,7 @@ def carry_out(plan: Plan, model: nn.Module, device: torch.device) -> ConversionR
     # Fills come first, as swaps take over the biases. Each is dropped, since it refers to its layer
     # and would keep a float weight alive.
     while plan.fills:
-        plan.fills.pop(0).run(device)
+        plan.fills.popleft().run(device)
     swapped = {swap.name: swap.run(model, device) for swap in plan.swaps}
     ties.forget_broken(model)
     guard_saving(model)

@@ -1,8 +1,8 @@
 """Where each tensor of a checkpoint goes in a model. Every check is here, and no value changes."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from itertools import chain
 
 import torch
@@ -76,7 +76,7 @@ class Fill:
 @dataclass(frozen=True)
 class Plan:
     swaps: list[Swap]
-    fills: list[Fill]
+    fills: deque[Fill]
     unstored: list[Slot]  # tensors that the checkpoint does not hold, and need not
     left: dict[str, str]  # why each layer without a swap stays float
     unused: list[str]  # stored tensors of modules that the model does not have
@@ -85,10 +85,6 @@ class Plan:
     def dequantized(self) -> list[str]:
         """The FP8 tensors that will be floats, by the model's names."""
         return [fill.slot.names[0] for fill in self.fills if _is_fp8(fill.source)]
-
-    def idle(self, skip: Iterable[str]) -> list[str]:
-        """The globs that match no layer, and so are probably mistyped."""
-        return [glob for glob in skip if not any(fnmatchcase(name, glob) for name in self.left)]
 
 
 def plan_for(
@@ -144,7 +140,7 @@ def plan_for(
         names = listed([slot.names[0] for slot in missing])
         raise fault(files.path, f"tensors that the model needs are missing: {names}")
     return Plan(
-        swaps + more_swaps, list(fills.values()), unstored, left | more_left, unused, untied
+        swaps + more_swaps, deque(fills.values()), unstored, left | more_left, unused, untied
     )
 
 
@@ -216,12 +212,8 @@ def _fills(sources: Mapping[str, Entry | Stacked], slots: dict[str, Slot]) -> di
             fill = Fill(slots[name], source)
             fill.check()
             first = fills.setdefault(fill.slot, fill)
-            if first is not fill and not _same_values(first.read(), fill.read()):
+            if first is not fill and not ties.same_values(first.read(), fill.read()):
                 raise fill.stored.fault(
                     f"differs from {first.stored.name}, but the model ties the two"
                 )
     return fills
-
-
-def _same_values(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)

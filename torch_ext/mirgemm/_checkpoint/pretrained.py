@@ -14,6 +14,7 @@ from mirgemm._checkpoint.load import carry_out, real_device
 from mirgemm._checkpoint.plan import plan_for
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype
 from mirgemm.nn._scheme import Recipe, scheme_of
+from mirgemm.nn._survey import idle_globs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -59,7 +60,7 @@ def from_pretrained(
         plan = plan_for(model, files, recipe, globs, lenient=True)
         if recipe is None and not any(t.dtype in FP8_TYPES for t in files.tensors.values()):
             raise fault(files.path, 'has no FP8 layer: pass a recipe, such as recipe="row"')
-        for glob in plan.idle(globs):
+        for glob in idle_globs(globs, plan.left):
             warn(f"{glob!r} in skip matches no layer")
         for name, source in plan.untied.items():
             warn(f"the config ties {name} to {source}, but their values differ: they stay apart")

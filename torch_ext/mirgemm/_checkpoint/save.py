@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mirgemm._checkpoint import experts, hf_models, linear, ties
+from mirgemm._checkpoint import experts, hf_models, hf_names, linear, ties
 from mirgemm._checkpoint.errors import listed, require
 from mirgemm._checkpoint.files import CONFIG, DTYPES
 from mirgemm._checkpoint.formats import without_quantization
@@ -113,12 +113,12 @@ def _is_float_layer(module: nn.Module) -> bool:
 def _fp8_weights(model: nn.Module) -> list[Packed]:
     # An Fp8Linear does not know if it was a Conv1D, whose weight transformers wants as [K, N].
     conv1d = {name for name, twin in hf_models.float_twins(model) if linear.is_conv1d(twin)}
-    weights = []
+    weights, projections = [], hf_names.projections_of(model)
     for name, module in model.named_modules():
         if isinstance(module, Fp8Linear):
             weights.append(linear.pack(name, module, transposed=name in conv1d))
         elif isinstance(module, Fp8Experts):
-            weights += experts.pack(model, name, module, name)
+            weights += experts.pack(model, name, module, name, projections.get(name))
         elif isinstance(module, Fp8Module):  # or its scheme would be lost without a word
             raise RuntimeError(f"mirgemm: {name} is a {type(module).__name__}, which has no format")
     return weights

@@ -19,6 +19,7 @@ from mirgemm.nn._float_experts import STACKS, oddities, stacks_experts
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._report import Swapped
 from mirgemm.nn._scheme import Recipe
+from mirgemm.nn._survey import has_hooks
 
 
 class Source(Protocol):
@@ -64,8 +65,7 @@ def release(
 
 def is_bare(layer: nn.Module) -> bool:
     """Whether a swap would lose nothing that this very layer was given, such as hooks."""
-    state = vars(layer)
-    if "forward" in state or any(value for key, value in state.items() if key.endswith("_hooks")):
+    if "forward" in vars(layer) or has_hooks(layer):
         return False
     if stacks_experts(layer) and any(oddities(layer)):
         return False

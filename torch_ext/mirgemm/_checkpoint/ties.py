@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mirgemm._checkpoint.contents import Entry, Fp8Weight
 from mirgemm._checkpoint.formats.base import member
-from mirgemm._checkpoint.hf_names import is_transformers
 from mirgemm._checkpoint.slots import Slot
+from mirgemm.nn._origins import is_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -73,11 +73,15 @@ def join_declared(model: nn.Module, slots: dict[str, Slot], entries: Mapping[str
             slots |= dict.fromkeys(slot.names, kept)
 
 
+def same_values(a: Tensor, b: Tensor) -> bool:
+    same_kind = (a.dtype, a.shape) == (b.dtype, b.shape)
+    return same_kind and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+
+
 def _alike(a: Entry, b: Entry) -> bool:
     if isinstance(a, Fp8Weight) or isinstance(b, Fp8Weight):
         return False
-    same_kind = (a.dtype, a.shape) == (b.dtype, b.shape)
-    return same_kind and torch.allclose(a.read(), b.read(), rtol=0, atol=0, equal_nan=True)
+    return same_values(a.read(), b.read())
 
 
 def _declared(model: nn.Module) -> dict[str, str]:

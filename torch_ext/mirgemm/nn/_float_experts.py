@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from mirgemm.nn._origins import defining_module
+
 STACKS = ("gate_up_proj", "down_proj")
 
 _DECORATING_MODULE = "transformers.integrations.moe"
@@ -43,7 +45,7 @@ def has_usual_layout(module: nn.Module) -> bool:
 
 def oddities(module: nn.Module) -> Iterator[str]:
     """How a module differs from what ``Fp8Experts`` computes."""
-    if _defining_module(getattr(module, "forward", None)) != _DECORATING_MODULE:
+    if defining_module(getattr(module, "forward", None)) != _DECORATING_MODULE:
         yield f"this {type(module).__name__} has a forward of its own"
         return
     if not module.has_gate:
@@ -52,7 +54,7 @@ def oddities(module: nn.Module) -> Iterator[str]:
         yield "it has biases"
     if not has_usual_layout(module):
         yield "its weights are transposed or interleaved"
-    if _defining_module(module._apply_gate) != _DECORATING_MODULE:
+    if defining_module(module._apply_gate) != _DECORATING_MODULE:
         yield "it has a gating function of its own"
     if getattr(module, "has_post_expert_norm", False):
         yield "it normalizes each expert's result"
@@ -79,9 +81,3 @@ def _is_stack(tensor: object) -> bool:
     if not isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor):
         return False
     return tensor.dim() == 3 and tensor.numel() > 0
-
-
-def _defining_module(function: object) -> str | None:
-    """Where a function's code was written. A decorator copies ``__module__``, but not this."""
-    name: str | None = getattr(function, "__globals__", {}).get("__name__")
-    return name

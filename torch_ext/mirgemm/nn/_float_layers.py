@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from mirgemm.nn._origins import defining_module
+
 # The module and the name of each class whose forward is nn.Linear's, spelled another way.
 _EQUIVALENTS = {("transformers.models.falcon.modeling_falcon", "FalconLinear")}
 
@@ -46,7 +48,5 @@ def _has_plain_forward(layer: nn.Module) -> bool:
     if "forward" in vars(layer) or plain is None:
         return False
     forward = type(layer).forward
-    # Its code tells where it was written. A decorator copies __module__, but not these globals.
-    module = getattr(forward, "__globals__", {}).get("__name__")
     owner = getattr(forward, "__qualname__", "").removesuffix(".forward")
-    return forward is plain.forward or (module, owner) in _EQUIVALENTS
+    return forward is plain.forward or (defining_module(forward), owner) in _EQUIVALENTS

@@ -18,18 +18,7 @@ def fp8_linear(
     scheme: Scheme,
 ) -> Tensor:
     product = fusing_fp8_mm if is_fusing() else fp8_mm
-    return product(
-        autocast_input(x),
-        weight,
-        input_scale,
-        weight_scale,
-        bias,
-        x_block=scheme.x_block,
-        w_block=scheme.w_block,
-        act_quant=scheme.act_quant,
-        act_pow2=scheme.act_pow2,
-        act_amax_limit=scheme.act_amax_limit,
-    )
+    return product(autocast_input(x), weight, input_scale, weight_scale, bias, **scheme.keywords())
 
 
 def refuse_fp8(name: str, x: Tensor) -> None:

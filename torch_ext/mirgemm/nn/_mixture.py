@@ -87,4 +87,4 @@ def _fp8_product(
 
 
 def _quantization(stack: Stack) -> Quantization:
-    return Quantization.of(vars(stack.scheme))
+    return Quantization.of(stack.scheme.keywords())

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -14,7 +13,7 @@ from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._report import ConversionReport, Swapped, report_of
 from mirgemm.nn._save_guard import guard_saving
 from mirgemm.nn._scheme import Recipe, quantize_weight, scheme_of
-from mirgemm.nn._survey import survey
+from mirgemm.nn._survey import idle_globs, survey
 
 
 def quantize_model(
@@ -39,9 +38,8 @@ def quantize_model(
     scheme_of(recipe)
     globs = [skip] if isinstance(skip, str) else list(skip)
     reasons = survey(model, globs)
-    for glob in globs:
-        if not any(fnmatchcase(name, glob) for name in reasons):
-            warnings.warn(f"mirgemm: {glob!r} in skip matches no layer", stacklevel=2)
+    for glob in idle_globs(globs, reasons):
+        warnings.warn(f"mirgemm: {glob!r} in skip matches no layer", stacklevel=2)
 
     swapped = {
         name: swap_layer(model, name, recipe) for name, reason in reasons.items() if reason is None

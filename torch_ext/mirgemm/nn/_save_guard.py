@@ -12,16 +12,13 @@ from typing import Any, NoReturn
 from torch import nn
 
 from mirgemm._fakes.checks import FP8_TYPES, fail
-
-# Going by name spares importing transformers.
-_SAVING_MODULE = "transformers.modeling_utils"
+from mirgemm.nn._origins import MODELING_MODULE, is_transformers
 
 
 def guard_saving(model: nn.Module) -> None:
     """Guards each of transformers' models that is, or lies in, this one and holds FP8 weights."""
     for module in model.modules():
-        is_pretrained = any(cls.__module__ == _SAVING_MODULE for cls in type(module).__mro__)
-        if is_pretrained and hasattr(module, "save_pretrained") and _holds_fp8(module):
+        if is_transformers(module) and _holds_fp8(module):
             vars(module).setdefault("save_pretrained", _GuardedSave(module))
 
 
@@ -30,7 +27,7 @@ def refuse_if_saving() -> None:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         place = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if place == (_SAVING_MODULE, "save_pretrained"):
+        if place == (MODELING_MODULE, "save_pretrained"):
             if not _saves_adapters(frame.f_locals["self"]):
                 _refuse()
             return

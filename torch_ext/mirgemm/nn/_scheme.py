@@ -1,7 +1,7 @@
 """How a layer is quantized, and the recipes that name the usual ways."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
@@ -24,6 +24,15 @@ class Scheme:
     x_block: Block | None = None
     act_pow2: bool = False
     act_amax_limit: float | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        return {
+            "w_block": self.w_block,
+            "act_quant": self.act_quant,
+            "x_block": self.x_block,
+            "act_pow2": self.act_pow2,
+            "act_amax_limit": self.act_amax_limit,
+        }
 
 
 RECIPES: dict[str, Scheme] = {

@@ -23,18 +23,8 @@ class Stack(NamedTuple):
 
     def times(self, rows: Tensor, offsets: Tensor) -> Tensor:
         """The product with float rows that are sorted by expert."""
-        return fp8_grouped_mm(
-            rows,
-            self.weight,
-            offsets,
-            self.input_scale,
-            self.scale,
-            x_block=self.scheme.x_block,
-            w_block=self.scheme.w_block,
-            act_quant=self.scheme.act_quant,
-            act_pow2=self.scheme.act_pow2,
-            act_amax_limit=self.scheme.act_amax_limit,
-        )
+        keywords = self.scheme.keywords()
+        return fp8_grouped_mm(rows, self.weight, offsets, self.input_scale, self.scale, **keywords)
 
     def read(
         self, experts: int | slice, rows: range, block: Block | None, *, per_tensor: bool

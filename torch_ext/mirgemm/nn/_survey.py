@@ -1,7 +1,7 @@
 """Says which layers of a model can be swapped for FP8 ones, and why the others cannot."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -72,6 +72,15 @@ def survey(
     return {names[0]: next(obstacles(layer, names), None) for layer, names in _layers(model)}
 
 
+def idle_globs(skip: Iterable[str], layers: Collection[str]) -> list[str]:
+    """Those that match none of the layers' names, and so are probably mistyped."""
+    return [glob for glob in skip if not any(fnmatchcase(name, glob) for name in layers)]
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    return any(getattr(layer, hooks) for hooks in _HOOKS)
+
+
 def _layers(model: nn.Module) -> Iterable[tuple[nn.Module, list[str]]]:
     """Each layer once, with all of its names."""
     names = defaultdict(list)
@@ -108,7 +117,7 @@ def _obstacles_within(layer: nn.Module, kind: _Kind) -> Iterator[str]:
     if is_parametrized(layer):
         yield "it has a parametrization"
     yield from kind.oddities(layer)
-    if any(getattr(layer, hooks) for hooks in _HOOKS):
+    if has_hooks(layer):
         yield "it has hooks"
     members = (*layer.named_parameters(), *layer.named_buffers(), *layer.named_children())
     for name, _ in members:

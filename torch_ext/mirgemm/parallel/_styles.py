@@ -1,13 +1,14 @@
 """The two styles. Each rank runs an ordinary product on its own shard."""
 
 import math
+from abc import abstractmethod
 from functools import partial
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
 from mirgemm.nn import Fp8Linear
 from mirgemm.nn._functional import fp8_linear, refuse_fp8
@@ -16,15 +17,28 @@ from mirgemm.parallel._sharding import Cut, shard
 _MaybeTensor = TypeVar("_MaybeTensor", bound=Tensor | None)
 
 
-class Fp8ColwiseParallel(ColwiseParallel):
-    """``ColwiseParallel``, with its arguments, that can also split an ``Fp8Linear`` along N."""
+class _Fp8Style(ParallelStyle):
+    """Shards an ``Fp8Linear``, and passes other modules on to one of PyTorch's styles."""
+
+    _WEIGHT_DIM: ClassVar[int]
+
+    @abstractmethod
+    def _forward(
+        self, layer: Fp8Linear, mesh: DeviceMesh, cut: Cut | None, input: Tensor
+    ) -> Tensor: ...
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if not isinstance(module, Fp8Linear):
-            return super()._apply(module, device_mesh)
-        cut = shard(module, 0, device_mesh, self.src_data_rank)
+            return super()._apply(module, device_mesh)  # type: ignore[safe-super]
+        cut = shard(module, self._WEIGHT_DIM, device_mesh, self.src_data_rank)
         vars(module)["forward"] = partial(self._forward, module, device_mesh, cut)
         return module
+
+
+class Fp8ColwiseParallel(_Fp8Style, ColwiseParallel):
+    """``ColwiseParallel``, with its arguments, that can also split an ``Fp8Linear`` along N."""
+
+    _WEIGHT_DIM = 0
 
     def _forward(
         self, layer: Fp8Linear, mesh: DeviceMesh, cut: Cut | None, input: Tensor
@@ -38,18 +52,13 @@ class Fp8ColwiseParallel(ColwiseParallel):
         return y.to_local() if self.use_local_output else y
 
 
-class Fp8RowwiseParallel(RowwiseParallel):
+class Fp8RowwiseParallel(_Fp8Style, RowwiseParallel):
     """``RowwiseParallel``, with its arguments, that can also split an ``Fp8Linear`` along K.
 
     Each rank quantizes its own part of the input, with scales that it computes from that part.
     """
 
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        if not isinstance(module, Fp8Linear):
-            return super()._apply(module, device_mesh)
-        cut = shard(module, 1, device_mesh, self.src_data_rank)
-        vars(module)["forward"] = partial(self._forward, module, device_mesh, cut)
-        return module
+    _WEIGHT_DIM = 1
 
     def _forward(
         self, layer: Fp8Linear, mesh: DeviceMesh, cut: Cut | None, input: Tensor
