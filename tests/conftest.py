@@ -11,6 +11,8 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
+collect_ignore = ["long"]  # each file there has a make target of its own
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")

@@ -31,26 +31,8 @@ def in_mode(case, mode, device):
     return arguments
 
 
-def quantized_beforehand(arguments):
-    """The same call, with the FP8 x and the scale that its `act_quant` stands for."""
-    x, scale, mode = arguments["x"], arguments["x_scale"], arguments["act_quant"]
-    if mode == "none":
-        return arguments
-    rows = reference.expert_rows(arguments["offsets"], len(x))
-    x = x.clone()
-    x[rows[-1].stop :] = 0
-    if scale is not None and scale.numel() > 1:
-        by_expert, scale = scale, torch.ones(len(x), device=x.device)
-        for own, value in zip(rows, by_expert.float(), strict=True):
-            scale[own] = value
-    block = (1, 128) if mode == "group" else None
-    rule = {"pow2": arguments.get("act_pow2"), "amax_limit": arguments.get("act_amax_limit")}
-    q, scale = reference.quantize(x, block, scale, per_tensor=mode == "tensor", **rule)
-    return arguments | {"x": q, "x_scale": scale, "x_block": block, "act_quant": "none"}
-
-
 def assert_right(y, arguments):
-    assert_accurate(y, reference.fp8_grouped_mm(**quantized_beforehand(arguments)))
+    assert_accurate(y, reference.fp8_grouped_mm(**reference.quantized_beforehand(arguments)))
 
 
 class TestActQuant:

@@ -48,19 +48,25 @@ def assert_within(y, exact, each, norm=None):
     raise AssertionError(f"the error's norm is {found:.3g}, above {bound:.3g}")
 
 
+def element_bounds(product, dtype, *, positive=False, bounds_of=None):
+    """How far each element of fp8_mm's y may be from the exact one."""
+    # FP8 tensor cores truncate to 14 bits, and those errors add up where all terms have one sign.
+    summation = 2**-9 if positive else 2**-10
+    operands = 2 * 2**-8 if (bounds_of or dtype) == BF16 else 0  # both may be rounded to bfloat16
+    limits = torch.finfo(dtype)
+    rounding = product.exact.abs().clamp(min=limits.smallest_normal) * (limits.eps / 2)
+    return (summation + operands) * product.magnitude + rounding
+
+
 def assert_accurate(y, product, *, positive=False, bounds_of=None):
     """Holds fp8_mm's y to the documented norm bound, and each element to a bound of its own."""
-    exact, magnitude = product
+    exact = product.exact
     assert y.shape == exact.shape
     assert y.is_contiguous()
     grade = bounds_of or y.dtype
-    # FP8 tensor cores truncate to 14 bits, and those errors add up where all terms have one sign.
-    summation = 2**-9 if positive else 2**-10
-    operands = 2 * 2**-8 if grade == BF16 else 0  # both may be rounded to bfloat16
-    limits = torch.finfo(y.dtype)
-    rounding = exact.abs().clamp(min=limits.smallest_normal) * (limits.eps / 2)
     norm = NORM_BOUNDS[grade][positive] * exact.norm() if y.numel() >= NORM_BOUND_OUTPUTS else None
-    assert_within(y, exact, (summation + operands) * magnitude + rounding, norm)
+    each = element_bounds(product, y.dtype, positive=positive, bounds_of=bounds_of)
+    assert_within(y, exact, each, norm)
 
 
 def assert_near(actual, exact, bound=None):

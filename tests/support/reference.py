@@ -113,3 +113,24 @@ def fp8_grouped_mm(x, w, offsets, x_scale=None, bias=None, x_block=None, **optio
             own_bias = None if bias is None else bias[expert]
             exact[rows], magnitude[rows] = _product(x[rows], w[expert], own_bias)
     return Product(exact, magnitude)
+
+
+def quantized_beforehand(arguments):
+    """The same product, dense or grouped, with the FP8 x and scale that `act_quant` stands for."""
+    x, scale, mode = arguments["x"], arguments.get("x_scale"), arguments.get("act_quant", "none")
+    if mode == "none":
+        return arguments
+    if "offsets" in arguments:
+        rows = expert_rows(arguments["offsets"], len(x))
+        x = x.clone()
+        x[rows[-1].stop if rows else 0 :] = 0
+        if scale is not None and scale.numel() != 1:
+            by_expert, scale = scale, torch.ones(len(x), device=x.device)
+            for own, value in zip(rows, by_expert.float(), strict=True):
+                scale[own] = value
+    block = None
+    if mode == "group":
+        block = 1, (arguments.get("x_block") or arguments.get("w_block") or (128,))[-1]
+    rule = {"pow2": arguments.get("act_pow2"), "amax_limit": arguments.get("act_amax_limit")}
+    q, scale = quantize(x, block, scale, per_tensor=mode == "tensor", **rule)
+    return arguments | {"x": q, "x_scale": scale, "x_block": block, "act_quant": "none"}

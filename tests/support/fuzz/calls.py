@@ -1,0 +1,221 @@
+"""Draws valid calls. A kernel, where one is given, only suggests the operator, types and sizes."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from support.data import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    FLOATS,
+    FP8S,
+    SCALE_DTYPES,
+    block_of,
+    scale_shape,
+    short_name,
+)
+from support.fuzz.operands import Exactly, Normal, Operand, Scales, draw_operand
+
+_DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32}
+_ANY_TILE = (32, 64, 128)
+_USUAL_BLOCKS = ((128, 128), (128, 128), (1, 128), (1, 128), (64, 64), (32, 32), (1, 32))
+# Of scaled FP8 values, and of all others. Either keeps subnormals rare, and float16 results finite.
+_FP8_SPREAD, _SPREAD = 32, 4
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    sizes: tuple  # M, N and K, or a conversion's shape
+    keywords: dict
+
+    def __str__(self):
+        given = ((name, value) for name, value in self.keywords.items() if value is not None)
+        return f"{self.op}({', '.join(f'{name}={short_name(value)}' for name, value in given)})"
+
+    @property
+    def is_product(self):
+        return self.op.endswith("_mm")
+
+    @property
+    def largest(self):
+        """The elements of its largest tensor."""
+        operands = [value for value in self.keywords.values() if isinstance(value, Operand)]
+        counts = [max(operand.span, math.prod(operand.shape)) for operand in operands]
+        return max(*counts, self.sizes[0] * self.sizes[1] if self.is_product else 0)
+
+    def arguments(self, device, guard_bytes=0):
+        return {
+            name: value.make(device, guard_bytes) if isinstance(value, Operand) else value
+            for name, value in self.keywords.items()
+        }
+
+
+def draw_call(rng, kernel=None):
+    if kernel is None:
+        draws = (_dense, _grouped, _tiled, _quantize, _dequantize)
+        return rng.choices(draws, (4, 2, 2, 3, 1))[0](rng, None)
+    if kernel.scaling == "none":
+        return _tiled(rng, kernel)
+    if kernel.grouped:
+        return _grouped(rng, kernel)
+    return rng.choice((_dense, _dense, _grouped, _tiled))(rng, kernel)
+
+
+def _size(rng, tile, tiles):
+    """Often beside the edge of a tile."""
+    edge = tiles * tile
+    sizes = (0, rng.randint(1, 9), edge + rng.randint(-1, 1), edge - rng.randrange(tile))
+    size = rng.choices(sizes, (1, 10, 30, 60))[0]
+    return size + -size % rng.choice((1, 1, 2, 16))
+
+
+def _sizes(rng, kernel):
+    """M, N and K. A few calls have more tiles than a GPU runs at once."""
+    tile = kernel.tile if kernel and all(kernel.tile) else _ANY_TILE
+    if rng.random() < 0.1:
+        return [_size(rng, side, rng.randint(8, 40)) for side in tile]
+    counts = (1, 2, 3, rng.randint(4, 12), rng.randint(13, 150))
+    return [_size(rng, side, rng.choices(counts, (7, 4, 3, 4, 2))[0]) for side in tile]
+
+
+def _batch(rng):
+    return [rng.randint(1, 3) for _ in range(rng.choices((0, 1, 2), (6, 2, 1))[0])]
+
+
+def _form(rng, *, only_rows=False):
+    """The form of a scale. With `only_rows`, its blocks are one row high."""
+    rare = rng.choice((1, 16, 48, 64, 256, 2**20)), rng.choice((32, 64, 96, 128, 256, 384, 2**20))
+    wild = rng.randint(1, 200), rng.randint(1, 200)
+    forms = (None, "tensor", "row", rng.choice(_USUAL_BLOCKS), rare, wild)
+    form = rng.choices(forms, (1, 2, 5, 8, 2, 1))[0]
+    return (1, form[1]) if only_rows and block_of(form) else form
+
+
+def _scale(rng, shape, form, around, *, has_experts=False):
+    """In any of its spellings."""
+    if form is None:
+        return None
+    grid = scale_shape(shape, form)
+    if form == "tensor":
+        grid = rng.choice([(), (1, 1, 1)] if has_experts else [(), (1,), (1, 1)])
+    elif form in ("row", "expert") and rng.random() < 0.5:
+        grid = grid[:-1] if form == "row" else grid[:1]
+    return draw_operand(rng, Scales(around), grid, rng.choice((F32, F32, *SCALE_DTYPES)))
+
+
+def _values(rng, shape, dtype, form=None):
+    return draw_operand(rng, Normal(_SPREAD if form is None else _FP8_SPREAD), shape, dtype)
+
+
+def _rule(rng):
+    """`pow2` and `amax_limit`."""
+    return rng.random() < 0.2, rng.choice((None, None, None, rng.uniform(1, 3 * _SPREAD)))
+
+
+def _activations(rng, shape, dtype, w_dtype, experts):
+    """The keywords that describe x. One that is e4m3 in the product may come as floats."""
+    if dtype in FLOATS:
+        return {"x": _values(rng, shape, dtype)}
+    if E5M2 in (dtype, w_dtype) or rng.random() < 0.65:
+        form = _form(rng, only_rows=len(shape) != 2 or rng.random() < 0.7)
+        scale = _scale(rng, shape, form, 1 / _FP8_SPREAD)
+        return {"x": _values(rng, shape, dtype, form), "x_scale": scale, "x_block": block_of(form)}
+    mode = rng.choice(("token", "token", "group", "group", "tensor", "static"))
+    keywords = {"x": _values(rng, shape, rng.choice(FLOATS)), "act_quant": mode}
+    if mode == "static":
+        grid = rng.choice(((), (1,) if experts is None else (experts,)))
+        scale = draw_operand(rng, Scales(1 / _FP8_SPREAD), grid, rng.choice(SCALE_DTYPES))
+        return keywords | {"x_scale": scale}
+    if mode == "group":
+        keywords["x_block"] = block_of(_form(rng, only_rows=True))
+    keywords["act_pow2"], keywords["act_amax_limit"] = _rule(rng)
+    return keywords
+
+
+def _fp8_keywords(rng, kernel, x_shape, w_shape):
+    """Those that the dense and the grouped product share."""
+    x = _DTYPES[kernel.x] if kernel and kernel.x else rng.choice((E4M3, E4M3, *FP8S, *FLOATS))
+    w = _DTYPES[kernel.w] if kernel and kernel.w else rng.choice((E4M3, E4M3, *FP8S))
+    experts = w_shape[0] if len(w_shape) == 3 else None
+    form = "expert" if experts is not None and rng.random() < 0.1 else _form(rng)
+    divides = form is not None and rng.random() < 0.2
+    around = _FP8_SPREAD if divides else 1 / _FP8_SPREAD
+    keywords = _activations(rng, x_shape, x, w, experts)
+    accum = rng.choices(("precise", "fast", "invariant"), (6, 3, 1))[0]
+    return keywords | {
+        "w": _values(rng, w_shape, w, form),
+        "w_scale": _scale(rng, w_shape, form, around, has_experts=experts is not None),
+        "w_block": block_of(form),
+        "w_scale_divides": divides,
+        "bias": rng.choice((None, _values(rng, w_shape[:-1], rng.choice(FLOATS)))),
+        "out_dtype": rng.choice((None, F32, F32, *FLOATS)),
+        "accum": "precise"
+        if (accum, keywords.get("act_quant")) == ("invariant", "tensor")
+        else accum,
+    }
+
+
+def _dense(rng, kernel):
+    m, n, k = _sizes(rng, kernel)
+    rows = [] if m == 1 and rng.random() < 0.5 else [*_batch(rng), m]
+    return Call("fp8_mm", (math.prod(rows), n, k), _fp8_keywords(rng, kernel, (*rows, k), (n, k)))
+
+
+def _grouped(rng, kernel):
+    m, n, k = _sizes(rng, kernel)
+    experts = rng.choices((rng.randint(1, 4), rng.randint(5, 12), rng.randint(0, 300)), (5, 3, 1))[
+        0
+    ]
+    m *= rng.randint(1, 3)
+    # Drawn from a few places, so that some experts are empty. Rows after the last have none.
+    places = [m, *(rng.randint(0, m) for _ in range(2 * experts))]
+    ends = tuple(sorted(rng.choices(places, k=experts)))
+    offsets = draw_operand(rng, Exactly(ends), [experts], rng.choice((torch.int32, torch.int64)))
+    keywords = _fp8_keywords(rng, kernel, (m, k), (experts, n, k))
+    return Call("fp8_grouped_mm", (m, n, k), keywords | {"offsets": offsets})
+
+
+def _tiled(rng, kernel):
+    (m, n, k), batch = _sizes(rng, kernel), _batch(rng)
+    dtype = _DTYPES.get(kernel and kernel.x)
+    dtype = dtype if dtype in FLOATS else rng.choice((F32, *FLOATS))
+    keywords = {
+        "a": _values(rng, (*batch, m, k), dtype),
+        "b": _values(rng, (*rng.choice((batch, batch, [])), n, k), dtype),
+        "precision": rng.choice(("fp32", "tf32")),
+        "out_dtype": rng.choice((None, F32, *FLOATS)),
+    }
+    return Call("tiled_mm", (math.prod(batch) * m, n, k), keywords)
+
+
+def _shape_and_form(rng):
+    m, _, k = _sizes(rng, None)
+    shape = (k,) if rng.random() < 0.05 else (*_batch(rng), m, k)
+    return shape, _form(rng, only_rows=len(shape) == 1)
+
+
+def _quantize(rng, _):
+    shape, form = _shape_and_form(rng)
+    keywords = {"x": _values(rng, shape, rng.choice(FLOATS)), "block": block_of(form)}
+    if form is not None and rng.random() < 0.25:
+        keywords["scale"] = _scale(rng, shape, form, 1 / _FP8_SPREAD)
+    else:
+        keywords["per_tensor"] = form == "tensor"
+        keywords["pow2"], keywords["amax_limit"] = _rule(rng)
+    return Call("quantize", shape, keywords | {"dtype": rng.choice((None, *FP8S))})
+
+
+def _dequantize(rng, _):
+    shape, form = _shape_and_form(rng)
+    keywords = {
+        "q": _values(rng, shape, rng.choice(FP8S), form),
+        "scale": _scale(rng, shape, form, 1 / _FP8_SPREAD),
+        "block": block_of(form),
+        "dtype": rng.choice((None, *FLOATS)),
+    }
+    return Call("dequantize", shape, keywords)
