@@ -5,6 +5,8 @@ would be cheap, but the stable ABI can neither ask whether a tensor requires gra
 So the objects in ``torch.ops.mirgemm`` ask, and send such a call to the operator's twin in
 ``torch.ops._mirgemm``, which has the same schema and kernels but no autograd. This is only ever a
 saving: a call that is in any doubt, or that comes another way, meets the autograd kernel.
+
+Nor can the stable ABI throw ``torch.OutOfMemoryError``, so these objects also raise that.
 """
 
 from collections.abc import Callable
@@ -17,6 +19,8 @@ from torch.autograd import forward_ad
 from mirgemm._library import Operator
 
 _twins = torch.library.Library("_mirgemm", "IMPL")
+
+_ALLOCATION_FAILED = "mirgemm: could not allocate"
 
 # At these keys something traces or transforms a call, and must see the real operator. The twin
 # hands the call back, so that the dispatcher does for free what would take Python several checks.
@@ -40,22 +44,27 @@ def _make_call(twin: Operator, ordinary: Callable[..., object]) -> Callable[...,
 
     # One flat function, as each helper would add a tenth of a microsecond.
     def call(self: object, /, *args: object, **kwargs: object) -> object:
-        # Tangents flow under no_grad too.
-        if forward_ad._current_level >= 0 or _has_torch_function(args):
-            return ordinary(self, *args, **kwargs)
-        if with_grad := is_grad_enabled():
-            for value in args:
-                if value is not None and getattr(value, "requires_grad", False):
-                    return ordinary(self, *args, **kwargs)
-        if not kwargs:
-            return direct(*args)
-        for name in kwargs:
-            if name in tensors and (
-                _has_torch_function_unary(value := kwargs[name])
-                or (with_grad and getattr(value, "requires_grad", False))
-            ):
+        try:
+            # Tangents flow under no_grad too.
+            if forward_ad._current_level >= 0 or _has_torch_function(args):
                 return ordinary(self, *args, **kwargs)
-        return direct(*args, **kwargs)
+            if with_grad := is_grad_enabled():
+                for value in args:
+                    if value is not None and getattr(value, "requires_grad", False):
+                        return ordinary(self, *args, **kwargs)
+            if not kwargs:
+                return direct(*args)
+            for name in kwargs:
+                if name in tensors and (
+                    _has_torch_function_unary(value := kwargs[name])
+                    or (with_grad and getattr(value, "requires_grad", False))
+                ):
+                    return ordinary(self, *args, **kwargs)
+            return direct(*args, **kwargs)
+        except RuntimeError as error:
+            if type(error) is RuntimeError and str(error).startswith(_ALLOCATION_FAILED):
+                raise torch.OutOfMemoryError(str(error)) from None
+            raise
 
     # Where Dynamo has left a caller to run eagerly, it would try to compile this frame instead.
     eval_frame = torch._C._dynamo.eval_frame
