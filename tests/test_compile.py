@@ -67,13 +67,13 @@ def test_a_mask_may_choose_the_rows():
             assert_like_eager(compiled, on_chosen_rows, x, torch.arange(9) < count)
 
 
-def test_scales_of_different_ranks_go_together():
+def test_scales_of_different_ranks_go_together(device):
     def product(x, w, x_scale, w_scale):
         return (mirgemm.fp8_mm(x, w, x_scale, w_scale),)
 
-    x, w = normal((3, 32), E4M3, "cpu"), normal((8, 32), E4M3, "cpu")
-    compiled = torch.compile(product, backend="aot_eager", fullgraph=True)
-    assert_like_eager(compiled, product, x, w, torch.tensor(0.5), torch.tensor([3.0]))
+    x, w = normal((3, 32), E4M3, device), normal((8, 32), E4M3, device)
+    scales = (torch.tensor(value, device=device) for value in (0.5, [3.0]))
+    assert_like_eager(torch.compile(product, fullgraph=True), product, x, w, *scales)
 
 
 def test_a_bad_call_is_refused_while_tracing():

@@ -12,6 +12,7 @@ import mirgemm
 from support.cases import BLOCKS, Case
 from support.checks import assert_same_bits
 from support.data import BF16, F32, bits, normal
+from support.grouped import routed
 from support.process import cpu_threads
 from support.tiled import TiledCase
 
@@ -28,6 +29,8 @@ CALLS = {
     "token, unaligned": (Case(16, 96, 3420, x=BF16, w_layout="contiguous"), "token"),
     "group": (Case(300, 520, 1040, x=BF16, **BLOCKS), "group"),
     "tensor": (Case(300, 520, 1040, x=BF16), "tensor"),
+    "experts": (routed((5, 0, 140, 3), 520, 1040, unrouted=2, bias=F32, **BLOCKS), "none"),
+    "experts, tensor": (routed((5, 0, 3), 520, 1040, unrouted=2, x=BF16), "tensor"),
     "float32": (TiledCase(300, 520, 1040), None),
     "float32, few tiles": (TiledCase(8, 64, 8192, b_layout="columns"), None),
     "tf32, copied": (TiledCase(300, 520, 520, precision="tf32", a_layout="columns"), None),
@@ -42,11 +45,20 @@ def draw(request):
     """Makes new arguments for one kind of call."""
     case, act_quant = CALLS[request.param]
     options = {"act_quant": act_quant} if act_quant else {}
-    return lambda device="cuda": case.arguments(device) | options
+
+    def draw(device="cuda"):
+        arguments = case.arguments(device) | options
+        if "offsets" in arguments:  # another routing each time
+            arguments["offsets"].random_(case.m + 1).copy_(arguments["offsets"].sort().values)
+        return arguments
+
+    return draw
 
 
 def product(arguments):
-    return (mirgemm.tiled_mm if "a" in arguments else mirgemm.fp8_mm)(**arguments)
+    if "a" in arguments:
+        return mirgemm.tiled_mm(**arguments)
+    return (mirgemm.fp8_grouped_mm if "offsets" in arguments else mirgemm.fp8_mm)(**arguments)
 
 
 def overwrite(arguments, source):
@@ -129,7 +141,7 @@ class TestCuda:
             assert_same_bits(result, everything(source))
 
     def test_sees_what_the_kernel_before_it_wrote(self, draw):
-        for name in sorted({"x", "w", "w_scale", "a", "b"} & draw().keys()):
+        for name in [name for name, value in draw().items() if isinstance(value, torch.Tensor)]:
             arguments = draw()
             versions = [arguments | {name: draw()[name]} for _ in range(2)]
             expected = [product(version) for version in versions]

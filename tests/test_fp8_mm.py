@@ -52,6 +52,12 @@ def test_needs_no_padding_or_repacking(device, case):
     check_case(case, device)
 
 
+@pytest.mark.parametrize("x", [E4M3, BF16], ids=short_name)
+def test_a_window_ignores_the_values_around_it(device, x):
+    x, w = (normal((1024, 1024), dtype, device)[256:768, 512:] for dtype in (x, E4M3))
+    assert_same_bits(multiply(x, w), multiply(x.contiguous(), w.contiguous()))
+
+
 @pytest.mark.parametrize("n", [128, 1])
 def test_one_dimensional_scales_go_by_rows(device, n):
     x, w = normal((128, 128), E4M3, device), normal((n, 128), E4M3, device)

@@ -1,6 +1,7 @@
 """Offsets beyond 32 bits, grids beyond 65535 blocks, and what a call allocates and reads."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -229,6 +230,40 @@ def test_tiled_scratch_is_at_most_twice_the_inputs(device, mode):
         check_each(cases, check)
 
 
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        pytest.param(Case(256, 64, 272, x_layout="transposed"), {}, id="copied"),
+        pytest.param(Case(256, 64, 272, x=BF16, **BLOCKS), {"act_quant": "group"}, id="group"),
+        pytest.param(Case(256, 64, 272, x=BF16), {"act_quant": "tensor"}, id="tensor"),
+        pytest.param(routed((9, 200, 47), 64, 272, x=BF16), {"act_quant": "token"}, id="experts"),
+        pytest.param(TiledCase(256, 64, 272, a_layout="strided"), {}, id="tiled"),
+    ],
+)
+def test_memory_grows_no_faster_than_m(device, case, options):
+    def allocated(m):
+        arguments = replace(case, m=m).arguments(device) | options
+        return bytes_allocated(lambda: getattr(mirgemm, case.op)(**arguments), device)
+
+    with cpu_threads(2):
+        assert allocated(4096) < allocated(40960) <= 10 * allocated(4096)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_running_out_of_memory_raises_pytorchs_error_and_harms_nothing(device, requires_grad):
+    x = normal((1, 16), BF16, device).requires_grad_(requires_grad)
+    w = normal((1, 16), E4M3, device)
+    tall, wide = x.expand(2**30, -1), w.expand(2**20, -1)
+    for call in (
+        lambda: mirgemm.fp8_mm(tall, wide),
+        lambda: torch.ops.mirgemm.tiled_mm(tall, x.expand(2**20, -1)),
+        lambda: mirgemm.quantize(x[:, :1].expand(2**30, 2**20)),
+    ):
+        with pytest.raises(torch.OutOfMemoryError, match="mirgemm: could not allocate"):
+            call()
+    assert_accurate(mirgemm.fp8_mm(x, w).detach(), reference.fp8_mm(x.detach(), w))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("expanded", ["a", "b"])
 def test_tiled_mm_copies_an_expanded_operand_once(expanded):
@@ -263,3 +298,22 @@ def test_reads_nothing_past_the_end_of_a_scale():
         print("passed")
     """
     assert run_python(script, PYTORCH_NO_CUDA_MEMORY_CACHING="1").stdout == "passed\n"
+
+
+def test_a_cpu_reads_nothing_past_the_end_of_a_tensor():
+    # Guard bytes show only the stray reads that reach the result. This page ends the process.
+    script = """
+        from support.cases import Case, multiply
+        from support.fences import fenced
+        from support.fuzz.campaign import campaign, kernels_for
+        from support.fuzz.judging import run
+
+        for size in (8352, 1536, 16), (2, 3, 4096):
+            multiply(**fenced(Case(*size, scale_layout=None).arguments("cpu")))
+        for call, kernels in campaign(0, kernels_for("cpu"), reach=0, calls=400, largest=2**16):
+            arguments = fenced(call.arguments("cpu"))
+            for kernel in kernels:
+                run(call, arguments, kernel)
+        print("passed")
+    """
+    assert run_python(script, PYTHONFAULTHANDLER="1").stdout == "passed\n"

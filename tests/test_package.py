@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import mirgemm
+from mirgemm import _machine
 from support.process import run_python
 
 # Read from the dispatcher, so that a new operator fails here until it has its wrapper.
@@ -52,6 +53,23 @@ def test_importing_starts_neither_cuda_nor_the_compiler(device):
     """
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     assert run_python(script, **hidden).stdout == "[]\n"
+
+
+@pytest.mark.cuda
+def test_a_gpu_that_the_build_has_no_kernels_for_gets_a_message():
+    if "PTX" in _machine.build().architectures:
+        pytest.skip("needs a build without PTX")
+    script = """
+        import torch
+        import mirgemm
+
+        try:
+            mirgemm.quantize(torch.empty(4, 4, device="cuda"))
+        except RuntimeError as error:
+            print(error)
+    """
+    # With this, the driver passes over all machine code.
+    assert "rebuild with TORCH_CUDA_ARCH_LIST=" in run_python(script, CUDA_FORCE_PTX_JIT="1").stdout
 
 
 @pytest.fixture
