@@ -1,4 +1,4 @@
-# docs/install.md describes the targets and the variables.
+# docs/install.md and docs/testing.md describe the targets and the variables.
 
 VENV := .venv
 PYTHON := $(VENV)/bin/python
@@ -12,7 +12,7 @@ PYTHON_SOURCES := $(wildcard setup.py benchmarks examples tests torch_ext typing
 CXX_SOURCES := $(shell find $(wildcard csrc tests) -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 CLANG_FORMAT = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')/clang-format
 
-.PHONY: build demo bench test test-gpu lint format clean
+.PHONY: build demo bench test test-gpu fuzz sanitize-gpu sanitize-cpu test-installs lint format clean
 
 build: $(ENVIRONMENT)
 	$(PYTHON) -m build_support build
@@ -29,6 +29,22 @@ test: build lint
 # Has no prerequisites, as a GPU machine may have no network and no compiler.
 test-gpu:
 	MIRGEMM_REQUIRE_GPU=1 $(PYTHON) -m pytest $(ARGS)
+
+# These two also take the build as it is, and run JOBS processes of one thread each.
+fuzz sanitize-gpu: export JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+fuzz sanitize-gpu: export OMP_NUM_THREADS := 1
+
+fuzz:
+	$(PYTHON) -m pytest -n $(JOBS) tests/long/test_long_fuzz.py $(ARGS)
+
+sanitize-gpu:
+	MIRGEMM_REQUIRE_GPU=1 $(PYTHON) -m pytest -n $(JOBS) tests/long/test_cuda_sanitizers.py $(ARGS)
+
+sanitize-cpu: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -s tests/long/test_cpu_sanitizers.py $(ARGS)
+
+test-installs: $(ENVIRONMENT)
+	$(PYTHON) -m pytest tests/long/test_installs.py $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check $(PYTHON_SOURCES)

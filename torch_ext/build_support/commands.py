@@ -78,9 +78,10 @@ def link_flags(settings: Settings) -> tuple[str, ...]:
     libraries = [f"-L{settings.torch_dir / 'lib'}", "-ltorch_cpu"]
     if settings.cuda is not None:
         libraries.append(str(settings.cuda.static_runtime))
+    keeps_symbols = any(flag.startswith("-g") for flag in settings.cxx_flags)
     return (
         "-shared",
-        "-s",
+        *([] if keeps_symbols else ["-s"]),
         "-Wl,--no-undefined",
         "-Wl,--exclude-libs,ALL",  # keeps this CUDA runtime apart from PyTorch's
         *libraries,
