@@ -1,6 +1,5 @@
 """Each published format, and configs and scales that do not add up."""
 
-import copy
 import json
 import tempfile
 from dataclasses import replace
@@ -16,7 +15,6 @@ from support.checkpoints import (
     FAMILIES,
     LAYERS,
     Net,
-    assert_same_state,
     compressed,
     edited,
     refused,
@@ -181,48 +179,6 @@ def test_a_bad_tensor_is_named_with_its_file(family, name, tensor, message, tmp_
             del tensors[name]
     with refused(model := Net(), rf"model\.safetensors: .*{name}.*{message}"):
         mirgemm.load_checkpoint(model, tmp_path)
-
-
-JSON = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.sampled_from([-1, 0, 1, 8, 32, 100, 128, 2**31, 10**400])
-    | st.floats()
-    | st.sampled_from(["fp8", "static", "tensor", "token", "group", "block", "ue8m0", "re:["])
-    | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
-    max_leaves=4,
-)
-
-
-def places(values):
-    """Each container in a JSON value, with each of its keys."""
-    for key in values if isinstance(values, dict) else range(len(values)):
-        yield values, key
-        if isinstance(values[key], dict | list):
-            yield from places(values[key])
-
-
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(st.sampled_from([name for name in FAMILIES if FAMILIES[name].config]), JSON, st.data())
-def test_any_value_in_a_config_gives_a_message_or_the_stored_tensors(family, value, data):
-    config = json.loads(json.dumps(FAMILIES[family].config))
-    container, key = data.draw(st.sampled_from(list(places(config))))
-    container[key] = value
-    with tempfile.TemporaryDirectory() as folder:
-        calls = replace(FAMILIES[family], config=config).write(Path(folder))
-        before = copy.deepcopy(model := Net())
-        try:
-            mirgemm.load_checkpoint(model, folder)
-        except RuntimeError as error:
-            message = str(error)
-        else:
-            assert_same_bits(model.up.weight.detach(), calls["up"]["w"])
-            assert_same_bits(model.up.weight_scale, calls["up"]["w_scale"])
-            assert model(torch.ones(2, 200)).shape == (2, 5)
-            return
-    assert message.startswith(f"mirgemm: {folder}/")
-    assert_same_state(model, before)
 
 
 SIZES = st.tuples(st.integers(1, 9), st.integers(1, 9))

@@ -119,6 +119,13 @@ def test_a_bad_config_is_named(file, change, message, source):
         mirgemm.from_pretrained(source, recipe="row")
 
 
+def test_a_config_that_makes_a_buffer_nan_is_blamed(source):
+    with edited(source / "config.json") as config:
+        config["rope_parameters"]["rope_theta"] = -1.0
+    with pytest.raises(RuntimeError, match=r"config makes model\.rotary_emb\.inv_freq NaN"):
+        mirgemm.from_pretrained(source, recipe="row")
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

@@ -120,6 +120,8 @@ def computed_values(model: nn.Module, name: str, attribute: str) -> Tensor | Non
 
     # A tensor that was passed over still has its filler, and a random one differs too.
     first, second = initialized(0), initialized(1)
+    if first.isnan().any():
+        raise RuntimeError(f"mirgemm: the model's config makes {member(name, attribute)} NaN")
     return first if torch.equal(first, second) else None
 
 
