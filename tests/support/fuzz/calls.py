@@ -9,6 +9,7 @@ from support.data import (
     BF16,
     E4M3,
     E5M2,
+    E8M0,
     F16,
     F32,
     FLOATS,
@@ -105,7 +106,7 @@ def _scale(rng, shape, form, around, *, has_experts=False):
         grid = rng.choice([(), (1, 1, 1)] if has_experts else [(), (1,), (1, 1)])
     elif form in ("row", "expert") and rng.random() < 0.5:
         grid = grid[:-1] if form == "row" else grid[:1]
-    return draw_operand(rng, Scales(around), grid, rng.choice((F32, F32, *SCALE_DTYPES)))
+    return draw_operand(rng, Scales(around), grid, rng.choice((F32, F32, E8M0, *SCALE_DTYPES)))
 
 
 def _values(rng, shape, dtype, form=None):
