@@ -73,7 +73,9 @@ def test_the_sdist(clone, home):
 
 
 def test_the_repository(clone, home):
-    install_and_use(home, f"mirgemm[models] @ git+{clone.as_uri()}")
+    # The pip that comes with Python 3.11 takes no extras together with such an address.
+    run(home / "bin/pip", "install", "--quiet", f"git+{clone.as_uri()}", cwd=home)
+    install_and_use(home, "mirgemm[models]")
 
 
 @pytest.mark.parametrize("torch", ["torch==2.11.*", "torch"], ids=["oldest", "newest"])
