@@ -25,7 +25,9 @@ from benchmarks.suites import SUITES, Suite
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
-    names = options.suites or ["dense" if torch.cuda.is_available() else "cpu"]
+    names = [name for names in options.suites for name in names] or [
+        "dense" if torch.cuda.is_available() else "cpu"
+    ]
     suites = [_narrow(SUITES[name], options) for name in dict.fromkeys(names)]
     for suite in suites:
         if suite.device == "cuda" and not torch.cuda.is_available():
@@ -57,7 +59,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", type=_suite_name, metavar="SUITE", help=", ".join(SUITES))
+    add(
+        "suites",
+        nargs="*",
+        type=_suite_names,
+        metavar="SUITE",
+        help=f"or a glob: {', '.join(SUITES)}",
+    )
     add("--out", type=Path, default=Path("results"), help="the folder to write (%(default)s)")
     add("--band", nargs="+", help="keep these bands: decode, mid, prefill, or such as M=16 or fp32")
     add("--contender", nargs="+", metavar="GLOB", help="keep these contenders, and the baselines")
@@ -117,10 +125,11 @@ def _narrow(suite: Suite, options: argparse.Namespace) -> Suite:
     )
 
 
-def _suite_name(text: str) -> str:
-    if text not in SUITES:
+def _suite_names(text: str) -> list[str]:
+    names = [name for name in SUITES if fnmatchcase(name, text)]
+    if not names:
         raise argparse.ArgumentTypeError(f"expected one of {', '.join(SUITES)}, got {text!r}")
-    return text
+    return names
 
 
 def _positive(text: str) -> int:

@@ -10,6 +10,11 @@ import mirgemm
 from mirgemm import _kernels
 
 
+def _at_offset(values: Tensor, offset: int) -> Tensor:
+    """A contiguous copy that starts ``offset`` elements into its memory."""
+    return values.new_empty(offset + values.numel())[offset:].view_as(values).copy_(values)
+
+
 @dataclass(frozen=True)
 class Stored:
     """A matrix, or one for each expert, that stands for ``values × scale``."""
@@ -24,7 +29,7 @@ class Stored:
 
     def clone(self) -> "Stored":
         scale = None if self.scale is None else self.scale.clone()
-        return Stored(self.values.clone(), scale, self.block)
+        return Stored(_at_offset(self.values, int(self.values.storage_offset())), scale, self.block)
 
     def of_expert(self, expert: int) -> "Stored":
         scale = None if self.scale is None else self.scale[expert]
@@ -52,17 +57,18 @@ class Form:
     scale_dtype: torch.dtype = torch.float32
     m_major: bool = False  # scales are stored column by column
     pad_to: tuple[int, int] = (1, 1)  # multiples of rows and columns
+    offset: int = 0  # in elements, from an aligned address
 
     def store(self, matrix: Tensor) -> Stored:
         rows, cols = matrix.shape[-2:]
         matrix = F.pad(matrix, (0, -cols % self.pad_to[1], 0, -rows % self.pad_to[0]))
         if self.dtype != torch.float8_e4m3fn:
-            return Stored(matrix.to(self.dtype))
+            return Stored(_at_offset(matrix.to(self.dtype), self.offset))
         pow2 = self.scale_dtype == torch.float8_e8m0fnu
         values, scale = mirgemm.quantize(matrix, self.block, per_tensor=self.per_tensor, pow2=pow2)
         if self.m_major:
             scale = scale.t().contiguous().t()
-        return Stored(values, scale.to(self.scale_dtype), self.block)
+        return Stored(_at_offset(values, self.offset), scale.to(self.scale_dtype), self.block)
 
 
 BF16 = Form(torch.bfloat16)

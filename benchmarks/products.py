@@ -42,6 +42,7 @@ class Product:
     w: Form
     act_quant: str = "none"
     x_as_multiplied: Form | None = None  # what `act_quant` turns x into
+    accum: str = "precise"
     kernels: str | None = None  # a glob that limits the planner
 
     def contender(self) -> Contender:
@@ -80,8 +81,14 @@ class Product:
 
     def _keywords(self) -> dict[str, Any]:
         """Only those that a user would write."""
-        keywords = {"x_block": self.x.block, "w_block": self.w.block, "act_quant": self.act_quant}
-        return {name: value for name, value in keywords.items() if value not in (None, "none")}
+        keywords = {
+            "x_block": self.x.block,
+            "w_block": self.w.block,
+            "act_quant": self.act_quant,
+            "accum": self.accum,
+        }
+        defaults = None, "none", "precise"
+        return {name: value for name, value in keywords.items() if value not in defaults}
 
     def _limited_planner(self) -> AbstractContextManager[None]:
         return nullcontext() if self.kernels is None else _kernels.forced(self.kernels)

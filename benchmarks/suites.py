@@ -52,11 +52,16 @@ _DENSE_ROWS = (1, 16, 64, 256, 1024, 4096)
 _OTHER_MODELS = ((18944, 3584), (3584, 18944), (5120, 2048), (10240, 8192), (1280, 8192))
 
 _TOKEN = Product("token", BF16, ROW, act_quant="token", x_as_multiplied=ROW)
-_COMMON_PRODUCTS = (
+_BLOCK = Product("block", GROUP, BLOCK)
+_WEIGHT_ONLY_BLOCK = Product("weight_only_block", BF16, BLOCK)
+_AS_GIVEN = (
     Product("row", ROW, ROW),
-    Product("block", GROUP, BLOCK),
+    _BLOCK,
     Product("weight_only_row", BF16, ROW),
-    Product("weight_only_block", BF16, BLOCK),
+    _WEIGHT_ONLY_BLOCK,
+)
+_COMMON_PRODUCTS = (
+    *_AS_GIVEN,
     _TOKEN,
     Product("group", BF16, BLOCK, act_quant="group", x_as_multiplied=GROUP),
 )
@@ -64,7 +69,53 @@ _DENSE_PRODUCTS = (
     Product("tensor", TENSOR, TENSOR),
     *_COMMON_PRODUCTS,
     Product("block_m_major", GROUP_M_MAJOR, BLOCK),
+    Product("row_fast", ROW, ROW, accum="fast"),
 )
+
+_FINE_SHAPES = ((6144, 4096), (4096, 4096))
+_FEW_TO_MANY_ROWS = (1, 16, 256, 4096)
+_MX = Form(block=(1, 32), scale_dtype=torch.float8_e8m0fnu)
+_FINE_WEIGHTS = {
+    "128x64": Form(block=(128, 64)),
+    "1x128": GROUP,
+    "32x32": Form(block=(32, 32)),
+    "mx": _MX,
+}
+_WEIGHT_ONLY_FINE = {
+    name: Product(f"weight_only_{name}", BF16, w) for name, w in _FINE_WEIGHTS.items()
+}
+_FP8_FINE = tuple(
+    Product(name, replace(w, block=(1, w.block[1])), w)
+    for name, w in _FINE_WEIGHTS.items()
+    if w.block
+)
+
+
+def _against(name: str, usual: Product, *unusual: Product) -> Suite:
+    """Calls that should keep up with a more usual one."""
+    return Suite(
+        name, _FINE_SHAPES, _FEW_TO_MANY_ROWS, (usual.contender(),), unusual, band_per_m=True
+    )
+
+
+def _misaligned(product: Product) -> Suite:
+    return _against(
+        f"offset_{product.name}",
+        product,
+        replace(product, name="x_at_1", x=replace(product.x, offset=1)),
+        replace(product, name="w_at_1", w=replace(product.w, offset=1)),
+    )
+
+
+def _invariant(product: Product) -> Suite:
+    return Suite(
+        f"invariant_{product.name}",
+        shapes=_LLAMA_8B + _DEEPSEEK_V3,
+        rows=_DENSE_ROWS,
+        baselines=(product.contender(),),
+        products=(replace(product, name="invariant", accum="invariant"),),
+    )
+
 
 _TILED = Suite("tiled", (), (), (tiled.MATMUL,), (tiled.TiledProduct(),), tiled_shapes=tiled.CUBES)
 _GROUPED = Suite(
@@ -83,21 +134,22 @@ _ALL = (
     Suite(
         "odd",
         shapes=((50257, 768), (3420, 1280), (1280, 3420), (576, 7168)),
-        rows=(1, 16, 256, 4096),
+        rows=_FEW_TO_MANY_ROWS,
         baselines=(peers.BF16, peers.PADDED_RULER),
         products=(_TOKEN,),
         others=(peers.RULER,),
     ),
     Suite(
         "fine",
-        shapes=((6144, 4096), (4096, 4096)),
-        rows=(1, 16, 256, 4096),
+        shapes=_FINE_SHAPES,
+        rows=_FEW_TO_MANY_ROWS,
         baselines=(peers.BF16, peers.RULER),
-        products=(
-            Product("weight_only_32x32", BF16, Form(block=(32, 32))),
-            Product("weight_only_mx", BF16, Form(block=(1, 32), scale_dtype=torch.float8_e8m0fnu)),
-        ),
+        products=(_WEIGHT_ONLY_FINE["32x32"], _WEIGHT_ONLY_FINE["mx"]),
     ),
+    _against("blocks", _BLOCK, *_FP8_FINE),
+    _against("blocks_weight_only", _WEIGHT_ONLY_BLOCK, *_WEIGHT_ONLY_FINE.values()),
+    *map(_misaligned, _AS_GIVEN),
+    *map(_invariant, _COMMON_PRODUCTS),
     Suite(
         "quantize",
         shapes=((8192, 8192),),

@@ -5,7 +5,7 @@ import pytest
 from support import reference
 from support.cases import BLOCKS, ROWS, Case, multiply
 from support.checks import assert_accurate, assert_same_bits, check_each
-from support.data import BF16, E5M2, F16, F32, arrange
+from support.data import BF16, E5M2, E8M0, F16, F32, arrange
 
 WEIGHTS = {
     "aligned": {"n": 264, "k": 1424},
@@ -16,6 +16,8 @@ CALLS = {
     "row scales": (ROWS, "none"),
     "block scales": (BLOCKS, "none"),
     "fine blocks": ({"x_scale": (1, 32), "w_scale": (32, 32)}, "none"),
+    "MXFP8": ({"x_scale": (1, 32), "w_scale": (1, 32), "scale_dtype": E8M0}, "none"),
+    "fine weight-only": ({"x": BF16, "w_scale": (1, 32), "out": BF16}, "none"),
     "odd blocks": ({"x_scale": (1, 50), "w_scale": (3, 5)}, "none"),
     "e5m2": ({"x": E5M2, "w": E5M2}, "none"),
     "bf16 weight-only": ({"x": BF16, **BLOCKS}, "none"),
@@ -46,7 +48,7 @@ def test_rows_keep_their_bits_in_any_batch(device, call, weight):
         }
         assert_same_bits(multiply(**arguments | batch), whole[rows])
 
-    sizes = [size for size in (1, 2, 3, 5, 8, 16, 17, 40, 64, 130, 300, 1025) if size < m]
+    sizes = [size for size in (1, 2, 3, 5, 8, 16, 17, 40, 64, 130, 300, 1025, 4096) if size < m]
     parts = [(slice(m - size - 7, m - 7), "contiguous") for size in sizes]
     parts += [(slice(3, 14), layout) for layout in ("padded", "offset", "transposed", "strided")]
     check_each([*parts, (m - 1, "contiguous")], check)

@@ -6,7 +6,7 @@ import torch
 from support import reference
 from support.cases import BLOCKS, ROWS, Case, check_case, multiply
 from support.checks import assert_accurate, assert_same_bits
-from support.data import E4M3, F16, F32, FP8S, bits, every_byte
+from support.data import BF16, E4M3, E8M0, F16, F32, FP8S, bits, every_byte
 from support.kernels import check_with, device_of, each_kernel, in_all_types, is_hopper, typed_for
 from support.suites import SUITES, many_tiles
 
@@ -14,6 +14,8 @@ from support.suites import SUITES, many_tiles
 @each_kernel()
 @pytest.mark.parametrize("suite", SUITES)
 def test_accuracy(kernel, suite):
+    if kernel.is_fast and suite == "long_sums":
+        pytest.skip('accum="fast" promises no accuracy over a long K')
     check_with(kernel, typed_for(kernel, SUITES[suite]), check_case, at_least=3, deal=True)
 
 
@@ -31,7 +33,7 @@ def test_decodes_every_byte_exactly(kernel):
             # One code in each row, each in a column of its own, against ones.
             diagonal = torch.diag(bits(codes)).view(codes.dtype)
             ones = torch.ones(256, 256, device=device).to(getattr(case, other))
-            y = multiply(**{coded: diagonal, other: ones}, out_dtype=case.out)
+            y = multiply(**{coded: diagonal, other: ones}, out_dtype=case.out, accum=case.accum)
             expected = codes.float().to(case.out).expand(256, 256)
             assert_same_bits(y + 0.0, (expected if coded == "w" else expected.T) + 0.0)  # -0 is 0
 
@@ -70,6 +72,18 @@ def test_tiny_scales_are_not_multiplied_together(kernel):
     check_with(kernel, fp8_cases, check)
 
 
+@each_kernel(lambda kernel: kernel.scaling == "operand" and kernel.is_fine)
+def test_mxfp8_is_exact_in_bfloat16(kernel):
+    mx = {"x_scale": (1, 32), "w_scale": (1, 32), "scale_dtype": E8M0}
+    cases = [
+        Case(m, 139, k, x=x, out=out, x_layout=layout, **mx)
+        for m, k, layout in ((1, 32, "contiguous"), (300, 1032, "padded"), (70, 512, "transposed"))
+        for x in (*FP8S, BF16)
+        for out in (F32, BF16)
+    ]
+    check_with(kernel, cases, check_case, at_least=len(cases))
+
+
 def spoil(tensor, places):
     """Writes NaN, inf and -inf in turn, and returns a mask of the rows that now hold one."""
     specials = [float("nan")] if tensor.dtype == E4M3 else [float("nan"), torch.inf, -torch.inf]
@@ -93,7 +107,11 @@ def test_nan_and_infinity_stay_in_their_row_or_column(kernel):
         assert_same_bits(y.masked_fill(spoilt, 0), clean.masked_fill(spoilt, 0))
         assert not y[spoilt].isfinite().any()
 
-    cases = [Case(70, 139, 208, w_layout="contiguous", **scaling) for scaling in (ROWS, BLOCKS)]
+    cases = [
+        Case(70, 139, k, w_layout="contiguous", **scaling)
+        for k in (208, 203)
+        for scaling in (ROWS, BLOCKS)
+    ]
     check_with(kernel, in_all_types(kernel, *cases), check)
 
 

@@ -8,12 +8,13 @@ import pytest
 import mirgemm
 from mirgemm import _kernels
 from support.cases import BLOCKS, ROWS, Case
-from support.data import BF16, E5M2, F16, F32, FLOATS, FP8S, LAYOUTS
+from support.data import BF16, E5M2, E8M0, F16, F32, FLOATS, FP8S, LAYOUTS
 from support.grouped import GroupedCase
 from support.kernels import CATALOGUE, compiled_kernels, device_of, is_hopper, runnable, typed_for
 from support.suites import SUITES, many_tiles
 
 BY_NAME = {kernel.name: kernel for kernel in CATALOGUE}
+MX = {"x_scale": (1, 32), "w_scale": (1, 32), "scale_dtype": E8M0}
 H100_SMS, H100_SHARED_BYTES = 132, 227 * 1024
 
 
@@ -53,9 +54,12 @@ def test_every_suite_exercises_every_gpu_kernel(suite):
         (Case(4096, 4096, 4096, x=BF16), {"act_quant": "token"}, "sm90"),
         (Case(4096, 4096, 4096, x_layout="transposed"), {}, "sm90"),
         (Case(4096, 1280, 3420, w_layout="padded"), {}, "sm90"),
-        (Case(4096, 1280, 3420, w_layout="contiguous"), {}, "portable_mma"),
-        (Case(4096, 4096, 4096, w_layout="offset"), {}, "portable_mma"),
-        (Case(4096, 4096, 4096, w_scale=(32, 32)), {}, "portable_mma"),
+        (Case(4096, 1280, 3420, w_layout="contiguous"), {}, "sm90"),
+        (Case(4096, 4096, 4096, w_layout="offset"), {}, "sm90"),
+        (Case(4096, 4096, 4096, w_scale=(32, 32)), {}, "sm90"),
+        (Case(4096, 4096, 4096, w_layout="transposed"), {}, "portable_mma"),
+        (Case(1, 4096, 4096, x=BF16, w_scale=(1, 32)), {}, "sm90_swapped"),
+        (Case(1, 1280, 3420, x=F16, w_layout="contiguous"), {}, "sm90_swapped"),
         (Case(1, 4096, 4096, **BLOCKS), {}, "sm90_swapped"),
         (Case(3, 4096, 4096, x=E5M2, w=E5M2), {}, "sm90_swapped"),
         (Case(4096, 4096, 4096, x=BF16), {}, "sm90_swapped"),
@@ -79,6 +83,24 @@ def test_only_block_scales_pay_for_scaling_in_the_loop(scaling, expected):
 def test_rounds_a_scaled_weight_only_for_a_bfloat16_result(out):
     kernel = chosen(Case(4096, 4096, 4096, x=BF16, out=out, **BLOCKS))
     assert kernel.scaling == ("operand" if out == BF16 else "k_loop")
+
+
+@pytest.mark.parametrize("accum", ["precise", "fast", "invariant"])
+def test_sums_stay_in_the_tensor_cores_only_on_request(accum):
+    assert chosen(Case(4096, 4096, 4096, accum=accum)).is_fast == (accum == "fast")
+
+
+@pytest.mark.parametrize(("scale_dtype", "x"), [(E8M0, "bf16"), (F32, "e4m3")], ids=str)
+def test_widens_an_fp8_x_only_where_that_is_exact(scale_dtype, x):
+    assert chosen(Case(4096, 4096, 4096, out=BF16, **MX | {"scale_dtype": scale_dtype})).x == x
+
+
+@pytest.mark.parametrize("m", [1, 64, 4096])
+@pytest.mark.parametrize("fields", [ROWS, BLOCKS, {"x": BF16}, {"x": BF16, **BLOCKS}], ids=str)
+def test_usual_calls_pay_for_no_generality(m, fields):
+    kernel = chosen(Case(m, 4096, 4096, out=BF16, **fields))
+    assert not kernel.is_fine
+    assert not kernel.aligns
 
 
 def test_splits_k_only_where_the_tiles_leave_sms_idle():
@@ -111,9 +133,11 @@ def test_every_call_gets_the_cheapest_kernel_that_can_run(target):
 @pytest.mark.parametrize(
     ("case", "obstacle"),
     [
-        (Case(256, 256, 3420, w_layout="contiguous"), "aligned to 16 bytes"),
-        (Case(256, 256, 512, w_scale=(128, 32)), "within a K step"),
-        (Case(256, 256, 512, w_scale=(1, 128)), "scale of w"),
+        (Case(256, 256, 512, w_layout="transposed"), "aligned to 16 bytes"),
+        (Case(256, 256, 512, w_layout="strided"), "rows of w dense"),
+        (Case(256, 256, 512, w_scale=(128, 16)), "within a K step"),
+        (Case(256, 256, 512, w_scale=(128, 48)), "within a chunk"),
+        (Case(256, 256, 512, w_scale=(1, 128), w_layout="offset"), "scale of w"),
         (Case(256, 256, 512, x=F32), "operand types"),
     ],
     ids=str,
@@ -126,7 +150,7 @@ def test_says_what_rules_a_kernel_out(case, obstacle):
 
 @pytest.mark.parametrize("size", [(1, 1), (129, 257), (4096, 4096), (2**31 - 1, 2**20)], ids=str)
 def test_persistent_grids_are_whole_clusters_within_the_sms(size):
-    dense, grouped = Case(*size, 256), GroupedCase(*size, 256, ends=(0,) * 8)
+    dense, grouped = Case(*size, 256, accum="fast"), GroupedCase(*size, 256, ends=(0,) * 8)
     for kernel in CATALOGUE:
         case = grouped if kernel.grouped else dense
         is_persistent = is_hopper(kernel) and kernel.split_k == 1 and not kernel.quantizes
@@ -137,10 +161,10 @@ def test_persistent_grids_are_whole_clusters_within_the_sms(size):
             assert blocks % kernel.cluster == 0, kernel.name
 
 
-@pytest.mark.parametrize("fields", [ROWS, BLOCKS, {"x": BF16}, {"w_layout": "offset"}], ids=str)
+@pytest.mark.parametrize("fields", [ROWS, BLOCKS, MX, {"x": BF16}, {"w_layout": "offset"}], ids=str)
 def test_invariant_calls_sum_alike_at_every_m(fields):
     kernels = [chosen(Case(m, 4096, 4096, accum="invariant", **fields)) for m in (1, 16, 100, 5000)]
-    assert len({(kernel.family, kernel.scaling) for kernel in kernels}) == 1
+    assert len({(kernel.family, kernel.scaling, kernel.is_fine) for kernel in kernels}) == 1
     assert {kernel.split_k for kernel in kernels} == {1}
 
 

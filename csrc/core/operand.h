@@ -46,10 +46,13 @@ struct Matrix {
             .col_stride = row_stride};
   }
 
+  [[nodiscard]] MIRGEMM_HD bool has_rows_on(int boundary_bytes) const {
+    return is_aligned(data, boundary_bytes) && pitch_bytes() % boundary_bytes == 0;
+  }
+
   // Rows are dense, do not overlap, and each starts on a vector boundary.
   [[nodiscard]] MIRGEMM_HD bool has_aligned_rows() const {
-    return col_stride == 1 && row_stride >= cols && is_aligned(data, kVectorBytes) &&
-           pitch_bytes() % kVectorBytes == 0;
+    return col_stride == 1 && row_stride >= cols && has_rows_on(kVectorBytes);
   }
 
   [[nodiscard]] MIRGEMM_HD bool has_aligned_cols() const { return transposed().has_aligned_rows(); }

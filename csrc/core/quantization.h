@@ -1,6 +1,7 @@
 // One checked call of quantize or dequantize, and the rule that every back end follows bit for bit.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -75,6 +76,17 @@ struct Groups {
     return {.first = grid_col * block_cols, .size = left < block_cols ? left : block_cols};
   }
 };
+
+// The blocks of a single matrix's scale.
+constexpr Groups groups_of(const Operand& operand) {
+  const auto rows = static_cast<int32_t>(operand.values.rows);
+  const auto cols = static_cast<int32_t>(operand.values.cols);
+  return {.rows = rows,
+          .cols = cols,
+          .matrix_rows = rows,
+          .block_rows = std::min(operand.scale.block_rows, rows),
+          .block_cols = std::min(operand.scale.block_cols, cols)};
+}
 
 // Where computed scales go: one float for each group.
 struct ScaleOutput {

@@ -73,8 +73,9 @@ MIRGEMM_HD float decode_e4m3(uint32_t bits) {
 }
 
 MIRGEMM_HD float decode_e8m0(uint32_t bits) {
-  if (bits == 0) return 0x1p-127F;
-  return float_from_bits(bits == 0xFF ? kNanBits : bits << 23);
+  constexpr uint32_t kSmallest = 1U << 22;  // 2^-127, which is subnormal
+  const float value = float_from_bits(bits << 23 < kSmallest ? kSmallest : bits << 23);
+  return (value * 0.0F) + value;  // the largest code is NaN
 }
 
 // The exact value of an element, given in the low bits of `bits`.

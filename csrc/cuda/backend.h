@@ -24,7 +24,7 @@ int blocks_per_sm(int kernel_id);
 
 void multiply(const Problem& problem, const Plan& plan, Runtime& runtime);
 void quantize(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime);
-void dequantize(const DequantizeProblem& problem, Runtime& runtime);
+void dequantize(const DequantizeProblem& problem, const DeviceInfo& device, Runtime& runtime);
 
 // Copies matrices whose columns are dense into ones whose rows are, several times as fast as
 // PyTorch does.

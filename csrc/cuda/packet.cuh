@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/operand.h"
+#include "core/quantization.h"
 #include "ptx/convert.cuh"
 
 namespace mirgemm::gpu {
@@ -88,6 +89,37 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
       values[2 * i] = pair.x;
       values[2 * i + 1] = pair.y;
     }
+  }
+
+  // The largest finite magnitude. Pairs of 16 bits need no decoding.
+  __device__ float amax() const {
+    if constexpr (kType == DType::f32) {
+      float amax = 0;
+#pragma unroll
+      for (const uint32_t word : words) {
+        amax = fmaxf(amax, fabsf(infinity_to_nan(__uint_as_float(word))));
+      }
+      return amax;
+    } else {
+      using Pair = std::conditional_t<kType == DType::bf16, __nv_bfloat162, __half2>;
+      Pair amax{};
+#pragma unroll
+      for (const uint32_t word : words) {
+        const Pair pair = __habs2(ptx::bit_cast<Pair>(word));
+        amax = __hmax2(amax, __hfma2(pair, Pair{}, pair));  // as infinity_to_nan
+      }
+      return fmaxf(__low2float(amax), __high2float(amax));
+    }
+  }
+
+  // Step 3 of quantize's rule.
+  template <DType kQ>
+  __device__ Packet<kQ, kSize> quantized(float inverse_scale) const {
+    float values[kSize];
+    decode(values);
+#pragma unroll
+    for (float& value : values) value = infinity_to_nan(value) * inverse_scale;
+    return Packet<kQ, kSize>::encode(values);
   }
 };
 

@@ -15,6 +15,12 @@ struct RawCells {
   uint32_t bits[kCount];  // NOLINT(*-avoid-c-arrays): std::array is host-only
 };
 
+// Of an element, in the matrix that a grid scales.
+struct Place {
+  uint32_t row;
+  uint32_t col;
+};
+
 class ScaleReader {
  public:
   // `absent` is every cell's value if the grid has no data.
@@ -34,18 +40,16 @@ class ScaleReader {
   __device__ bool is_given() const { return data_ != nullptr; }
   __device__ bool varies_by_row() const { return row_bytes_ != 0; }
 
-  // The cells that cover column `col` in matrix rows `row`, `row + row_step`, and so on. Rows
-  // beyond the matrix repeat its last one, so that no read leaves the caller's tensor.
-  template <int kCount = 1>
-  __device__ RawCells<kCount> fetch(uint32_t expert, uint32_t row, uint32_t col = 0,
-                                    uint32_t row_step = 0) const {
+  // The cells that cover place_of(0), place_of(1), and so on. Rows beyond the matrix repeat its
+  // last one, so that no read leaves the caller's tensor.
+  template <int kCount, typename PlaceOf>
+  __device__ RawCells<kCount> fetch_each(uint32_t expert, PlaceOf place_of) const {
     RawCells<kCount> cells;
-    const uint8_t* column = data_ + expert * expert_bytes_ + col / block_cols_ * col_bytes_;
+    const uint8_t* grid = data_ + expert * expert_bytes_;
     const auto read = [&]<typename Bits>(Bits) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const uint32_t grid_row = min(row + i * row_step, last_row_) / block_rows_;
-        cells.bits[i] = *reinterpret_cast<const Bits*>(column + grid_row * row_bytes_);
+        cells.bits[i] = *reinterpret_cast<const Bits*>(address(grid, place_of(i)));
       }
     };
     if (data_ == nullptr) {
@@ -58,6 +62,13 @@ class ScaleReader {
       read(uint16_t{});
     }
     return cells;
+  }
+
+  // The same for column `col` in rows `row`, `row + row_step`, and so on.
+  template <int kCount = 1>
+  __device__ RawCells<kCount> fetch(uint32_t expert, uint32_t row, uint32_t col = 0,
+                                    uint32_t row_step = 0) const {
+    return fetch_each<kCount>(expert, [&](int i) { return Place{row + i * row_step, col}; });
   }
 
   // What to multiply by.
@@ -91,9 +102,24 @@ class ScaleReader {
   __device__ float at(uint32_t expert, uint32_t row, uint32_t col = 0) const {
     return decode(fetch(expert, row, col));
   }
+
+  // Four bytes, from a cell that is aligned to them.
+  __device__ uint32_t fetch_word(Place place) const {
+    return *reinterpret_cast<const uint32_t*>(address(data_, place));
+  }
+
+  // Into L2.
+  __device__ void prefetch(Place place) const {
+    if (data_ != nullptr) asm volatile("prefetch.global.L2 [%0];" ::"l"(address(data_, place)));
+  }
 #endif
 
  private:
+  MIRGEMM_HD const uint8_t* address(const uint8_t* grid, Place place) const {
+    const uint32_t row = place.row < last_row_ ? place.row : last_row_;
+    return grid + (place.col / block_cols_ * col_bytes_) + (row / block_rows_ * row_bytes_);
+  }
+
   const uint8_t* data_;
   int64_t row_bytes_;
   int64_t col_bytes_;

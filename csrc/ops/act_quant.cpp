@@ -48,8 +48,7 @@ void describe_quantized_x(Call& call, const Fp8MmArguments& args, Problem& probl
 
 void quantize_x(Call& call, Problem& problem) {
   Operand& x = problem.x;
-  const auto rows = static_cast<int32_t>(x.values.rows);
-  const auto cols = static_cast<int32_t>(x.values.cols);
+  const int64_t rows = x.values.rows;
 
   // One allocation holds the values and then the scales.
   const int64_t value_bytes = rows * x.values.row_stride;
@@ -64,11 +63,7 @@ void quantize_x(Call& call, Problem& problem) {
       problem.x_source.mode == ActQuant::tensor || x.scale.expert_stride != 0;
   call.run(QuantizeProblem{
       .x = problem.x_source.values,
-      .groups = {.rows = rows,
-                 .cols = cols,
-                 .matrix_rows = rows,
-                 .block_rows = std::min(x.scale.block_rows, rows),
-                 .block_cols = std::min(x.scale.block_cols, cols)},
+      .groups = groups_of(x),
       .rule = problem.x_source.rule,
       .given = is_given ? x.scale : ScaleGrid{},
       .computed = {.data = is_given ? nullptr : scales, .row_stride = x.scale.row_stride},

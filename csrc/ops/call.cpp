@@ -113,7 +113,7 @@ void Call::run(const DequantizeProblem& problem) {
   if (!device_.is_cuda) {
     cpu::dequantize(problem, plan::choose_isa(device_, forced_kernels()), *this);
   } else if constexpr (kWithCuda) {
-    gpu::dequantize(problem, *this);
+    gpu::dequantize(problem, device_, *this);
   }
 }
 

@@ -15,6 +15,22 @@ Matrix with_aligned_rows(Call& call, const Tensor& x) {
   return call.matrix(call.dense_copy(x, kVectorBytes));
 }
 
+void widen_x(Call& call, Problem& problem) {
+  const Operand& x = problem.x;
+  Matrix wide{.dtype = DType::bf16,
+              .rows = problem.m(),
+              .cols = problem.k(),
+              .row_stride = problem.k(),
+              .col_stride = 1};
+  void* data = call.scratch(wide.rows * wide.pitch_bytes());
+  call.run(DequantizeProblem{.q = x.values,
+                             .groups = groups_of(x),
+                             .scale = x.scale,
+                             .y = {.data = data, .dtype = wide.dtype}});
+  wide.data = data;
+  problem.x = {.values = wide};
+}
+
 Bias bias_of(const Fp8MmArguments& args) {
   if (!args.bias) return {};
   return {.data = address_of(*args.bias),
@@ -38,6 +54,7 @@ Tensor multiply(const Fp8MmArguments& args) {
   problem.y.data = y.mutable_data_ptr();
   const Plan plan = call.plan(problem);
   if (plan::quantizes_first(problem, plan)) quantize_x(call, problem);
+  if (plan::widens_first(problem, plan.candidate.kernel())) widen_x(call, problem);
   call.run(problem, plan);
   return y;
 }

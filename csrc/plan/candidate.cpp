@@ -50,6 +50,11 @@ std::string Candidate::name() const {
     append(name_of(entry.w));
     append(name_of(entry.scaling));
   }
+  if (entry.is_fine()) {
+    append("by" + std::to_string(entry.grain.w_rows) + 'x' + std::to_string(entry.grain.cols));
+  }
+  if (entry.is_fast) append("fast");
+  if (entry.aligns) append("unaligned");
   if (entry.grouped) append("grouped");
   if (entry.blocks_per_sm > 1) append('b' + std::to_string(entry.blocks_per_sm));
   if (entry.is_hopper()) append((split_k > 1 ? 's' : 'c') + std::to_string(cluster()));

@@ -57,6 +57,22 @@ constexpr Kernel grouped(Kernel kernel) {
   return kernel;
 }
 
+constexpr Kernel fast(Kernel kernel) {
+  kernel.is_fast = true;
+  return kernel;
+}
+
+constexpr Kernel aligning(Kernel kernel) {
+  kernel.aligns = true;
+  kernel.warps += sm90::kAlignerWarps;
+  return kernel;
+}
+
+constexpr Kernel fine(Kernel kernel, Grain grain = {.w_rows = 1, .cols = 32}) {
+  kernel.grain = grain;
+  return kernel;
+}
+
 // For two float operands. A K step is one swizzled row of each.
 constexpr Kernel unscaled(Family family, Shape shape, DType dtype) {
   Kernel kernel = hopper(family, none, shape, {.x = dtype, .w = dtype});
@@ -112,15 +128,18 @@ inline constexpr std::array kWideShapes{Shape{.m = 192, .n = 128}, Shape{.m = 20
 
 constexpr void list_hopper_fp8(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
-    for (const int n : {256, 224, 192, 176, 160, 144, 128, 96, 64}) {
+    for (const int n : {256, 224, 192, 176, 160, 144, 128, 112, 96, 64}) {
       add(straight(scaling, {.m = 128, .n = n}));
     }
-    for (const int n : {96, 64}) add(straight(scaling, {.m = 64, .n = n}));
+    for (const int n : {96, 64, 32}) add(straight(scaling, {.m = 64, .n = n}));
     for (const Shape shape : kNarrowShapes) add(swapped(scaling, shape));
     add(swapped(scaling, {.m = 48, .n = 64}));
     add(quantizing(swapped(scaling, {.m = 16, .n = 64})));
   }
   add(swapped(epilogue, {.m = 128, .n = 128}));
+  for (const int n : {256, 224, 192, 176, 144, 128, 112}) {
+    add(fast(straight(epilogue, {.m = 128, .n = n})));
+  }
   for (const Types types : {Types{.w = e5m2}, Types{.x = e5m2}, Types{.x = e5m2, .w = e5m2}}) {
     add(straight(k_loop, {.m = 128, .n = 192}, types));
     for (const int m : {16, 64}) add(swapped(k_loop, {.m = m, .n = 64}, types));
@@ -145,6 +164,44 @@ constexpr void list_hopper_weight_only(auto add) {
     for (const int m : {64, 128}) add(swapped(k_loop, {.m = m, .n = 128}, rare));
     add(swapped(epilogue, {.m = 256, .n = 128}, rare));
   }
+}
+
+constexpr void list_hopper_fine(auto add) {
+  constexpr Shape kNarrow{.m = 16, .n = 64, .blocks_per_sm = 2};
+  constexpr Shape kSquare{.m = 128, .n = 128};
+  for (const Shape shape : {kSquare, Shape{.m = 128, .n = 64}, Shape{.m = 64, .n = 64}}) {
+    add(fine(straight(k_loop, shape)));
+  }
+  for (const int cols : {32, 64})
+    add(fine(straight(k_loop, kSquare), {.w_rows = 32, .cols = cols}));
+  add(fine(straight(k_loop, kSquare), {.w_rows = 1, .cols = 128}));
+  for (const DType x : {e4m3, bf16, f16}) {
+    for (const Shape shape : {kNarrow, Shape{.m = 16, .n = 64}, Shape{.m = 32, .n = 64}}) {
+      add(fine(swapped(k_loop, shape, {.x = x})));
+    }
+  }
+  for (const DType x : {bf16, f16}) add(fine(swapped(k_loop, {.m = 64, .n = 128}, {.x = x})));
+  for (const int m : {128, 208, 256}) {
+    add(fine(swapped(operand, {.m = m, .n = 128}, {.x = bf16})));
+  }
+}
+
+constexpr void list_hopper_unaligned(auto add) {
+  for (const Scaling scaling : {epilogue, k_loop}) {
+    for (const Shape shape : {Shape{.m = 128, .n = 128}, Shape{.m = 128, .n = 64}}) {
+      add(aligning(straight(scaling, shape)));
+    }
+  }
+  add(aligning(swapped(epilogue, {.m = 160, .n = 128})));
+  add(aligning(swapped(k_loop, {.m = 16, .n = 64, .blocks_per_sm = 2})));
+  for (const DType x : {e4m3, bf16, f16}) {
+    for (const int m : {16, 64}) add(aligning(swapped(k_loop, {.m = m, .n = 64}, {.x = x})));
+  }
+  for (const DType x : {bf16, f16}) {
+    add(aligning(swapped(k_loop, {.m = 96, .n = 128}, {.x = x})));
+    add(aligning(swapped(epilogue, {.m = 192, .n = 128}, {.x = x})));
+  }
+  add(aligning(swapped(operand, {.m = 192, .n = 128}, {.x = bf16})));
 }
 
 constexpr void list_hopper_grouped(auto add) {
@@ -187,6 +244,8 @@ constexpr void list_portable(auto add) {
 constexpr void list_all(auto add) {
   list_hopper_fp8(add);
   list_hopper_weight_only(add);
+  list_hopper_fine(add);
+  list_hopper_unaligned(add);
   list_hopper_grouped(add);
   list_hopper_floats(add);
   list_portable(add);

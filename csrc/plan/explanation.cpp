@@ -141,7 +141,8 @@ Finding find_store(const Rehearsal& call) {
     case sm90::Store::tma: return {.value = json::text("tma")};
     case sm90::Store::split_sums: return because("each block finishes only part of a tile");
     case sm90::Store::routed_rows: return because("TMA cannot stop at the end of an expert");
-    case sm90::Store::narrow_tile: return because("a tile has only ", kernel.tile.m, " rows");
+    case sm90::Store::narrow_tile:
+      return because("a tile is only ", kernel.tile.m, " by ", kernel.tile.n);
     case sm90::Store::wide_values: return because("this kernel stages only 16-bit results");
     case sm90::Store::unaligned_rows:
       return because("N = ", call.problem.n(), " gives it rows of ",
@@ -149,6 +150,13 @@ Finding find_store(const Rehearsal& call) {
                      " bytes, which is not a multiple of 16");
   }
   return {};
+}
+
+Finding find_widening(const Rehearsal& call) {
+  if (!widens_first(call.problem, call.plan.candidate.kernel())) return {};
+  return {
+      .reason =
+          "x is dequantized to bfloat16 first, which is exact as its scales are powers of two."};
 }
 
 Finding find_quantizing(const Rehearsal& call) {
@@ -195,6 +203,8 @@ std::string explanation_json(const Rehearsal& call, const Shortlist& shortlist) 
   const Problem& problem = call.problem;
   const Kernel& kernel = call.plan.candidate.kernel();
   const auto all_reasons = [&] {
+    note(find_widening(call));
+    if (kernel.aligns) reasons.emplace_back("Threads load w, as its rows are not aligned for TMA.");
     if (problem.routing.exists()) {
       reasons.push_back(
           words("The plan does not depend on the offsets. Its estimates are for rows routed at "

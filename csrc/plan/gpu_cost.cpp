@@ -29,7 +29,8 @@ double sm_cycles(const Plan& plan, const KernelCost& cost, const Problem& proble
   const int64_t wave_tiles = int64_t{places} * blocks_per_sm;
   const double waves = real(ceil_div(tiles, wave_tiles));
 
-  const double sharing_slowdown = is_fp8(kernel.x) ? 1.54 : 1.37;  // of two blocks on one SM
+  // Of two blocks on one SM. An aligner leaves the other no bandwidth in shared memory.
+  const double sharing_slowdown = kernel.aligns ? 2 : (is_fp8(kernel.x) ? 1.54 : 1.37);
   const int64_t steps = ceil_div(ceil_div(problem.k(), kernel.tile.k), candidate.split_k);
   const double loop = real(steps) * cost.k_step * (blocks_per_sm > 1 ? sharing_slowdown : 1);
   // A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.
@@ -56,6 +57,13 @@ double quantizing_cycles(const Kernel& kernel, const Problem& problem, const Dev
   const double bytes = real(problem.m() * problem.k()) * (bytes_of(source.values.dtype) + 1);
   return kOwnKernel + (source.mode == ActQuant::group ? kGroupsInOwnKernel : 0) +
          (bytes / device.memory_bytes_per_cycle);
+}
+
+double widening_cycles(const Kernel& kernel, const Problem& problem, const DeviceInfo& device) {
+  constexpr double kLaunch = 3000;
+  if (!widens_first(problem, kernel)) return 0;
+  const double bytes = real(problem.m() * problem.k()) * (bytes_of(kernel.x) + 1);
+  return kLaunch + (bytes / device.memory_bytes_per_cycle);
 }
 
 double x_bytes(const Problem& problem) {
@@ -113,8 +121,9 @@ double gpu_cycles(const Plan& plan, const Problem& problem, const DeviceInfo& de
       std::min(plan.blocks, int64_t{device.processors} * kernel.blocks_per_sm);
 
   double cycles = cost.launch + quantizing_cycles(kernel, problem, device) +
-                  overlapped(arithmetic, memory) + cost.epilogue +
-                  (l2_bytes / kL2BytesPerLostCycle) + (kCyclesPerBlock * real(first_blocks));
+                  widening_cycles(kernel, problem, device) + overlapped(arithmetic, memory) +
+                  cost.epilogue + (l2_bytes / kL2BytesPerLostCycle) +
+                  (kCyclesPerBlock * real(first_blocks));
   if (kernel.blocks_per_sm > 1) {
     const bool follows_product = problem.x_source.mode == ActQuant::none;
     cycles += (kUnevenShare * memory) - (follows_product ? kEarlyStartCycles : 0);

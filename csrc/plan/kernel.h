@@ -32,6 +32,14 @@ struct Tile {
   int k = 0;
 };
 
+// The smallest blocks of scales that a fine kernel takes. Those of x may always be single rows.
+struct Grain {
+  int w_rows = 0;
+  int cols = 0;
+
+  bool operator==(const Grain&) const = default;
+};
+
 struct Kernel {
   Family family = Family::portable_fma;
 
@@ -47,6 +55,9 @@ struct Kernel {
   bool quantizes = false;  // makes its FP8 x from a float one
   bool grouped = false;    // a Hopper kernel for routed rows, and no others
   bool splits = false;     // float32 operands, into three bfloat16 parts each
+  bool aligns = false;   // a Hopper kernel that loads w without TMA, so its rows may start anywhere
+  bool is_fast = false;  // leaves FP8 sums in the tensor cores, as accum="fast" allows
+  Grain grain{};         // of a Hopper kernel for scales that change within a K step, or by row
 
   CpuIsa isa = CpuIsa::generic;
 
@@ -62,6 +73,8 @@ struct Kernel {
   [[nodiscard]] constexpr bool scales_in_loop() const {
     return scaling == Scaling::k_loop || scaling == Scaling::operand;
   }
+  [[nodiscard]] constexpr bool is_fine() const { return grain.cols > 0; }
+  [[nodiscard]] constexpr int chunk_k() const { return is_fine() ? grain.cols : tile.k; }
   [[nodiscard]] constexpr bool rounds_to_tf32() const { return w == DType::f32 && !splits; }
 
   // Of a Hopper kernel: whether it can also read an operand whose columns are the dense ones.

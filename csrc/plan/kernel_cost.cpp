@@ -19,9 +19,8 @@ Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
   // NOLINTBEGIN(modernize-use-designated-initializers): a table
   if (!layout.is_swapped) {
     if (is_alone) return is_scaled ? Pace{86, 2.24} : Pace{103, 2.0};
-    if (layout.rounds > 1) return is_scaled ? Pace{173, 4.12} : Pace{48, 4.26};
-    if (!is_scaled) return {13, 4.26};
-    return layout.reads_scales_ahead ? Pace{66, 4.4} : Pace{98, 4.12};
+    if (is_scaled) return layout.rounds > 1 ? Pace{107, 4.2} : Pace{76, 4.2};
+    return kernel.is_fast ? Pace{10, 4.15} : Pace{20, 4.2};
   }
   if (is_fp8(kernel.x)) {
     if (is_alone) return is_scaled ? Pace{187, 2.17} : Pace{205, 0.69};
@@ -56,17 +55,24 @@ double float_epilogue(const Candidate& candidate, const sm90::Layout& layout,
   return per_column * layout.sum_cols * layout.consumer_warps / candidate.split_k;
 }
 
+// What small blocks add to 128 of K.
+double fine_cycles(const Kernel& kernel, const sm90::Layout& layout) {
+  const int chunks = 128 / kernel.grain.cols;
+  const double columns = real(layout.sum_cols) * layout.consumer_warps / sm90::kGroupWarps;
+  if (kernel.scaling == Scaling::operand) return 0.15 * columns;
+  if (!is_fp8(kernel.x)) return 0.6 * chunks * columns;
+  if (layout.is_swapped) return 3 * chunks * columns;
+  return kernel.grain.w_rows == 1 ? 1.85 * chunks * columns : 1.1 * (chunks - 1) * columns;
+}
+
 double fp8_step(const Kernel& kernel, const sm90::Layout& layout, const Problem& problem) {
-  constexpr double kCyclesPerSegment = 6;
+  constexpr double kAligningCyclesPerRow = 4.5;
   constexpr double kWideTensorCyclesPerColumn = 1;  // for each warp, with 16-bit operands
   constexpr double kGroupCycles = 96;
   constexpr double kGroupCyclesPerFourRows = 164;
 
   const Pace pace = pace_of(kernel, layout);
   double cycles = pace.fixed + (pace.per_column * layout.sum_cols);
-  if (!layout.is_swapped && kernel.scaling == Scaling::k_loop) {
-    cycles += kCyclesPerSegment * layout.segments;
-  }
   if (!is_fp8(kernel.x)) {
     cycles = std::max(cycles, kWideTensorCyclesPerColumn * layout.sum_cols * layout.consumer_warps);
   }
@@ -74,13 +80,19 @@ double fp8_step(const Kernel& kernel, const sm90::Layout& layout, const Problem&
     cycles =
         std::max(cycles, kGroupCycles + (kGroupCyclesPerFourRows * real(ceil_div(problem.m(), 4))));
   }
+  if (kernel.is_fine()) cycles += fine_cycles(kernel, layout);
+  if (kernel.aligns) cycles += kAligningCyclesPerRow * kernel.tile.n;
   return cycles * kernel.tile.k / 128;
+}
+
+double fp8_epilogue(const Kernel& kernel, const sm90::Layout& layout) {
+  if (layout.is_swapped) return 15.4 * layout.sum_cols;
+  return 650 + ((kernel.scaling == Scaling::epilogue ? 10.6 : 8.4) * layout.sum_cols);
 }
 
 KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
   constexpr double kMemoryLatency = 1570;
   constexpr double kLaunch = 2840;
-  constexpr double kEpilogueCyclesPerColumn = 15.4;
   constexpr double kExchange = 243;
   constexpr double kExchangePerPart = 50;
   constexpr double kExchangePerWarpRow = 3.8;
@@ -90,8 +102,8 @@ KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
   const bool is_fp8 = problem.has_fp8_weights();
   const double pair_launch = is_fp8 ? 190 : 460;
   const double step = (is_fp8 ? fp8_step : float_step)(kernel, layout, problem);
-  double epilogue = is_fp8 ? kEpilogueCyclesPerColumn * layout.sum_cols
-                           : float_epilogue(candidate, layout, problem);
+  double epilogue =
+      is_fp8 ? fp8_epilogue(kernel, layout) : float_epilogue(candidate, layout, problem);
   if (candidate.split_k > 1) {
     const double rows = real(std::min<int64_t>(problem.m(), kernel.tile.m));
     epilogue += kExchange + (kExchangePerPart * candidate.split_k) +

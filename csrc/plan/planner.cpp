@@ -12,6 +12,19 @@
 namespace mirgemm::plan {
 namespace {
 
+// Then bfloat16 holds the scaled values exactly.
+bool is_power_of_two(const ScaleGrid& scale) {
+  return scale.data != nullptr && scale.dtype == DType::e8m0;
+}
+
+// Scales of both operands in every row and chunk make promotion slower than a bfloat16 product.
+bool can_widen_x(const Kernel& kernel, const Problem& problem) {
+  const XSource& source = problem.x_source;
+  return kernel.is_fine() && kernel.scaling == Scaling::operand && is_fp8(problem.x.values.dtype) &&
+         problem.k() * bytes_of(kernel.x) % kVectorBytes == 0 &&
+         (source.mode == ActQuant::none ? is_power_of_two(problem.x.scale) : source.rule.pow2);
+}
+
 const char* quantizer_obstacle(const Kernel& kernel, const Problem& problem) {
   if (problem.x_source.mode == ActQuant::none) return "x is not to be quantized";
   if (problem.m() > kernel.tile.m) return "quantizes only one tile's rows";
@@ -45,10 +58,19 @@ const char* sm90_obstacle(const Candidate& candidate, const Problem& problem) {
     return kernel.grouped ? "takes only routed rows" : "takes no routed rows";
   }
   const Tile box = candidate.loaded_tile();
-  if (const char* reason = tma_obstacle(kernel, problem.w, box.n)) return reason;
+  if (kernel.is_fast && problem.accum != Accum::fast) return R"(needs accum="fast")";
+  if (kernel.aligns) {
+    if (problem.w.values.col_stride != 1) return "needs the rows of w dense";
+  } else if (const char* reason = tma_obstacle(kernel, problem.w, box.n)) {
+    return reason;
+  }
   if (const char* reason = tma_obstacle(kernel, problem.x, box.m)) return reason;
-  if (!problem.scales_hold_for(kernel.tile.k)) return "a scale changes within a K step";
-  if (kernel.scaling == Scaling::operand && problem.y.dtype != DType::bf16) {
+  if (!problem.scales_hold_for(kernel.chunk_k())) {
+    return kernel.is_fine() ? "a scale changes within a chunk of K"
+                            : "a scale changes within a K step";
+  }
+  if (kernel.scaling == Scaling::operand && problem.y.dtype != DType::bf16 &&
+      !is_power_of_two(problem.w.scale)) {
     return "only a bfloat16 result has room for rounding w";
   }
   if (problem.w.scale.varies_along_k() && problem.w.scale.block_rows < problem.n() &&
@@ -60,7 +82,8 @@ const char* sm90_obstacle(const Candidate& candidate, const Problem& problem) {
 
 const char* tensor_core_obstacle(const Candidate& candidate, const Problem& problem) {
   const Kernel& kernel = candidate.kernel();
-  if (kernel.x != problem.x.values.dtype || kernel.w != problem.w.values.dtype) {
+  if ((kernel.x != problem.x.values.dtype && !can_widen_x(kernel, problem)) ||
+      kernel.w != problem.w.values.dtype) {
     return "compiled for other operand types";
   }
   if (kernel.rounds_to_tf32() && problem.precision != Precision::tf32) return "rounds to TF32";
@@ -106,11 +129,15 @@ double likely_experts(const Problem& problem) {
 }
 
 bool sum_alike(const Kernel& a, const Kernel& b) {
-  return a.family == b.family && a.scaling == b.scaling && a.isa == b.isa;
+  return a.family == b.family && a.scaling == b.scaling && a.grain == b.grain && a.isa == b.isa;
 }
 
 bool quantizes_first(const Problem& problem, const Plan& plan) {
   return problem.x_source.mode != ActQuant::none && !plan.candidate.kernel().quantizes;
+}
+
+bool widens_first(const Problem& problem, const Kernel& kernel) {
+  return kernel.is_hopper() && kernel.x != problem.x.values.dtype;
 }
 
 int shared_bytes(const Kernel& kernel) {

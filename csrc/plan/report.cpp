@@ -33,6 +33,9 @@ std::string catalogue_json() {
          {"quantizes", boolean(kernel.quantizes)},
          {"grouped", boolean(kernel.grouped)},
          {"splits", boolean(kernel.splits)},
+         {"aligns", boolean(kernel.aligns)},
+         {"is_fast", boolean(kernel.is_fast)},
+         {"is_fine", boolean(kernel.is_fine())},
          {"stages", number(stages(kernel))},
          {"shared_bytes", number(shared_bytes(kernel))},
          {"isa", text_or_null(kernel.is_cuda() ? nullptr : name_of(kernel.isa))}});

@@ -14,11 +14,30 @@ __device__ inline uint4 load_streaming(const void* source) {
   return value;
 }
 
-// Starts to fill 16 bytes of shared memory from `source` if that `exists`, and else with zeros.
-__device__ inline void cp_async(void* destination, const void* source, bool exists) {
+// Starts to fill 16 bytes of shared memory with the first `bytes` of `source`, and then zeros.
+__device__ inline void cp_async_bytes(void* destination, const void* source, uint32_t bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
                    static_cast<uint32_t>(__cvta_generic_to_shared(destination))),
-               "l"(source), "r"(exists ? 16 : 0)
+               "l"(source), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void cp_async(void* destination, const void* source, bool exists) {
+  cp_async_bytes(destination, source, exists ? 16 : 0);
+}
+
+// As cp_async_bytes, for 4 bytes.
+__device__ inline void cp_async_word(void* destination, const void* source, uint32_t bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(destination))),
+               "l"(source), "r"(bytes)
+               : "memory");
+}
+
+// This thread arrives at the barrier once its copies so far have.
+__device__ inline void cp_async_arrive(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(barrier)))
                : "memory");
 }
 

@@ -37,6 +37,11 @@ __device__ inline void prefetch_box(const CUtensorMap* map, Corner corner) {
                "r"(col), "r"(row), "r"(matrix));
 }
 
+// The same for whole, aligned vectors.
+__device__ inline void prefetch_bytes(const void* first, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+}
+
 __device__ inline void prefetch_tensor_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }

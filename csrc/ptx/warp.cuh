@@ -19,6 +19,14 @@ __device__ inline uint32_t pinned(uint32_t value) {
 // The same for a value that all lanes agree on, which can then live in a uniform register.
 __device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Does nothing, but ptxas cannot tell, and moves no instruction across the branch.
+__device__ inline void end_basic_block(uint32_t nonzero) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %0, 0; @!p bra.uni done; again: nanosleep.u32 0; bra.uni "
+      "again; done: }" ::"r"(nonzero)
+      : "memory");
+}
+
 // Returns `array`, which must have an element to spare. Neither compiler can tell where the result
 // points, so the array stays out of the registers.
 __device__ inline float* in_local_memory(float* array) {

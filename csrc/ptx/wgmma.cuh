@@ -18,9 +18,9 @@ class TileDescriptor {
         high_((row_bytes == 128 ? 1U : 2U) << 30 | 8 * row_bytes >> 4) {}
 
   // `bytes` is a multiple of 16.
-  __device__ TileDescriptor moved(int bytes) const {
+  __device__ TileDescriptor moved(int bytes, uint32_t times = 1) const {
     TileDescriptor result = *this;
-    result.low_ += bytes >> 4;
+    result.low_ += times * (bytes >> 4);
     return result;
   }
 
@@ -47,12 +47,19 @@ __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Waits for them all. The empty statements keep the compiler from reading `sums` above the wait.
+// A sum that a wait has just covered. The empty statement keeps the compiler from reading it
+// sooner.
+__device__ inline float once_done(float& sum) {
+  asm volatile("" : "+f"(sum));
+  return sum;
+}
+
+// Waits for them all.
 template <int kCount>
 __device__ inline void wgmma_wait(float (&sums)[kCount]) {
   wgmma_wait<0>();
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum));
+  for (float& sum : sums) once_done(sum);
 }
 
 // One wgmma takes 64 rows of a, and this much of each row of both operands.

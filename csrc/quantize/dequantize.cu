@@ -1,6 +1,8 @@
-// dequantize on a GPU. Each thread reads one scale and a few packets of that scale's group.
+// dequantize on a GPU. Each thread reads a few packets, and the scale of each.
+#include "core/divisor.h"
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
+#include "ptx/grid_dependency.cuh"
 #include "quantize/share.cuh"
 
 namespace mirgemm::gpu {
@@ -8,11 +10,17 @@ namespace {
 
 template <DType kQ>
 __global__ void dequantize_kernel(const __grid_constant__ DequantizeProblem problem,
-                                  const Teams teams) {
+                                  const Teams teams, const Divisor block_cols) {
+  ptx::let_next_kernel_start();
   const Share share = teams.share(blockIdx.x, threadIdx.x);
+  ptx::wait_for_earlier_kernels();
   Packet<kQ> packets[kPacketsPerThread];
   load_share(packets, problem.q, share);
-  const float scale = problem.scale.cell(share.grid_row, share.grid_col);
+  float scales[kPacketsPerThread];
+#pragma unroll
+  for (int i = 0; i < kPacketsPerThread; ++i) {
+    scales[i] = problem.scale.cell(share.grid_row, share.pieces[i].col / block_cols);
+  }
 #pragma unroll
   for (int i = 0; i < kPacketsPerThread; ++i) {
     const Piece& piece = share.pieces[i];
@@ -20,20 +28,25 @@ __global__ void dequantize_kernel(const __grid_constant__ DequantizeProblem prob
     float values[kPacketSize];
     packets[i].decode(values);
 #pragma unroll
-    for (float& value : values) value *= scale;
+    for (float& value : values) value *= scales[i];
     store_floats(problem.y, piece.row * problem.q.cols + piece.col, values, piece.count);
   }
 }
 
 }  // namespace
 
-void dequantize(const DequantizeProblem& problem, Runtime& runtime) {
-  const Teams teams(problem.groups, /*whole_groups=*/false);
-  const LaunchShape shape{.blocks = teams.blocks(), .threads = teams.block_threads()};
+void dequantize(const DequantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
+  // If no packet straddles two groups, teams take whole rows, so that warps move long runs.
+  Groups strips = problem.groups;
+  if (strips.block_cols % kPacketSize == 0) strips.block_cols = strips.cols;
+  const Teams teams(strips, /*whole_groups=*/false);
+  const Divisor block_cols(problem.groups.block_cols);
+  const LaunchShape shape{
+      .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
   if (problem.q.dtype == DType::e4m3) {
-    launch<dequantize_kernel<DType::e4m3>>(shape, runtime, problem, teams);
+    launch<dequantize_kernel<DType::e4m3>>(shape, runtime, problem, teams, block_cols);
   } else {
-    launch<dequantize_kernel<DType::e5m2>>(shape, runtime, problem, teams);
+    launch<dequantize_kernel<DType::e5m2>>(shape, runtime, problem, teams, block_cols);
   }
 }
 

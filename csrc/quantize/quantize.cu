@@ -17,15 +17,15 @@ enum class Pass : uint8_t {
   encode,     // by the given scale, or else by the amax in scratch
 };
 
-using Values = float[kPacketsPerThread][kPacketSize];
+// They stay packed, so that more teams fit on an SM.
+template <DType kX>
+using Packets = Packet<kX>[kPacketsPerThread];
 
-__device__ float team_amax(const Values& values, uint32_t team_threads) {
+template <DType kX>
+__device__ float team_amax(const Packets<kX>& packets, uint32_t team_threads) {
   float amax = 0;
 #pragma unroll
-  for (const auto& packet : values) {
-#pragma unroll
-    for (const float value : packet) amax = fmaxf(amax, fabsf(value));
-  }
+  for (const auto& packet : packets) amax = fmaxf(amax, packet.amax());
   if (team_threads < ptx::kWarpSize) {
     for (uint32_t distance = team_threads / 2; distance > 0; distance /= 2) {
       amax = fmaxf(amax, __shfl_xor_sync(ptx::kAllLanes, amax, distance));
@@ -46,18 +46,16 @@ __device__ float team_amax(const Values& values, uint32_t team_threads) {
   return __uint_as_float(bits);
 }
 
-template <DType kQ>
-__device__ void encode(const QuantizeProblem& problem, const Share& share, Values& values,
-                       float scale) {
+template <DType kQ, DType kX>
+__device__ void encode(const QuantizeProblem& problem, const Share& share,
+                       const Packets<kX>& packets, float scale) {
   const float inverse = 1.0F / scale;
 #pragma unroll
   for (int i = 0; i < kPacketsPerThread; ++i) {
-#pragma unroll
-    for (float& value : values[i]) value *= inverse;
     const Piece& piece = share.pieces[i];
     if (piece.count == 0) continue;
-    Packet<kQ>::encode(values[i]).store(problem.q, piece.row * problem.q_row_stride + piece.col,
-                                        piece.count);
+    packets[i].template quantized<kQ>(inverse).store(
+        problem.q, piece.row * problem.q_row_stride + piece.col, piece.count);
   }
 }
 
@@ -74,35 +72,28 @@ __global__ void __launch_bounds__(kMostTeamThreads)
 #pragma unroll
     for (Piece& piece : share.pieces) piece.count = piece.row < rows ? piece.count : 0;
   }
-  Packet<kX> packets[kPacketsPerThread];
+  Packets<kX> packets;
   load_share(packets, problem.x, share);
-  Values values;
-#pragma unroll
-  for (int i = 0; i < kPacketsPerThread; ++i) {
-    packets[i].decode(values[i]);
-#pragma unroll
-    for (float& value : values[i]) value = infinity_to_nan(value);
-  }
 
   const auto group_amax = [&] {
     return amax_bits + int64_t{share.grid_row} * problem.groups.grid_cols() + share.grid_col;
   };
   if constexpr (kPass == Pass::find_amax) {
-    const float amax = team_amax(values, teams.team_threads());
+    const float amax = team_amax(packets, teams.team_threads());
     if (share.leads_team) atomicMax(group_amax(), __float_as_uint(amax));
   } else {
     float scale;
     if (kPass == Pass::encode && problem.given.data != nullptr) {
       scale = problem.given.cell(share.grid_row, share.grid_col);
     } else {
-      scale = problem.rule.scale(kPass == Pass::whole ? team_amax(values, teams.team_threads())
+      scale = problem.rule.scale(kPass == Pass::whole ? team_amax(packets, teams.team_threads())
                                                       : __uint_as_float(*group_amax()));
       if (share.leads_group) problem.computed.cell(share.grid_row, share.grid_col) = scale;
     }
     if (problem.rule.dtype == DType::e4m3) {
-      encode<DType::e4m3>(problem, share, values, scale);
+      encode<DType::e4m3>(problem, share, packets, scale);
     } else {
-      encode<DType::e5m2>(problem, share, values, scale);
+      encode<DType::e5m2>(problem, share, packets, scale);
     }
   }
 }

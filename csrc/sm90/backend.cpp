@@ -57,6 +57,7 @@ OperandMaps map_x(const Problem& problem, const Candidate& candidate) {
 
 OperandMaps map_w(const Problem& problem, const Candidate& candidate) {
   const Kernel& kernel = candidate.kernel();
+  if (kernel.aligns) return {};
   return map_operand(problem.w, kernel.grouped ? problem.routing.experts : problem.batches, kernel,
                      boxes_of(problem.w, kernel.tile.n, candidate.loaded_tile().n));
 }
@@ -73,11 +74,10 @@ bool reads_w_once(const Problem& problem, const Plan& plan) {
 std::optional<CUtensorMap> map_output(const Problem& problem, const Candidate& candidate,
                                       const Layout& layout) {
   if (choose_store(problem, candidate, layout) != Store::tma) return std::nullopt;
-  const int rows = layout.is_swapped ? candidate.kernel().tile.m : kAtomRows;
   const Matrix y = output_matrix(problem);
   MatrixStack stack{.first = y, .count = problem.batches};
   if (stack.count > 1) stack.pitch_bytes = y.rows * y.pitch_bytes();
-  return map_swizzled_tiles(stack, rows, kSwizzleBytes);
+  return map_swizzled_tiles(stack, layout.store_rows, kSwizzleBytes);
 }
 
 struct SlabMap {
@@ -102,6 +102,14 @@ SlabMap map_x_scales(const Problem& problem, const Tile& tile) {
   if (!cells.has_aligned_cols() || problem.routing.exists()) return {};
   return {.map = map_plain_tiles({.first = cells.transposed()}, kSlabSteps, tile.m),
           .order = SlabOrder::step_major};
+}
+
+bool has_a_word_for_each_step(const Operand& operand, const Tile& tile) {
+  constexpr int kWordBytes = 4;
+  const ScaleGrid& grid = operand.scale;
+  return grid.dtype == DType::e8m0 && !grid.divides && grid.block_cols == tile.k / kWordBytes &&
+         operand.values.cols % tile.k == 0 && grid.col_stride == 1 &&
+         grid.row_stride % kWordBytes == 0 && is_aligned(grid.data, kWordBytes);
 }
 
 // About what memory could deliver between one kernel's last load and the next one's first. Where
@@ -144,7 +152,8 @@ void multiply(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const Tile& tile = kernel.tile;
   const Layout layout(kernel);
   const std::optional<CUtensorMap> y_map = map_output(problem, candidate, layout);
-  const SlabMap x_scales = layout.is_swapped ? SlabMap{} : map_x_scales(problem, tile);
+  const SlabMap x_scales =
+      layout.is_swapped || kernel.is_fine() ? SlabMap{} : map_x_scales(problem, tile);
 
   const Params params{
       .x_maps = map_x(problem, candidate),
@@ -156,8 +165,10 @@ void multiply(const Problem& problem, const Plan& plan, Runtime& runtime) {
       .y_has_map = y_map.has_value(),
       .x_scale_has_map = x_scales.map.has_value(),
       .x_slab_order = x_scales.order,
+      .w_scales_are_packed = has_a_word_for_each_step(problem.w, tile),
       .m = static_cast<uint32_t>(problem.m()),
       .n = static_cast<uint32_t>(problem.n()),
+      .k = static_cast<uint32_t>(problem.k()),
       .split = KSplit(static_cast<uint32_t>(ceil_div(problem.k(), tile.k)), candidate.split_k),
       .schedule = plan.schedule,
       .routing = problem.routing,
@@ -167,6 +178,7 @@ void multiply(const Problem& problem, const Plan& plan, Runtime& runtime) {
       .reads_w_once = reads_w_once(problem, plan),
       .scales = gpu::Scales(problem),
       .x_source = problem.x_source,
+      .w = problem.w.values,
       .y = problem.y};
   visit_unit(kernel, [&](auto unit) { unit.launch(params, plan, runtime); });
 }

@@ -25,6 +25,10 @@ struct Config {
   static constexpr DType kWType = kKernels[kId].w;
   static constexpr bool kHasScales = kKernels[kId].scaling != Scaling::none;
   static constexpr bool kScalesInLoop = kKernels[kId].scales_in_loop();
+  static constexpr bool kIsFine = kKernels[kId].is_fine();
+  static constexpr bool kHasSlabs = kScalesInLoop && !kIsFine;
+  static constexpr bool kIsFast = kKernels[kId].is_fast;
+  static constexpr bool kAligns = kKernels[kId].aligns;
   static constexpr bool kScalesOperand = kKernels[kId].scaling == Scaling::operand;
   static constexpr bool kQuantizes = kKernels[kId].quantizes;
   static constexpr bool kGrouped = kKernels[kId].grouped;
@@ -45,12 +49,20 @@ struct Config {
   static constexpr bool kPromotes = kLayout.promotes;
   static constexpr int kRounds = kLayout.rounds;
   static constexpr int kRoundCols = kLayout.sum_cols / kRounds;
+  static constexpr int kChunkK = kKernels[kId].chunk_k();
+  static constexpr int kChunks = kTileK / kChunkK;
+  static constexpr int kXGroups = kLayout.x_groups;
+  static constexpr int kWGroups = kLayout.w_groups;
+  static constexpr int kSlabChunks = kLayout.slab_chunks;
+  static constexpr int kSlabSteps = kIsFine ? kSlabChunks / kChunks : sm90::kSlabSteps;
   static constexpr int kSegmentRows = kLayout.segment_rows;
+  static constexpr int kPhases = kLayout.phases;
   static constexpr int kSegments = kLayout.segments;
   static constexpr int kSlabCells = kLayout.slab_rows * kSlabSteps;
   static constexpr int kBands = kTileM / kPatchRows;
   static constexpr bool kCanSplit = kLayout.can_split;
   static constexpr bool kStagesTile = kLayout.stages_tile;
+  static constexpr int kStoreRows = kLayout.store_rows;
   static constexpr int kStages = kLayout.stages;
   static constexpr int kStagingAtoms = kLayout.staging_atoms;
 
@@ -59,9 +71,9 @@ struct Config {
   static constexpr int kXPanelBytes = kTileM * kSwizzleBytes;
   static constexpr int kWRowBytes = kTileK * bytes_of(kWType);
 
-  static_assert(kKernels[kId].warps == kProducerWarps + kConsumerWarps +
-                                           (kQuantizes ? kQuantizerWarps : 0) +
-                                           (kSplits ? kSplitterWarps : 0));
+  static_assert(kKernels[kId].warps ==
+                kProducerWarps + kConsumerWarps + (kQuantizes ? kQuantizerWarps : 0) +
+                    (kSplits ? kSplitterWarps : 0) + (kAligns ? kAlignerWarps : 0));
   static_assert(kWRowBytes == kSwizzleBytes || (kWRowBytes == kSwizzleBytes / 2 && kXPanels == 1));
 };
 
@@ -87,7 +99,10 @@ struct alignas(kAtomBytes) SharedMemory {
   struct Slabs {
     float x[std::max(kSlabSlots * C::kSlabCells, 4)];  // see SlabOrder
     float w[kSlabSlots * kSlabSteps][round_up(C::kSegments, 4)];
+    uint32_t phases[kSlabSlots];
   };
+
+  using Cells = float[kSlabSlots][C::kWGroups + C::kXGroups][C::kSlabChunks][kPlateLines];
 
   struct alignas(kVectorBytes) QuantizerData {
     uint32_t amax_bits[C::kTileM][kQuantizerWarps];
@@ -99,8 +114,12 @@ struct alignas(kAtomBytes) SharedMemory {
   uint8_t staging[C::kConsumerWarps][C::kStagingAtoms][kAtomBytes];
   union {
     std::conditional_t<C::kSplits, Parts, uint64_t> parts;
-    std::conditional_t<C::kScalesInLoop, Slabs, uint64_t> slabs;
+    std::conditional_t<C::kHasSlabs, Slabs, uint64_t> slabs;
+    std::conditional_t<C::kIsFine, Cells, uint64_t> cells;
   };
+  // So aligned, a row's overflow lies in the banks of its first vector, which is not read with it.
+  alignas(C::kAligns ? kSwizzleBytes : kVectorBytes)
+      std::conditional_t<C::kAligns, uint4[C::kStages][C::kTileN], uint64_t> overflow;
   std::conditional_t<C::kQuantizes, QuantizerData, uint64_t> quantizer;
   EpilogueData<C> epilogue;
   Origin origins[kOriginSlots];

@@ -6,16 +6,18 @@
 //   then         one to three warpgroups multiply and store         straight/ or swapped/
 //   last         in some kernels, four warps quantize x             quantizer.cuh
 //                or split a float32 operand into bfloat16 parts     floats/splitter.cuh
+//                or load a w that TMA cannot read                   unaligned/
 //
 // A consumer warpgroup takes 64 rows of one operand and all of the other's tile. In a straight
 // kernel those rows are x's, which suits a large FP8 x. In a swapped one they are w's: x can then
-// be as narrow as 16 rows, w can be converted in registers, and a cluster can split K. With
-// two float operands the K loop is one of floats/, which serve both kinds.
+// be as narrow as 16 rows, w can be converted in registers, and a cluster can split K. Sums that
+// stay in the tensor cores need only direct_loop.cuh, and true float32 has floats/split_loop.cuh.
+// Both serve either kind. Scales in blocks smaller than a tile's K step are fine/'s.
 //
 // Shared memory (block.cuh) holds rings, each with a full and an empty barrier for a slot:
 //
-//   stages    a K step of x and w       full: TMA, quantizer     empty: consumers, a peer's too
-//   slabs     block scales of 8 stages  full: scale warps, TMA   empty: this block's consumers
+//   stages    a K step of x and w       full: TMA, last warps    empty: consumers, a peer's too
+//   slabs     block scales, some steps  full: scale warps, TMA   empty: this block's consumers
 //   parts     a K step, split           full: splitter           empty: this block's consumers
 //   origins   where a routed tile lies  full: scheduler          empty: every other role
 //   epilogue  a tile's other scales     full: scale warps        empty: this block's consumers
@@ -26,7 +28,7 @@
 
 #include "cuda/launch.cuh"
 #include "ptx/grid_dependency.cuh"
-#include "sm90/floats/direct_loop.cuh"
+#include "sm90/direct_loop.cuh"
 #include "sm90/floats/split_loop.cuh"
 #include "sm90/floats/splitter.cuh"
 #include "sm90/quantizer.cuh"
@@ -36,18 +38,21 @@
 #include "sm90/swapped/epilogue.cuh"
 #include "sm90/swapped/main_loop.cuh"
 #include "sm90/tile_loader.cuh"
+#include "sm90/unaligned/aligner.cuh"
 
 namespace mirgemm::sm90 {
 
 // An SM has 512 registers for each of a warpgroup's 128 threads. Several consumer warpgroups need
-// more than an even share, and get what the producers can spare.
-inline constexpr int kProducerRegisters = 40;
-inline constexpr int kSplitterRegisters = 72;
+// more than an even share, and get what the others can spare.
+template <typename C>
+inline constexpr int kProducerRegisters = C::kIsFine ? 72 : 40;
+
+template <typename C>
+inline constexpr int kHelperRegisters = C::kSplits || C::kAligns ? 72 : 0;
 
 template <typename C>
 inline constexpr int kConsumerRegisters =
-    (512 - kProducerRegisters - (C::kSplits ? kSplitterRegisters : 0)) /
-    (C::kConsumerWarps / kGroupWarps) / 8 * 8;
+    (512 - kProducerRegisters<C> - kHelperRegisters<C>) / (C::kConsumerWarps / kGroupWarps) / 8 * 8;
 
 template <typename C>
 __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
@@ -55,7 +60,8 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
   if (threadIdx.x == 0) {
     constexpr int kReadingWarps = C::kConsumerWarps + (C::kSplits ? kSplitterWarps : 0);
     constexpr int kWalkingThreads = 1 + C::kScaleThreads + C::kConsumerThreads;
-    shared.stage_ring.init(C::kQuantizes ? 1 + ptx::kWarpSize : 1,
+    constexpr int kFillingWarps = C::kAligns ? kAlignerWarps : (C::kQuantizes ? 1 : 0);
+    shared.stage_ring.init(1 + kFillingWarps * ptx::kWarpSize,
                            kReadingWarps * params.sharing_blocks);
     if (C::kScalesInLoop) shared.slab_ring.init(C::kScaleThreads, C::kConsumerThreads);
     if (C::kSplits) shared.part_ring.init(floats::kSplitterThreads, C::kConsumerThreads);
@@ -74,8 +80,8 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
 template <typename C>
 __device__ inline void consume(const Params& params, SharedMemory<C>& shared, uint32_t warp) {
   using Fp8Loop = std::conditional_t<C::kSwapped, swapped::MainLoop<C>, straight::MainLoop<C>>;
-  using FloatLoop = std::conditional_t<C::kSplits, floats::SplitLoop<C>, floats::DirectLoop<C>>;
-  using MainLoop = std::conditional_t<is_fp8(C::kWType), Fp8Loop, FloatLoop>;
+  using FloatLoop = std::conditional_t<C::kSplits, floats::SplitLoop<C>, DirectLoop<C>>;
+  using MainLoop = std::conditional_t<is_fp8(C::kWType) && !C::kIsFast, Fp8Loop, FloatLoop>;
   using Epilogue = std::conditional_t<C::kSwapped, swapped::Epilogue<C>, straight::Epilogue<C>>;
   MainLoop main_loop(params, shared, warp);
   Epilogue epilogue(params, shared, warp);
@@ -110,11 +116,12 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   // Each role that reads memory waits for earlier kernels. Consumers write only once they have been
   // fed, so they need not.
   if (warp < kProducerWarps) {
-    if constexpr (kMovesRegisters) ptx::shrink_registers_to<kProducerRegisters>();
+    if constexpr (kMovesRegisters) ptx::shrink_registers_to<kProducerRegisters<C>>();
     if (C::kGrouped && warp > C::kScaleWarps) {
       ptx::wait_for_earlier_kernels();
       if constexpr (C::kGrouped) schedule_tiles(params, shared);
     } else if (warp > 0) {
+      if constexpr (C::kIsFine) prefetch_cells(params, shared, threadIdx.x - ptx::kWarpSize);
       ptx::wait_for_earlier_kernels();
       load_scales(params, shared, threadIdx.x - ptx::kWarpSize);
     } else {
@@ -124,8 +131,13 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     if constexpr (C::kQuantizes) quantize_x(params, shared, warp % kQuantizerWarps);
   } else if (C::kSplits && warp >= kProducerWarps + C::kConsumerWarps) {
     if constexpr (C::kSplits) {
-      if constexpr (kMovesRegisters) ptx::shrink_registers_to<kSplitterRegisters>();
+      if constexpr (kMovesRegisters) ptx::shrink_registers_to<kHelperRegisters<C>>();
       floats::Splitter<C>(params, shared, threadIdx.x % floats::kSplitterThreads).run();
+    }
+  } else if (C::kAligns && warp >= kProducerWarps + C::kConsumerWarps) {
+    if constexpr (C::kAligns) {
+      if constexpr (kMovesRegisters) ptx::shrink_registers_to<kHelperRegisters<C>>();
+      unaligned::align_w(params, shared, threadIdx.x % unaligned::kThreads);
     }
   } else {
     if constexpr (kMovesRegisters) ptx::grow_registers_to<kConsumerRegisters<C>>();

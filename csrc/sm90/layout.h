@@ -3,9 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "core/math.h"
+#include "core/operand.h"
 #include "plan/kernel.h"
 
 namespace mirgemm::sm90 {
@@ -31,6 +33,7 @@ inline constexpr int kGroupWarps = 4;
 inline constexpr int kProducerWarps = kGroupWarps;
 inline constexpr int kQuantizerWarps = kGroupWarps;
 inline constexpr int kSplitterWarps = kGroupWarps;
+inline constexpr int kAlignerWarps = kGroupWarps;
 inline constexpr int kWarpRows = 16;  // of wgmma's 64
 
 // A swapped kernel finishes its sums in patches of one warp's rows of w by this many of x.
@@ -40,6 +43,10 @@ inline constexpr int kPatchRows = 16;
 // of a row-major float32 grid, and a whole sector for 8 rows of a column-major one.
 inline constexpr int kSlabSteps = 8;
 inline constexpr int kSlabSlots = 2;
+
+// A fine kernel's slabs are made of plates instead (fine/cell_loader.cuh).
+inline constexpr int kPlateLines = 16;
+inline constexpr int kPlateChunks = 8;
 
 // A transposed tile has a row for each value of K, so it comes in panels that each hold this many
 // of the operand's rows.
@@ -57,13 +64,20 @@ struct Layout {
       : is_swapped(kernel.family == Family::sm90_swapped),
         consumer_warps((is_swapped ? kernel.tile.n : kernel.tile.m) / kWarpRows),
         sum_cols(is_swapped ? kernel.tile.m : kernel.tile.n),
-        promotes(is_fp8(kernel.x) || kernel.scaling == Scaling::k_loop || kernel.splits),
+        promotes((is_fp8(kernel.x) && !kernel.is_fast) || kernel.scaling == Scaling::k_loop ||
+                 kernel.splits),
         rounds(promotes && sum_cols > kWidestRound ? 2 : 1),
-        segment_rows(is_swapped ? kWarpRows : std::gcd(kernel.tile.n, 128)),
-        segments(kernel.tile.n / segment_rows),
+        segment_rows(segment_rows_of(kernel)),
+        phases(segment_rows / std::gcd(kernel.tile.n, segment_rows)),
+        segments(ceil_div(segment_rows - (segment_rows / phases) + kernel.tile.n, segment_rows)),
         slab_rows(is_fp8(kernel.x) && !kernel.quantizes ? kernel.tile.m : 0),
-        reads_scales_ahead(!is_swapped && kernel.tile.n <= 128),
-        can_pair(!kernel.grouped && (!is_swapped || kernel.tile.m >= 128)),
+        x_groups(slab_rows / kPlateLines),
+        w_groups(ceil_div(segments, kPlateLines)),
+        slab_chunks(kPlateChunks *
+                    static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(
+                        (consumer_warps > kGroupWarps ? 12 : kMostPlates) / (x_groups + w_groups),
+                        1, 4))))),
+        can_pair(!kernel.grouped && !kernel.aligns && (!is_swapped || kernel.tile.m >= 128)),
         can_split(!kernel.grouped && is_swapped && kernel.tile.m <= 128),
         stages_tile(!kernel.grouped && is_swapped && kernel.tile.m >= 32),
         stage_bytes(((kernel.tile.m * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *
@@ -72,20 +86,23 @@ struct Layout {
     const int limit = (kSmSharedBytes / kernel.blocks_per_sm) - kDriverSharedBytes;
     const int room = limit - bookkeeping_bytes(kernel) - parts_bytes;
     const int atom_bytes = consumer_warps * kAtomBytes;
+    const int slot_bytes = stage_bytes + (kernel.aligns ? kernel.tile.n * kVectorBytes : 0);
     if (is_swapped) {
       // Room for all of the tile: in fp32, with the slots that an uneven split skips, or in 16
-      // bits.
-      const int bands = kernel.tile.m / kPatchRows;
+      // bits. A tile whose scales take the room of a stage goes in halves.
+      store_rows = kernel.tile.m / (kernel.is_fine() && kernel.tile.m == 256 ? 2 : 1);
+      const int bands = store_rows / kPatchRows;
       staging_atoms = can_split ? bands + 1 : (stages_tile ? ceil_div(bands, 2) : 1);
-      stages = std::min(kMostStages, (room - (staging_atoms * atom_bytes)) / stage_bytes);
     } else {
-      // Staging gets what the stages leave, up to a warp's whole rows in 16 bits.
-      constexpr int kPipelineBytes = 196 * 1024;
-      stages = std::min(kMostStages, (kPipelineBytes - parts_bytes) / stage_bytes);
-      staging_atoms = std::min(kWarpRows / kAtomRows * ceil_div(sum_cols * 2, kSwizzleBytes),
-                               (room - (stages * stage_bytes)) / atom_bytes);
+      // Room for all of the tile in 16 bits, unless that leaves too few stages.
+      store_rows = kWarpRows * (kernel.grouped ? 1 : kGroupWarps);
+      constexpr int kPanelAtoms = kWarpRows / kAtomRows;
+      constexpr int kLeastStages = 3;
+      const int spare_panels = (room - (kLeastStages * slot_bytes)) / (kPanelAtoms * atom_bytes);
+      staging_atoms = kPanelAtoms * std::min(ceil_div(sum_cols * 2, kSwizzleBytes), spare_panels);
     }
-    shared_bytes = round_up(bookkeeping_bytes(kernel) + parts_bytes + (stages * stage_bytes) +
+    stages = std::min(kMostStages, (room - (staging_atoms * atom_bytes)) / slot_bytes);
+    shared_bytes = round_up(bookkeeping_bytes(kernel) + parts_bytes + (stages * slot_bytes) +
                                 (staging_atoms * atom_bytes),
                             kAtomBytes);
   }
@@ -98,19 +115,25 @@ struct Layout {
   bool promotes;
   int rounds;
 
-  // Rows of w that share a scale in the K loop. Tiles start on segment boundaries, so a segment
-  // never straddles a 128-row block.
+  // Rows of w that share a scale in the K loop. A tile can start at this many places in a segment,
+  // and reaches into at most this many segments.
   int segment_rows;
+  int phases;
   int segments;
-  int slab_rows;            // of x, where its scales come from memory
-  bool reads_scales_ahead;  // by one K step
+  int slab_rows;  // of x, where its scales come from memory
+
+  // A fine kernel's slab has this many plates of each operand, by this many chunks.
+  int x_groups;
+  int w_groups;
+  int slab_chunks;
 
   bool can_pair;     // has an operand that is worth sharing with a second block
   bool can_split;    // K, among the blocks of a cluster
   bool stages_tile;  // a swapped kernel's whole 16-bit tile of y, for TMA to store
 
   int stage_bytes;
-  int parts_bytes;  // of a kernel that splits float32
+  int parts_bytes;     // of a kernel that splits float32
+  int store_rows = 0;  // of y, that TMA stores at once
   int stages = 0;
   int staging_atoms = 0;  // for each consumer warp
   int shared_bytes = 0;
@@ -119,17 +142,33 @@ struct Layout {
   // A thread holds the tile's sums and one round's partial sums, and has registers for about 200.
   static constexpr int kWidestRound = 192;
   static constexpr int kMostStages = 12;
+  static constexpr int kMostPlates =
+      20;  // that the scale warps have the registers to fetch at once
+  static constexpr int kFloatBytes = 4;
+
+  // Each segment costs two multiplications in each K step, so a straight tile has at most three.
+  static constexpr int segment_rows_of(const Kernel& kernel) {
+    constexpr int kUsualBlock = 128;
+    if (kernel.is_fine()) return kernel.grain.w_rows;
+    if (kernel.family == Family::sm90_swapped) return kWarpRows;
+    const int aligned = std::gcd(kernel.tile.n, kUsualBlock);
+    return kernel.tile.n <= 3 * aligned || !kernel.scales_in_loop() ? aligned : kUsualBlock;
+  }
+
+  [[nodiscard]] constexpr int cells_bytes(const Kernel& kernel) const {
+    if (!kernel.is_fine()) return 0;
+    return kSlabSlots * (x_groups + w_groups) * kPlateLines * slab_chunks * kFloatBytes;
+  }
 
   // Scales, origins and barriers.
   [[nodiscard]] constexpr int bookkeeping_bytes(const Kernel& kernel) const {
-    constexpr int kFloatBytes = 4;
     constexpr int kBarrierBytes = 512;
     int floats = kernel.tile.m + (2 * kernel.tile.n);
-    if (kernel.scales_in_loop()) {
+    if (kernel.scales_in_loop() && !kernel.is_fine()) {
       floats += kSlabSlots * kSlabSteps * (slab_rows + round_up(segments, 4));
     }
     if (kernel.quantizes) floats += (kMostStages + 1 + kQuantizerWarps) * kernel.tile.m;
-    return (floats * kFloatBytes) + kBarrierBytes;
+    return (floats * kFloatBytes) + cells_bytes(kernel) + kBarrierBytes;
   }
 };
 

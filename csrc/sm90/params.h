@@ -37,9 +37,11 @@ struct Params {
   bool y_has_map;
   bool x_scale_has_map;
   SlabOrder x_slab_order;
+  bool w_scales_are_packed;  // as fine::PackedPlates needs them
 
   uint32_t m;
   uint32_t n;
+  uint32_t k;
   KSplit split;
   TileSchedule schedule;
   Routing routing;
@@ -50,6 +52,7 @@ struct Params {
 
   gpu::Scales scales;
   XSource x_source;
+  Matrix w;
   Output y;
 
   [[nodiscard]] MIRGEMM_HD int64_t y_index(uint32_t batch, uint32_t row, uint32_t col) const {

@@ -64,41 +64,11 @@ class Quantizer {
   static_assert(C::kStages >= kQuantizerWarps);
 
   using Run = gpu::Packet<kFrom, kRunSize>;
-  using Values = float[kRunSize];
 
   // Zeros beyond x, which has aligned rows of whole runs.
   __device__ Run load(uint32_t row, uint32_t k) const {
     if (row >= params_.m || k >= source_.values.cols) return {};
     return reinterpret_cast<const Run*>(source_.values.row_data(row))[k / kRunSize];
-  }
-
-  // Returns the largest finite magnitude.
-  __device__ static float decode(const Run& run, Values& values) {
-    run.decode(values);
-    float amax[2]{};
-#pragma unroll
-    for (int i = 0; i < kRunSize; ++i) {
-      values[i] = infinity_to_nan(values[i]);
-      amax[i % 2] = fmaxf(amax[i % 2], fabsf(values[i]));
-    }
-    return fmaxf(amax[0], amax[1]);
-  }
-
-  // The same without decoding, where that would take most of the time.
-  __device__ static float amax_of(const Run& run) {
-    if constexpr (kFrom == DType::f32) {
-      Values values;
-      return decode(run, values);
-    } else {
-      using Pair = std::conditional_t<kFrom == DType::bf16, __nv_bfloat162, __half2>;
-      Pair amax{};
-#pragma unroll
-      for (const uint32_t word : run.words) {
-        const Pair pair = __habs2(ptx::bit_cast<Pair>(word));
-        amax = __hmax2(amax, __hfma2(pair, Pair{}, pair));  // as infinity_to_nan
-      }
-      return fmaxf(__low2float(amax), __high2float(amax));
-    }
   }
 
   // Lane i gets this warp's part of row i's amax. Magnitudes order as their bits do.
@@ -121,7 +91,7 @@ class Quantizer {
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const uint32_t bits = __reduce_max_sync(ptx::kAllLanes, __float_as_uint(amax_of(runs[i])));
+        const uint32_t bits = __reduce_max_sync(ptx::kAllLanes, __float_as_uint(runs[i].amax()));
         if (rows[i] == ptx::lane_index()) own_bits = max(own_bits, bits);
       }
     }
@@ -150,12 +120,11 @@ class Quantizer {
   }
 
   __device__ void encode(const Run& run, uint32_t row, uint32_t k, uint32_t slot) const {
-    Values values;
-    float amax = decode(run, values);
     float inverse = __shfl_sync(ptx::kAllLanes, row_inverses_, row);
     if constexpr (C::kScalesInLoop) {
       float scale = 1.0F;
       if (source_.mode == ActQuant::group) {
+        float amax = run.amax();
 #pragma unroll
         for (int distance = kRowLanes / 2; distance > 0; distance /= 2) {
           amax = fmaxf(amax, __shfl_xor_sync(ptx::kAllLanes, amax, distance));
@@ -167,11 +136,10 @@ class Quantizer {
     }
     if (k >= source_.values.cols)
       inverse = 0;  // a given scale of 0 must not make NaN of the padding
-#pragma unroll
-    for (float& value : values) value *= inverse;
     using Encoded = gpu::Packet<C::kXType, kRunSize>;
     *reinterpret_cast<Encoded*>(shared_.stages[slot].x[0] +
-                                swizzled_offset(row, chunk_ * kRunSize)) = Encoded::encode(values);
+                                swizzled_offset(row, chunk_ * kRunSize)) =
+        run.template quantized<C::kXType>(inverse);
   }
 
   const Params& params_;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ptx/tma.cuh"
+#include "sm90/fine/cell_loader.cuh"
 #include "sm90/tile_walk.cuh"
 
 namespace mirgemm::sm90 {
@@ -57,6 +58,9 @@ __device__ inline void load_slab(const Params& params, Origin origin, uint32_t f
   if (segment < C::kSegments) {
     w_cell = scales.w_loop.fetch(origin.expert, origin.col + segment * C::kSegmentRows, k);
   }
+  if (C::kPhases > 1 && thread == 0) {
+    shared.slabs.phases[ring.slot()] = origin.col % C::kSegmentRows * C::kPhases / C::kSegmentRows;
+  }
   if constexpr (C::kSlabCells > 0) {
     float* x_slab = shared.slabs.x + ring.slot() * C::kSlabCells;
     if (C::kSwapped || !params.x_scale_has_map) {
@@ -98,6 +102,24 @@ __device__ inline void load_epilogue_data(const gpu::Scales& scales, Origin orig
   write(data.bias, scales.bias, bias);
 }
 
+// As the tile loader does for the first weights.
+template <typename C>
+__device__ inline void prefetch_cells(const Params& params, SharedMemory<C>& shared,
+                                      uint32_t thread) {
+  constexpr uint32_t kSlabK = C::kSlabSteps * C::kTileK;
+  const uint32_t col = TileWalk<C>(params, shared).origin().col;
+  const StepRange steps = own_steps<C>(params);
+  const uint32_t end =
+      min((steps.first + min(steps.count, 2 * C::kSlabSteps)) * C::kTileK, params.k);
+#pragma unroll 1
+  for (uint32_t line = thread; line < C::kSegments; line += C::kScaleThreads) {
+#pragma unroll 1
+    for (uint32_t k = steps.first * C::kTileK; k < end; k += kSlabK) {
+      params.scales.w_loop.prefetch({col + line * C::kSegmentRows, k});
+    }
+  }
+}
+
 template <typename C>
 __device__ inline void load_scales(const Params& params, SharedMemory<C>& shared, uint32_t thread) {
   Cursor slabs(shared.slab_ring);
@@ -107,9 +129,14 @@ __device__ inline void load_scales(const Params& params, SharedMemory<C>& shared
     const Origin origin = walk.origin();
     if constexpr (C::kScalesInLoop) {
 #pragma unroll 1
-      for (uint32_t step = 0; step < steps.count; step += kSlabSteps) {
-        slabs.wait_until_empty();
-        load_slab(params, origin, steps.first + step, thread, shared, slabs);
+      for (uint32_t step = 0; step < steps.count; step += C::kSlabSteps) {
+        if constexpr (C::kIsFine) {
+          const uint32_t warp = ptx::uniform(thread / ptx::kWarpSize);
+          fine::load_slab(params, origin, steps.first + step, warp, shared, slabs);
+        } else {
+          slabs.wait_until_empty();
+          load_slab(params, origin, steps.first + step, thread, shared, slabs);
+        }
         slabs.publish();
       }
     }

@@ -17,26 +17,22 @@ class StageReader {
         x_(shared.stages[0].x[0] + (C::kSwapped ? 0 : own_rows(warp))),
         w_(shared.stages[0].w + (C::kSwapped ? own_rows(warp) : 0)),
         first_empty_(barrier_to_signal(params, shared)) {
-    ring_.wait_until_full();
+    wait();
   }
 
   __device__ uint32_t slot() const { return ring_.slot(); }
 
   // Of the 64-row operand, these name the warpgroup's own rows.
-  __device__ ptx::TileDescriptor x() const { return x_; }
-  __device__ ptx::TileDescriptor w() const { return w_; }
+  __device__ ptx::TileDescriptor x() const { return x_.moved(kStageBytes, slot()); }
+  __device__ ptx::TileDescriptor w() const { return w_.moved(kStageBytes, slot()); }
 
   // The same as wgmma's operands.
-  __device__ ptx::TileDescriptor a() const { return C::kSwapped ? w_ : x_; }
-  __device__ ptx::TileDescriptor b() const { return C::kSwapped ? x_ : w_; }
+  __device__ ptx::TileDescriptor a() const { return C::kSwapped ? w() : x(); }
+  __device__ ptx::TileDescriptor b() const { return C::kSwapped ? x() : w(); }
 
   __device__ void move_to_next() {
-    constexpr int kStageBytes = sizeof(typename SharedMemory<C>::Stage);
     ring_.advance();
-    const int bytes = ring_.slot() == 0 ? (1 - C::kStages) * kStageBytes : kStageBytes;
-    x_ = x_.moved(bytes);
-    w_ = w_.moved(bytes);
-    ring_.wait_until_full();
+    wait();
   }
 
   __device__ void release(uint32_t slot) const {
@@ -44,6 +40,14 @@ class StageReader {
   }
 
  private:
+  static constexpr int kStageBytes = sizeof(typename SharedMemory<C>::Stage);
+
+  // The aligner leaves the fence to us, as its own would wait for all of its copies.
+  __device__ void wait() const {
+    ring_.wait_until_full();
+    if (C::kAligns && is_fp8(C::kXType)) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  }
+
   __device__ static uint32_t own_rows(uint32_t warp) {
     return warp / kGroupWarps * ptx::kWgmmaRows * kSwizzleBytes;
   }
@@ -59,7 +63,7 @@ class StageReader {
   }
 
   Cursor<C::kStages> ring_;
-  ptx::TileDescriptor x_;
+  ptx::TileDescriptor x_;  // in the first stage
   ptx::TileDescriptor w_;
   uint32_t first_empty_;
 };

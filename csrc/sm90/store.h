@@ -36,6 +36,8 @@ inline Store choose_store(const Problem& problem, const Candidate& candidate,
     if (!layout.stages_tile) return Store::narrow_tile;
     if (problem.y.dtype == DType::f32) return Store::wide_values;
   }
+  if (candidate.kernel().tile.n * bytes_of(problem.y.dtype) < kSwizzleBytes)
+    return Store::narrow_tile;
   return output_matrix(problem).has_aligned_rows() ? Store::tma : Store::unaligned_rows;
 }
 

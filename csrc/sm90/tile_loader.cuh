@@ -88,8 +88,8 @@ struct Bands {
   __device__ Bands(const Params& params, Origin origin)
       : x(params.x_maps, params.x_form, origin.batch, x_rows(params, origin), origin.row,
           C::kSwapped && params.sharing_blocks > 1),
-        w(params.w_maps, params.w_form, C::kGrouped ? origin.expert : origin.batch, params.n,
-          origin.col, !C::kSwapped && params.sharing_blocks > 1) {}
+        w(params.w_maps, params.w_form, C::kGrouped ? origin.expert : origin.batch,
+          C::kAligns ? 0 : params.n, origin.col, !C::kSwapped && params.sharing_blocks > 1) {}
 
   // Maps cannot be made for each expert's edge. So an expert gets half a tile or a whole one, with
   // whatever rows follow its own.
@@ -146,6 +146,10 @@ __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared)
       for (int panel = 0; panel < C::kXPanels; ++panel) {
         const uint32_t k = step * C::kTileK + panel * (C::kTileK / C::kXPanels);
         bands.x.load(stage.x[panel], k, ring.full());
+      }
+      // So few stages would not cover the latency of memory.
+      if (C::kStages == 3 && step + 2 < steps.first + steps.count) {
+        bands.w.prefetch((step + 2) * C::kTileK);
       }
       ring.advance();
     }

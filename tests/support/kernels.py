@@ -108,7 +108,8 @@ def _retyped(kernel, case, x, w):
     # Float16 has no room for an x of extreme magnitude.
     x_gain = 1.0 if x == F16 else case.x_gain
     out = BF16 if kernel.scaling == "operand" else case.out
-    return replace(case, x=x, w=w, x_gain=x_gain, out=out)
+    accum = "fast" if kernel.is_fast else case.accum
+    return replace(case, x=x, w=w, x_gain=x_gain, out=out, accum=accum)
 
 
 def in_all_types(kernel, *cases):

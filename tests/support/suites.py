@@ -4,7 +4,7 @@ import random
 from itertools import product
 
 from support.cases import BLOCKS, ROWS, Case
-from support.data import BF16, F16, F32, FLOATS, LAYOUTS, SCALE_DTYPES
+from support.data import BF16, E8M0, F16, F32, FLOATS, LAYOUTS, SCALE_DTYPES
 
 _BOTH_SCALINGS = (ROWS, BLOCKS)
 _FINE_BLOCKS = {"x_scale": (1, 32), "w_scale": (32, 32)}
@@ -66,6 +66,35 @@ def _aligned_scales():
     ]
 
 
+def _small_blocks():
+    """Either side of a chunk, a K step and a slab. Whole steps of e8m0 are fetched as words."""
+    draw = random.Random(0).choice
+    forms = (128, 128), (1, 128), (64, 64), (32, 32), (1, 32)
+    return [
+        Case(m, n, k, x_scale=(1, w_form[1]), w_scale=w_form, scale_dtype=dtype, out=draw(FLOATS))
+        for m, n, k in (
+            (1, 70, 40),
+            (16, 129, 1024),
+            (33, 64, 1152),
+            (150, 270, 2400),
+            (9, 200, 2560),
+        )
+        for w_form, dtype in product(forms, (F32, E8M0))
+    ]
+
+
+def _unaligned_weights():
+    """Rows of w that start at every place in a vector, and end on either side of a K step."""
+    draw = random.Random(0).choice
+    depths = (1, 15, 64, 113, 127, 128, 129, 130, 143, 144, 260, 1104, 1368, 3420)
+    return [
+        Case(
+            draw((1, 19, 140)), draw((7, 64, 139)), k, w_layout=layout, **draw((ROWS, ROWS, BLOCKS))
+        )
+        for k, layout in product(depths, ("contiguous", "offset", "broadcast"))
+    ]
+
+
 def _outputs():
     """Rows of y that are aligned to 16 bytes, to one pair of elements and to nothing."""
     draw = random.Random(0).choice
@@ -76,8 +105,9 @@ def _outputs():
 
 
 def _operand_layouts():
+    # Two broadcast operands make one sum, which is too few for a bound on the norm of errors.
     crossed = [
-        Case(21, 75, k, x_layout=x_layout, w_layout=w_layout, **scaling)
+        Case(13 if x_layout == w_layout == "broadcast" else 21, 75, k, x_layout=x_layout, w_layout=w_layout, **scaling)
         for x_layout, w_layout in product(LAYOUTS, LAYOUTS)
         for k, scaling in ((320, ROWS), (203, BLOCKS))
     ]
@@ -118,6 +148,8 @@ SUITES = {
     "scale_forms": _scale_forms(),
     "scale_storage": _scale_storage(),
     "aligned_scales": _aligned_scales(),
+    "small_blocks": _small_blocks(),
+    "unaligned_weights": _unaligned_weights(),
     "outputs": _outputs(),
     "operand_layouts": _operand_layouts(),
     "long_sums": _long_sums(),
@@ -140,4 +172,9 @@ def many_tiles(device):
     if device == "cuda":
         cases += [Case(4200, 4360, 200, out=F16, bias=F16)]  # whole tiles staged back to back
         cases += [Case(4200, 2104, 2100, scale_layout=name, **BLOCKS) for name in _TMA_LAYOUTS]
+        cases += [Case(2100, 2104, 1280, scale_dtype=E8M0, x_scale=(1, 32), w_scale=(1, 32))]
+        cases += [
+            Case(2100, 2104, 1101, w_layout="contiguous"),
+            Case(2100, 2104, 900, **_FINE_BLOCKS),
+        ]
     return cases

@@ -39,6 +39,9 @@ class Kernel:
     quantizes: bool  # takes a float x and `act_quant`
     grouped: bool  # a Hopper kernel for fp8_grouped_mm
     splits: bool  # keeps float32's accuracy, by splitting its operands
+    aligns: bool  # a Hopper kernel for a w whose rows start at any byte
+    is_fast: bool  # for accum="fast" alone
+    is_fine: bool  # a Hopper kernel for small blocks of scales
     stages: int
     shared_bytes: int
     isa: str | None

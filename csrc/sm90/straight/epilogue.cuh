@@ -1,8 +1,10 @@
 // The consumers' epilogue: scales, bias, one rounding, and the store. The tensor cores idle
 // meanwhile, so each pass over the sums runs only if the call needs it.
 //
-// Each warp sends its own 16 rows through its own staging memory, in swizzle atoms of 8 rows by 128
-// bytes. No barrier joins the warps, and the last atoms drain under the next K loop.
+// The sums go through staging memory, in swizzled panels that are 128 bytes wide. L2 takes in
+// writes far more slowly than all SMs can make them, so a 16-bit tile is staged whole, and TMA
+// drains it under the next K loop. Issuing a box holds a warp up, so each covers a warpgroup's
+// rows, unless they may belong to several experts.
 #pragma once
 
 #include "ptx/convert.cuh"
@@ -30,10 +32,8 @@ class Epilogue {
                         .col = ptx::uniform(tile.col),
                         .batch = C::kHasScales ? 0 : ptx::uniform(tile.batch),
                         .row_end = C::kGrouped ? ptx::uniform(tile.row_end) : params_.m};
-    if (origin.row >= origin.row_end) return;
-    if (!params_.y_has_map) {
-      store_unaligned(sums, origin);
-    } else if (params_.y.dtype == DType::bf16) {
+    if (origin.row - warp_ % kStoreWarps * kWarpRows >= origin.row_end) return;
+    if (params_.y.dtype == DType::bf16) {
       store<DType::bf16>(sums, origin);
     } else if (params_.y.dtype == DType::f16) {
       store<DType::f16>(sums, origin);
@@ -42,27 +42,27 @@ class Epilogue {
     }
   }
 
-  // Waits until TMA has read all but this warp's last kPending batches.
-  template <int kPending = 0>
+  // Waits until TMA has read what this thread asked it to store.
   __device__ static void drain() {
-    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
-    __syncwarp();
+    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
   }
 
  private:
-  // Atoms that share one proxy fence. One batch is filled while others drain.
-  static constexpr int kBatchAtoms = C::kStagingAtoms >= 4 ? 2 : 1;
-  static constexpr int kBatches = C::kStagingAtoms / kBatchAtoms;
+  static constexpr int kStoreWarps = C::kStoreRows / kWarpRows;
+  static constexpr int kPanelBytes = kWarpRows * kSwizzleBytes;  // of one warp
+  static constexpr int kStagingPanels = C::kStagingAtoms * kAtomBytes / kPanelBytes;
 
-  // Atoms come in pairs, one above the other. A last pair that would reach into the next tile
-  // steps back, and repeats a few columns.
+  __device__ void meet() const {
+    kStoreWarps == 1 ? __syncwarp() : ptx::sync_warpgroup(warp_ / kGroupWarps);
+  }
+
+  // A last panel that would reach into the next tile steps back, and repeats a few columns.
   template <DType kOut>
-  struct Atoms {
-    static constexpr int kCols = kSwizzleBytes / bytes_of(kOut);
-    static constexpr int kCount = 2 * ceil_div(C::kTileN, kCols);
+  struct Panels {
+    static constexpr int kCols = std::min(kSwizzleBytes / bytes_of(kOut), C::kTileN);
+    static constexpr int kCount = ceil_div(C::kTileN, kCols);
 
-    __device__ static int row(int atom) { return atom % 2 * kAtomRows; }
-    __device__ static int col(int atom) { return min(atom / 2 * kCols, C::kTileN - kCols); }
+    __device__ static int col(int panel) { return min(panel * kCols, C::kTileN - kCols); }
   };
 
   // Calls update(sum, value of its column, 0 or 1 for its row).
@@ -96,108 +96,120 @@ class Epilogue {
     }
   }
 
-  __device__ static uint8_t* swizzled(uint8_t* atom, uint32_t row, uint32_t byte) {
-    return atom + swizzled_offset(row, byte);
+  __device__ uint8_t* staging(int panel) const {
+    const uint32_t member = warp_ % kStoreWarps;
+    return shared_.staging[warp_ - member][0] +
+           (panel % kStagingPanels * kStoreWarps + member) * kPanelBytes;
   }
 
   template <DType kOut>
-  __device__ static void fill(uint8_t* staging, const Sums& sums, int atom) {
-    // This thread's two neighbours in the atom's i-th 8 columns.
-    const auto pair = [&](int i) {
-      return sums + Atoms<kOut>::col(atom) / 2 + i * 4 + atom % 2 * 2;
-    };
+  __device__ static void fill(uint8_t* staging, const Sums& sums, int panel) {
     const uint32_t lane = ptx::lane_index();
+    const float* first = sums + Panels<kOut>::col(panel) / 2;
     if constexpr (kOut == DType::f32) {
 #pragma unroll
-      for (int i = 0; i < Atoms<kOut>::kCols / 8; ++i) {
-        const uint32_t byte = (i * 4 + lane % 4) * sizeof(float2);
-        *reinterpret_cast<float2*>(swizzled(staging, lane / 4, byte)) = {pair(i)[0], pair(i)[1]};
+      for (int i = 0; i < Panels<kOut>::kCols / 2; i += 2) {
+        const uint32_t row = lane / 4 + i / 2 % 2 * kAtomRows;
+        const uint32_t byte = (i / 4 * 4 + lane % 4) * sizeof(float2);
+        *reinterpret_cast<float2*>(staging + swizzled_offset(row, byte)) = {first[i], first[i + 1]};
       }
     } else {
-      const auto packed = [&](int i) { return ptx::pack<kOut>(pair(i)[0], pair(i)[1]); };
+      const auto packed = [&](int i) { return ptx::pack<kOut>(first[i], first[i + 1]); };
 #pragma unroll
-      for (int i = 0; i < Atoms<kOut>::kCols / 8; i += 4) {
-        ptx::stmatrix_x4(swizzled(staging, lane % 8, (i + lane / 8) * kVectorBytes), packed(i),
-                         packed(i + 1), packed(i + 2), packed(i + 3));
+      for (int i = 0; i < Panels<kOut>::kCols / 2; i += 8) {
+        const uint32_t byte = (i / 4 + lane / kWarpRows) * kVectorBytes;
+        ptx::stmatrix_x4(staging + swizzled_offset(lane % kWarpRows, byte), packed(i),
+                         packed(i + 2), packed(i + 4), packed(i + 6));
       }
     }
   }
 
   template <DType kOut>
   __device__ void store(const Sums& sums, Origin origin) const {
+    // TMA would stop at the end of y, but not at the end of an expert.
+    const bool ends_expert = C::kGrouped && origin.row_end - origin.row < kWarpRows;
+    params_.y_has_map && !ends_expert ? store_by_tma<kOut>(sums, origin)
+                                      : store_by_threads<kOut>(sums, origin);
+  }
+
+  template <DType kOut>
+  __device__ void store_by_tma(const Sums& sums, Origin origin) const {
     namespace cp = cuda::ptx;
-    using Atoms = Atoms<kOut>;
-    if (C::kGrouped && origin.row_end - origin.row < kWarpRows)
-      return store_last_rows<kOut>(sums, origin);
-    const auto staging = [&](int atom) {
-      return shared_.staging[warp_][atom % (kBatches * kBatchAtoms)];
-    };
-    drain();
+    using Panels = Panels<kOut>;
+    // L2 takes writes slowly, so the first panels leave while the others are filled.
+    constexpr int kBatch = kStagingPanels % 2 == 0 ? 2 : kStagingPanels;
 #pragma unroll
-    for (int first = 0; first < Atoms::kCount; first += kBatchAtoms) {
-      if (first >= kBatches * kBatchAtoms) drain<kBatches - 1>();
-#pragma unroll
-      for (int atom = first; atom < first + kBatchAtoms; ++atom) {
-        fill<kOut>(staging(atom), sums, atom);
+    for (int first = 0; first < Panels::kCount; first += kBatch) {
+      const int end = min(first + kBatch, Panels::kCount);
+      if (first % kStagingPanels == 0) {
+        drain();
+        meet();
       }
-      cp::fence_proxy_async(cp::space_shared);
-      __syncwarp();
-      if (ptx::elect_one()) {
 #pragma unroll
-        for (int atom = first; atom < first + kBatchAtoms; ++atom) {
+      for (int panel = first; panel < end; ++panel) fill<kOut>(staging(panel), sums, panel);
+      cp::fence_proxy_async(cp::space_shared);
+      meet();
+      if (warp_ % kStoreWarps == 0 && ptx::elect_one()) {
+#pragma unroll
+        for (int panel = first; panel < end; ++panel) {
           // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
-          const uint32_t col = min(origin.col + Atoms::col(atom), params_.n);
-          const ptx::Corner corner(col, origin.row + Atoms::row(atom), origin.batch);
+          const uint32_t col = min(origin.col + Panels::col(panel), params_.n);
+          const ptx::Corner corner(col, origin.row, origin.batch);
           cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.y_map,
-                                   corner.coordinates, staging(atom));
+                                   corner.coordinates, staging(panel));
         }
         cp::cp_async_bulk_commit_group();
       }
     }
   }
 
-  // TMA would stop at the end of y, but not at the end of an expert.
+  // For an N that leaves the rows of y unaligned, an expert's last rows, and tiles narrower than a
+  // panel.
   template <DType kOut>
-  __device__ void store_last_rows(const Sums& sums, Origin origin) const {
-    using Pair = std::conditional_t<kOut == DType::f32, float2, uint32_t>;
-    const uint32_t col = origin.col + ptx::lane_index() % 4 * 2;
+  __device__ void store_by_threads(const Sums& sums, Origin origin) const {
+    using Panels = Panels<kOut>;
+    if (origin.row >= origin.row_end) return;
+    drain();
+    __syncwarp();
+#pragma unroll 1
+    for (int panel = 0; panel < Panels::kCount; ++panel) {
+      const uint32_t col = origin.col + Panels::col(panel);
+      if (col >= params_.n) return;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t row = origin.row + half * kAtomRows + ptx::lane_index() / 4;
-      if (row >= origin.row_end) return;
-      Pair* pairs = static_cast<Pair*>(params_.y.data) + params_.y_index(0, row, col) / 2;
-#pragma unroll
-      for (int i = 0; i < C::kSums; i += 4) {
-        if (col + 2 * i >= params_.n) continue;
-        const float* values = sums + i + half * 2;
-        if constexpr (kOut == DType::f32) {
-          pairs[i] = {values[0], values[1]};
-        } else {
-          pairs[i] = ptx::pack<kOut>(values[0], values[1]);
-        }
+      for (int i = 0; i < Panels::kCount; ++i) {
+        if (i == panel) fill<kOut>(staging(0), sums, i);
       }
+      __syncwarp();
+      uint8_t* corner = static_cast<uint8_t*>(params_.y.data) +
+                        params_.y_index(origin.batch, origin.row, col) * bytes_of(kOut);
+      const uint32_t rows = origin.row_end - origin.row;
+      const uint32_t bytes = min(params_.n - col, Panels::kCols) * bytes_of(kOut);
+      if (kOut == DType::f32 || params_.n % 2 == 0) {
+        copy_panel<uint32_t, kOut>(corner, rows, bytes);
+      } else {
+        copy_panel<uint16_t, kOut>(corner, rows, bytes);
+      }
+      __syncwarp();
     }
   }
 
-  // For an N that leaves the rows of y unaligned, where TMA cannot write. Each lane takes one
-  // column of a float32 atom.
-  __device__ void store_unaligned(const Sums& sums, Origin origin) const {
-    using Atoms = Atoms<DType::f32>;
-    const uint32_t lane = ptx::lane_index();
-    uint8_t* staging = shared_.staging[warp_][0];
-#pragma unroll
-    for (int atom = 0; atom < Atoms::kCount; ++atom) {
-      fill<DType::f32>(staging, sums, atom);
-      __syncwarp();
-      const uint32_t top = origin.row + Atoms::row(atom);
-      const uint32_t col = origin.col + Atoms::col(atom) + lane;
+  // The first `bytes` of each row.
+  template <typename Word, DType kOut>
+  __device__ void copy_panel(uint8_t* corner, uint32_t rows, uint32_t bytes) const {
+    const int64_t pitch = int64_t{params_.n} * bytes_of(kOut);
 #pragma unroll 1
-      for (uint32_t row = 0; row < kAtomRows && top + row < origin.row_end; ++row) {
-        const float value = *reinterpret_cast<float*>(swizzled(staging, row, lane * sizeof(float)));
-        const int64_t index = params_.y_index(origin.batch, top + row, col);
-        if (col < params_.n) store_float(params_.y.data, params_.y.dtype, index, value);
+    for (uint32_t byte = ptx::lane_index() * sizeof(Word); byte < bytes;
+         byte += ptx::kWarpSize * sizeof(Word)) {
+      Word words[kWarpRows];
+#pragma unroll
+      for (int row = 0; row < kWarpRows; ++row) {
+        words[row] = *reinterpret_cast<const Word*>(staging(0) + swizzled_offset(row, byte));
       }
-      __syncwarp();
+      uint8_t* place = corner + byte;
+#pragma unroll
+      for (int row = 0; row < kWarpRows; ++row, place += pitch) {
+        if (row < rows) *reinterpret_cast<Word*>(place) = words[row];
+      }
     }
   }
 

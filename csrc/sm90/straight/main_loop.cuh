@@ -1,11 +1,15 @@
 // The consumers' K loop, with x as wgmma's 64-row operand.
 //
-// FP8 tensor cores keep only about 14 bits of a sum. So each K step starts from zero, and is then
-// promoted: added to fp32 sums, times its block scales. While one warpgroup promotes, the other has
-// the tensor cores, and promotion alone takes nearly all of that time. Everything else (barriers,
-// scales, addresses) therefore happens while the warpgroup's own wgmmas run.
+// FP8 tensor cores keep only about 14 bits of a sum. So each pass starts from zero, and is then
+// promoted: added to fp32 sums, times its block scales. A K step has a pass for each round of the
+// tile's columns, or for each chunk of K that has scales of its own.
+//
+// While one warpgroup promotes, the other has the tensor cores, and promotion alone takes nearly
+// all of that time. Everything else (barriers, scales, addresses) therefore happens while the
+// warpgroup's own wgmmas run.
 #pragma once
 
+#include "sm90/fine/cell_reader.cuh"
 #include "sm90/stage_reader.cuh"
 #include "sm90/straight/slab_reader.cuh"
 
@@ -19,73 +23,126 @@ class MainLoop {
   __device__ MainLoop(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : params_(params), slabs_(params, shared, warp), stages_(params, shared, warp) {}
 
-  // Adds the next tile's products to `sums`.
+  // Adds the next tile's products to `sums`. Which sums share a scale must be known to the
+  // compiler, so each phase has a loop of its own.
   __device__ void run(Sums& sums) {
-    if constexpr (C::kScalesInLoop) slabs_.start_tile();
-#pragma unroll 1
-    for (uint32_t index = 0; index < params_.split.steps(); ++index) step(sums, index);
+    if constexpr (C::kScalesInLoop) slabs_.open();
+    uint32_t phase = 0;
+    if constexpr (C::kPhases > 1) phase = slabs_.phase();
+    run_phase<0, C::kPhases>(sums, phase);
   }
 
   // Passes over a tile that has no rows for this warpgroup, and leaves the tensor cores to the
   // other.
   __device__ void skip() {
-    if constexpr (C::kScalesInLoop) slabs_.start_tile();
-#pragma unroll 1
-    for (uint32_t index = 0; index < params_.split.steps(); ++index) {
-      if constexpr (C::kScalesInLoop) slabs_.next(index);
+    if constexpr (C::kScalesInLoop) slabs_.open();
+    for_each_step([&] {
       __syncwarp();
       stages_.release(stages_.slot());
       stages_.move_to_next();
-    }
+    });
   }
 
  private:
+  static constexpr int kPasses = C::kChunks * C::kRounds;
+
+  // A chunk is too short for the other warpgroup to hide its latency, so the next one runs while it
+  // is promoted. A scale for each of 128 columns leaves no registers for that.
+  static constexpr bool kOverlaps = C::kChunks > 1 && C::kSegments < 128;
+  static constexpr int kBuffers = kOverlaps ? 2 : 1;
+
   using Partials = float[C::kRoundCols / 2];
 
-  __device__ void step(Sums& sums, uint32_t index) {
-    const uint32_t slot = stages_.slot();
-    Factors<C> factors;
-#pragma unroll
-    for (int round = 0; round < C::kRounds; ++round) {
-      const bool is_last = round == C::kRounds - 1;
-      Partials partials;
-      multiply(partials, round);
-      if constexpr (C::kScalesInLoop) {
-        if (round == 0) factors = slabs_.next(index);
-      }
-      if (is_last) stages_.move_to_next();
-      ptx::wgmma_wait(partials);
-      if (is_last) stages_.release(slot);
-      promote(sums, partials, factors, round);
+  __device__ static int first_col(int pass) { return pass % C::kRounds * C::kRoundCols; }
+
+  template <int kFirst, int kCount>
+  __device__ void run_phase(Sums& sums, uint32_t phase) {
+    if constexpr (kCount == 1) {
+      for_each_step([&] { step<kFirst * C::kSegmentRows / C::kPhases>(sums); });
+    } else if (phase < kFirst + kCount / 2) {
+      run_phase<kFirst, kCount / 2>(sums, phase);
+    } else {
+      run_phase<kFirst + kCount / 2, kCount / 2>(sums, phase);
     }
   }
 
-  __device__ void multiply(Partials& partials, int round) const {
+  // The first slab is already open.
+  template <typename Step>
+  __device__ void for_each_step(Step step) {
+#pragma unroll 1
+    for (uint32_t left = params_.split.steps();;) {
+      const uint32_t stop = C::kScalesInLoop ? left - min(left, C::kSlabSteps) : 0;
+#pragma unroll 1
+      do {
+        step();
+        // With many loops ptxas keeps their counters in slower registers, so these go round less.
+        if constexpr (C::kPhases > 1) {
+          if (--left == stop) break;
+          step();
+        }
+      } while (--left > stop);
+      if constexpr (C::kScalesInLoop) slabs_.close();
+      if (left == 0) return;
+      if constexpr (C::kScalesInLoop) slabs_.open();
+    }
+  }
+
+  // The tile starts at row kOffset of its first segment.
+  template <int kOffset>
+  __device__ void step(Sums& sums) {
+    const uint32_t slot = stages_.slot();
+    [[maybe_unused]] Factors<C> factors;
+    [[maybe_unused]] fine::Factors<C, C::kRoundCols> fine_factors;
+    [[maybe_unused]] StepScales<C> scales;
+    if constexpr (C::kHasSlabs) scales = slabs_.next();
+    Partials partials[kBuffers];
+    multiply(partials[0], 0);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const bool is_last = pass == kPasses - 1;
+      if constexpr (C::kIsFine) {
+        fine_factors = slabs_.template read<C::kRoundCols>(pass / C::kRounds, first_col(pass));
+      }
+      if (is_last) stages_.move_to_next();
+      if constexpr (C::kHasSlabs) {
+        // Among the wgmmas, the products would hold them up until the scales have been read.
+        if (!is_last) ptx::end_basic_block(params_.k);
+        if (pass == 0) factors = scales.products();
+      }
+      ptx::wgmma_wait(partials[pass % kBuffers]);
+      if (kOverlaps && !is_last) multiply(partials[(pass + 1) % kBuffers], pass + 1);
+      if (is_last) stages_.release(slot);
+#pragma unroll
+      for (int i = 0; i < C::kRoundCols / 2; ++i) {
+        const int at = first_col(pass) / 2 + i;
+        const float partial = partials[pass % kBuffers][i];
+        if constexpr (C::kIsFine) {
+          fine_factors.promote(sums[at], partial, i);
+        } else if constexpr (C::kHasSlabs) {
+          sums[at] += partial * factors.values[(kOffset + at * 2) / C::kSegmentRows][i / 2 % 2];
+        } else {
+          sums[at] += partial;
+        }
+      }
+      if (!kOverlaps && !is_last) multiply(partials[0], pass + 1);
+    }
+    if constexpr (C::kIsFine) slabs_.advance();
+  }
+
+  __device__ void multiply(Partials& partials, int pass) const {
+    const int first_k = pass / C::kRounds * C::kChunkK;
+    const ptx::TileDescriptor x = stages_.x().moved(first_k);
+    const ptx::TileDescriptor w = stages_.w().moved(first_col(pass) * C::kTileK + first_k);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < C::kTileK; k += ptx::kWgmmaRowBytes) {
-      ptx::wgmma<C::kRoundCols, C::kXType, C::kWType>(
-          partials, stages_.x().moved(k), stages_.w().moved(round * C::kRoundCols * C::kTileK + k),
-          k > 0);
+    for (int k = 0; k < C::kChunkK; k += ptx::kWgmmaRowBytes) {
+      ptx::wgmma<C::kRoundCols, C::kXType, C::kWType>(partials, x.moved(k), w.moved(k), k > 0);
     }
     ptx::wgmma_commit();
   }
 
-  __device__ static void promote(Sums& sums, const Partials& partials, const Factors<C>& factors,
-                                 int round) {
-#pragma unroll
-    for (int i = 0; i < C::kRoundCols / 2; ++i) {
-      const int index = round * (C::kRoundCols / 2) + i;
-      if constexpr (C::kScalesInLoop) {
-        sums[index] += partials[i] * factors.values[index * 2 / C::kSegmentRows][i / 2 % 2];
-      } else {
-        sums[index] += partials[i];
-      }
-    }
-  }
-
   const Params& params_;
-  SlabReader<C> slabs_;
+  std::conditional_t<C::kIsFine, fine::CellReader<C>, SlabReader<C>> slabs_;
   StageReader<C> stages_;
 };
 

@@ -55,6 +55,12 @@ class Epilogue {
   // A warpgroup's 64 columns of y make one swizzled panel.
   template <DType kOut>
   __device__ void stage_and_store(const Sums& sums, Origin tile) const {
+#pragma unroll
+    for (int top = 0; top < C::kTileM; top += C::kStoreRows) stage_and_store<kOut>(sums, tile, top);
+  }
+
+  template <DType kOut>
+  __device__ void stage_and_store(const Sums& sums, Origin tile, uint32_t top) const {
     namespace cp = cuda::ptx;
     const uint32_t group = warp_ / kGroupWarps;
     const uint32_t lane = ptx::lane_index();
@@ -65,20 +71,21 @@ class Epilogue {
     drain();
     ptx::sync_warpgroup(group);
 #pragma unroll
-    for (uint32_t band = 0; band < C::kBands; ++band) {
+    for (uint32_t row = 0; row < C::kStoreRows; row += kPatchRows) {
+      const uint32_t band = (top + row) / kPatchRows;
       const Patch patch = with_scales_and_bias(Patch::of(sums, band), {band, warp_}, shared_);
       const auto packed = [&](int i) {
         return ptx::pack<kOut>(patch.values[i], patch.values[i + 1]);
       };
-      ptx::stmatrix_x4_transposed(own_row + band * kPatchRows * kSwizzleBytes, packed(0), packed(2),
-                                  packed(4), packed(6));
+      ptx::stmatrix_x4_transposed(own_row + row * kSwizzleBytes, packed(0), packed(2), packed(4),
+                                  packed(6));
     }
     cp::fence_proxy_async(cp::space_shared);
     ptx::sync_warpgroup(group);
     if (warp_ % kGroupWarps == 0 && ptx::elect_one()) {
       // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
       const uint32_t col = min(tile.col + group * ptx::kWgmmaRows, params_.n);
-      const ptx::Corner corner(col, tile.row, tile.batch);
+      const ptx::Corner corner(col, min(tile.row + top, params_.m), tile.batch);
       cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.y_map,
                                corner.coordinates, panel);
       cp::cp_async_bulk_commit_group();

@@ -15,7 +15,7 @@ class MainLoop {
   __device__ MainLoop(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : steps_(own_steps<C>(params).count),
         stages_(params, shared, warp),
-        slabs_(shared, warp, steps_),
+        slabs_(params, shared, warp, steps_),
         weights_(shared, warp) {}
 
   // Adds the next tile's products to `sums`.
@@ -30,23 +30,27 @@ class MainLoop {
 
  private:
   static constexpr int kWgmmas = C::kTileK * bytes_of(C::kXType) / ptx::kWgmmaRowBytes;  // a step
+  static constexpr int kChunkWgmmas = kWgmmas / C::kChunks;
+
+  using Partials = Sums[C::kChunks];
 
   // Both operands stay in shared memory, and every step is promoted, as in the straight kernel.
   __device__ void multiply_fp8(Sums& sums) {
 #pragma unroll 1
     for (uint32_t step = 0; step < steps_; ++step) {
       const uint32_t slot = stages_.slot();
-      Sums partials;
+      Partials partials;
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kWgmmas; ++i) {
-        ptx::wgmma<C::kTileM, C::kWType, C::kXType>(
-            partials, stages_.w().moved(i * ptx::kWgmmaRowBytes), x_part(stages_.x(), i), i > 0);
+        ptx::wgmma<C::kTileM, C::kWType, C::kXType>(partials[i / kChunkWgmmas],
+                                                    stages_.w().moved(i * ptx::kWgmmaRowBytes),
+                                                    x_part(stages_.x(), i), i % kChunkWgmmas > 0);
       }
       ptx::wgmma_commit();
       const Factors<C> factors = slabs_.read(step, slot);
       stages_.move_to_next();
-      ptx::wgmma_wait(partials);
+      ptx::wgmma_wait<0>();
       stages_.release(slot);
       promote(sums, partials, factors);
     }
@@ -68,7 +72,7 @@ class MainLoop {
     if constexpr (C::kScalesOperand) factors = slabs_.read(0);
 #pragma unroll
     for (int i = 0; i < kConvertAhead; ++i) {
-      ring[i] = weights_.convert(weights_.fetch(stages_.slot(), i), factors.values[0]);
+      ring[i] = convert(weights_.fetch(stages_.slot(), i), factors, i);
     }
     RawFragment raw = weights_.fetch(stages_.slot(), kConvertAhead);
 
@@ -77,13 +81,13 @@ class MainLoop {
     for (uint32_t step = 0; step < steps_; ++step) {
       const uint32_t slot = stages_.slot();
       const ptx::TileDescriptor x = stages_.x();
-      Sums partials;
-      Sums& target = C::kPromotes ? partials : sums;
+      Partials partials;
 #pragma unroll
       for (int i = 0; i < kWgmmas; ++i) {
         ptx::wgmma_fence();
-        ptx::wgmma<C::kTileM, C::kXType>(target, ring[i % kRing], x_part(x, i),
-                                         !C::kPromotes || i > 0);
+        ptx::wgmma<C::kTileM, C::kXType>(C::kPromotes ? partials[i / kChunkWgmmas] : sums,
+                                         ring[i % kRing], x_part(x, i),
+                                         !C::kPromotes || i % kChunkWgmmas > 0);
         ptx::wgmma_commit();
         if (i + kFetchAhead == kWgmmas) stages_.move_to_next();
         if (i + kConvertAhead == kWgmmas) {
@@ -94,11 +98,11 @@ class MainLoop {
         ptx::wgmma_wait<kRing - kConvertAhead>();
         if (!C::kPromotes && i + 1 == kRing - kConvertAhead && step > 0) stages_.release(last_slot);
         const RawFragment next = weights_.fetch(stages_.slot(), (i + kFetchAhead) % kWgmmas);
-        ring[(i + kConvertAhead) % kRing] = weights_.convert(raw, factors.values[0]);
+        ring[(i + kConvertAhead) % kRing] = convert(raw, factors, (i + kConvertAhead) % kWgmmas);
         raw = next;
       }
       if constexpr (C::kPromotes) {
-        ptx::wgmma_wait(partials);
+        ptx::wgmma_wait<0>();
         stages_.release(slot);
         promote(sums, partials, factors);
       }
@@ -116,16 +120,25 @@ class MainLoop {
     return x.moved(bytes / kSwizzleBytes * C::kXPanelBytes + bytes % kSwizzleBytes);
   }
 
-  __device__ static void promote(Sums& sums, const Sums& partials, const Factors<C>& factors) {
+  // For a step's i-th wgmma.
+  __device__ static ptx::Fragment convert(const RawFragment& raw, const Factors<C>& factors,
+                                          int i) {
+    return WeightReader<C>::convert(raw, factors.of_weights(i / kChunkWgmmas));
+  }
+
+  __device__ static void promote(Sums& sums, Partials& partials, const Factors<C>& factors) {
 #pragma unroll
-    for (int i = 0; i < C::kSums; ++i) {
-      sums[i] += C::kScalesInLoop ? partials[i] * factors.of_sum(i) : partials[i];
+    for (int chunk = 0; chunk < C::kChunks; ++chunk) {
+#pragma unroll
+      for (int i = 0; i < C::kSums; ++i) {
+        factors.promote(sums[i], ptx::once_done(partials[chunk][i]), chunk, i);
+      }
     }
   }
 
   uint32_t steps_;
   StageReader<C> stages_;
-  SlabReader<C> slabs_;
+  std::conditional_t<C::kIsFine, FineReader<C>, SlabReader<C>> slabs_;
   WeightReader<C> weights_;
 };
 

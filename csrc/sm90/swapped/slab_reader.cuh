@@ -1,26 +1,70 @@
 // A consumer thread's view of the slab ring, where rows of x are wgmma's columns.
 #pragma once
 
-#include "sm90/block.cuh"
+#include "sm90/fine/cell_reader.cuh"
 
 namespace mirgemm::sm90::swapped {
 
 // One K step's scale of the warp's rows of w, times that of each of the thread's rows of x if that
 // is FP8.
 template <typename C>
-struct Factors {
+struct CoarseFactors {
   static constexpr int kCount = is_fp8(C::kXType) ? C::kSums / 2 : 1;
 
-  __device__ float of_sum(int index) const { return values[(index / 4 * 2 + index % 2) % kCount]; }
+  __device__ void promote(float& sum, float partial, int /*chunk*/, int i) const {
+    sum += C::kScalesInLoop ? partial * values[(i / 4 * 2 + i % 2) % kCount] : partial;
+  }
+
+  __device__ float2 of_weights(int /*chunk*/) const { return {values[0], values[0]}; }
 
   float values[kCount]{};
+};
+
+template <typename C>
+struct FineFactors {
+  __device__ void promote(float& sum, float partial, int chunk, int i) const {
+    chunks[chunk].promote(sum, partial, i);
+  }
+
+  __device__ float2 of_weights(int chunk) const {
+    return {chunks[chunk].of_row[0][0], chunks[chunk].of_row[0][1]};
+  }
+
+  fine::Factors<C, C::kTileM> chunks[C::kChunks]{};
+};
+
+template <typename C>
+using Factors = std::conditional_t<C::kIsFine, FineFactors<C>, CoarseFactors<C>>;
+
+template <typename C>
+class FineReader {
+ public:
+  // For tiles of `steps` steps.
+  __device__ FineReader(const Params& params, SharedMemory<C>& shared, uint32_t warp,
+                        uint32_t steps)
+      : cells_(params, shared, warp), steps_(steps) {}
+
+  // For each step in turn.
+  __device__ Factors<C> read(uint32_t step, uint32_t /*stage_slot*/ = 0) {
+    step % C::kSlabSteps == 0 ? cells_.open() : cells_.advance();
+    Factors<C> factors;
+#pragma unroll
+    for (int i = 0; i < C::kChunks; ++i) factors.chunks[i] = cells_.template read<C::kTileM>(i);
+    if (step % C::kSlabSteps == C::kSlabSteps - 1 || step + 1 == steps_) cells_.close();
+    return factors;
+  }
+
+ private:
+  fine::CellReader<C> cells_;
+  uint32_t steps_;
 };
 
 template <typename C>
 class SlabReader {
  public:
   // For tiles of `steps` steps.
-  __device__ SlabReader(SharedMemory<C>& shared, uint32_t warp, uint32_t steps)
+  __device__ SlabReader(const Params& /*params*/, SharedMemory<C>& shared, uint32_t warp,
+                        uint32_t steps)
       : shared_(shared), ring_(shared.slab_ring), warp_(warp), steps_(steps) {}
 
   // For each step in turn. A quantizer's scales of x lie with the step's stage, in `stage_slot`.

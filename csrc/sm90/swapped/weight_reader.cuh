@@ -35,14 +35,15 @@ class WeightReader {
     return raw;
   }
 
-  // Exact, unless the kernel is one that applies `scale` here.
-  __device__ static ptx::Fragment convert(const RawFragment& raw, float scale) {
+  // Exact, unless the kernel is one that applies `scales` here, to a thread's two rows.
+  __device__ static ptx::Fragment convert(const RawFragment& raw, float2 scales) {
     ptx::Fragment fragment;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (C::kScalesOperand) {
         const float2 pair =
             ptx::unpack<DType::f16>(ptx::widen<C::kWType, DType::f16>(raw.pairs[i], 0));
+        const float scale = i % 2 == 0 ? scales.x : scales.y;
         fragment.pairs[i] = ptx::pack<C::kXType>(pair.x * scale, pair.y * scale);
       } else {
         fragment.pairs[i] = ptx::widen<C::kWType, C::kXType>(raw.pairs[i], 0);

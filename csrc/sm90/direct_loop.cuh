@@ -1,11 +1,11 @@
-// The consumers' K loop for 16-bit and TF32 operands. Tensor cores read both from the stages and
-// keep the sums, so a warp only queues wgmmas, one step ahead.
+// The consumers' K loop for 16-bit and TF32 operands, and for FP8 with accum="fast". Tensor cores
+// read both from the stages and keep the sums, so a warp only queues wgmmas, one step ahead.
 #pragma once
 
 #include "sm90/floats/operands.cuh"
 #include "sm90/stage_reader.cuh"
 
-namespace mirgemm::sm90::floats {
+namespace mirgemm::sm90 {
 
 template <typename C>
 class DirectLoop {
@@ -14,7 +14,7 @@ class DirectLoop {
 
   __device__ DirectLoop(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : steps_(own_steps<C>(params).count),
-        transposed_(transposed_operands<C>(params)),
+        transposed_(floats::transposed_operands<C>(params)),
         stages_(params, shared, warp) {}
 
   // Adds the next tile's products to `sums`. The instruction holds the layouts as constants.
@@ -66,4 +66,4 @@ class DirectLoop {
   StageReader<C> stages_;
 };
 
-}  // namespace mirgemm::sm90::floats
+}  // namespace mirgemm::sm90

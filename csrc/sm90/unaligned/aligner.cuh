@@ -1,0 +1,78 @@
+// The aligner warps. They take the place of TMA for a w whose rows are dense, but start at any
+// byte. Rows that start on words are copied here, a word at a time. Any others go through
+// shifter.cuh.
+//
+// Zeros stand for what lies beyond K. Rows beyond w are left out, as they reach only outputs that
+// are never stored.
+#pragma once
+
+#include "ptx/grid_dependency.cuh"
+#include "ptx/tma.cuh"
+#include "sm90/unaligned/shifter.cuh"
+
+namespace mirgemm::sm90::unaligned {
+
+// As the tile loader does.
+template <typename C>
+__device__ inline void prefetch(const Params& params, uint32_t first_row, uint32_t thread) {
+  const StepRange steps = own_steps<C>(params);
+  const uint32_t k = steps.first * C::kTileK;
+  const uint32_t end = min(k + min(steps.count, params.prefetch_steps) * C::kTileK, params.k);
+  if (thread >= C::kTileN || first_row + thread >= params.n || k + kVectorBytes > end) return;
+  const uint8_t* first = params.w.row_data(first_row + thread) + k;
+  ptx::prefetch_bytes(first - misalignment(first), (end - k) / kVectorBytes * kVectorBytes);
+}
+
+template <typename C>
+__device__ inline void copy_words(const Params& params, SharedMemory<C>& shared,
+                                  Cursor<C::kStages>& ring, uint32_t thread) {
+  using Lanes = RowLanes<C, uint32_t>;
+  const Lanes lanes(thread);
+  const StepRange steps = own_steps<C>(params);
+  const int64_t pass_bytes = Lanes::kRowsAtOnce * params.w.row_stride;
+  for (TileWalk<C> walk(params, shared); !walk.done(); walk.next()) {
+    const uint32_t top = walk.origin().col + lanes.first_row;
+    const uint32_t passes = Lanes::passes(top, params.n);
+    const uint8_t* row = params.w.row_data(top);
+#pragma unroll 1
+    for (uint32_t step = steps.first; step < steps.first + steps.count; ++step) {
+      const uint32_t k = step * C::kTileK + lanes.byte;
+      const auto copy = [&](uint32_t bytes, uint32_t count) {
+        const uint8_t* source = row + k;
+#pragma unroll
+        for (int pass = 0; pass < Lanes::kPasses; ++pass, source += pass_bytes) {
+          if (pass < count)
+            ptx::cp_async_word(lanes.place(shared, ring.slot(), pass), source, bytes);
+        }
+      };
+      ring.wait_until_empty();
+      if ((step + 1) * C::kTileK > params.k) {
+        copy(bytes_before<uint32_t>(params.k, k), passes);
+      } else {
+        passes >= Lanes::kPasses ? copy(sizeof(uint32_t), Lanes::kPasses)
+                                 : copy(sizeof(uint32_t), passes);
+      }
+      ptx::cp_async_arrive(ring.full());
+      ring.advance();
+    }
+  }
+}
+
+template <typename C>
+__device__ inline void align_w(const Params& params, SharedMemory<C>& shared, uint32_t thread) {
+  prefetch<C>(params, TileWalk<C>(params, shared).origin().col, thread);
+  ptx::wait_for_earlier_kernels();
+  Cursor ring(shared.stage_ring);
+  if (params.w.has_rows_on(sizeof(uint32_t))) {
+    copy_words(params, shared, ring, thread);
+  } else {
+    Shifter<C>(params, shared, thread).run(ring);
+  }
+  // As for the tile loader, one more stage follows the last, and stays empty.
+  ring.wait_until_empty();
+  ring.publish();
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
+}
+
+}  // namespace mirgemm::sm90::unaligned
