@@ -1,6 +1,7 @@
 """Each act_quant mode is quantize followed by a product of FP8 operands."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -77,8 +78,12 @@ def test_feeds_every_kernel(kernel):
         Case(131, 140, 1100, x_scale="tensor", w_scale="tensor"): "tensor",
     }
 
+    accum = "fast" if kernel.is_fast else "precise"
+    recipes = {replace(case, accum=accum): recipe for case, recipe in recipes.items()}
+
     def check(case, device):
-        fused, separate = both_spellings(recipes[case], device, m=case.m, n=case.n, k=case.k)
+        sizes = {"m": case.m, "n": case.n, "k": case.k}
+        fused, separate = both_spellings(recipes[case], device, **sizes, accum=accum)
         assert_same_bits(multiply(**fused), multiply(**separate))
 
     check_with(kernel, recipes, check)

@@ -81,7 +81,7 @@ def test_says_what_bounds_the_call():
         ("sm90_swapped_64x*_c1", {}, None),
         ("sm90_swapped_64x*_c1", {"out": F32}, "only 16-bit results"),
         ("sm90_swapped_64x*_s2", {}, "only part of a tile"),
-        ("sm90_swapped_16x*_c1", {}, "only 16 rows"),
+        ("sm90_swapped_16x*_c1", {}, "only 16 by 64"),
     ],
     ids=str,
 )

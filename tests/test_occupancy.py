@@ -23,6 +23,7 @@ def plan_with(kernel, device, target=None):
         options = {"offsets": torch.empty(1, dtype=torch.int32, device=device)}
     else:
         op, options = mirgemm.fp8_mm, {"act_quant": "token" if kernel.quantizes else "none"}
+        options["accum"] = "fast"
     with _kernels.forced(kernel.name):
         plan = mirgemm.explain(op, x, w, **options, out_dtype=BF16, target=target)
     assert plan.kernel == kernel.name

@@ -54,8 +54,6 @@ def test_every_suite_exercises_every_gpu_kernel(suite):
         (Case(4096, 4096, 4096, x=BF16), {"act_quant": "token"}, "sm90"),
         (Case(4096, 4096, 4096, x_layout="transposed"), {}, "sm90"),
         (Case(4096, 1280, 3420, w_layout="padded"), {}, "sm90"),
-        (Case(4096, 1280, 3420, w_layout="contiguous"), {}, "sm90"),
-        (Case(4096, 4096, 4096, w_layout="offset"), {}, "sm90"),
         (Case(4096, 4096, 4096, w_scale=(32, 32)), {}, "sm90"),
         (Case(4096, 4096, 4096, w_layout="transposed"), {}, "portable_mma"),
         (Case(1, 4096, 4096, x=BF16, w_scale=(1, 32)), {}, "sm90_swapped"),
@@ -101,6 +99,13 @@ def test_usual_calls_pay_for_no_generality(m, fields):
     kernel = chosen(Case(m, 4096, 4096, out=BF16, **fields))
     assert not kernel.is_fine
     assert not kernel.aligns
+
+
+@pytest.mark.parametrize("m", [1, 100, 4096])
+@pytest.mark.parametrize("fields", [ROWS, BLOCKS, {"x": BF16}, {"x": F16, **BLOCKS}], ids=str)
+@pytest.mark.parametrize(("k", "w_layout"), [(3420, "contiguous"), (4096, "offset")])
+def test_an_unaligned_weight_stays_on_hopper(m, fields, k, w_layout):
+    assert chosen(Case(m, 1280, k, w_layout=w_layout, **fields)).aligns
 
 
 def test_splits_k_only_where_the_tiles_leave_sms_idle():

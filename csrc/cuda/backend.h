@@ -32,4 +32,7 @@ bool is_worth_transposing(const Matrix& matrix);
 void transpose(const Operand& from, const Operand& to, int64_t batches, const DeviceInfo& device,
                Runtime& runtime);
 
+// The same for a matrix whose rows are dense, into aligned rows.
+void align_rows(const Matrix& from, const Matrix& to, const DeviceInfo& device, Runtime& runtime);
+
 }  // namespace mirgemm::gpu

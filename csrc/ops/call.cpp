@@ -61,7 +61,7 @@ Tensor Call::dense_copy(const Tensor& tensor, int row_bytes) {
   Tensor copy = keep(allocate(tensor, shape_of(tensor), dtype_of(tensor), row_bytes));
   if (is_rehearsal_) {
     skipped_copies_.push_back(tensor.get());
-  } else if (!transpose(tensor, copy)) {
+  } else if (!transpose(tensor, copy) && !align_rows(tensor, copy)) {
     copy_into(copy, tensor);
   }
   return copy;
@@ -74,6 +74,17 @@ bool Call::transpose(const Tensor& from, const Tensor& to) {
     if (!source || !gpu::is_worth_transposing(source->values)) return false;
     const int64_t batches = row_count(shape_of(from)) / source->values.rows;
     gpu::transpose(*source, view_as_matrices(to).value_or(Operand{}), batches, device_, *this);
+  }
+  return kWithCuda;
+}
+
+bool Call::align_rows(const Tensor& from, const Tensor& to) {
+  if constexpr (kWithCuda) {
+    if (!device_.is_cuda || from.dim() == 0 || from.numel() == 0) return false;
+    const std::optional<Matrix> source = view_as_matrix(from);
+    const Matrix target = view_as_matrix(to).value_or(Matrix{});
+    if (!source || source->col_stride != 1 || !target.has_aligned_rows()) return false;
+    gpu::align_rows(*source, target, device_, *this);
   }
   return kWithCuda;
 }

@@ -52,8 +52,9 @@ class Call final : public Runtime {
   [[nodiscard]] int threads() const override { return device_.processors; }
 
  private:
-  // Does a copy that is a transposition on a GPU, and says whether it was one.
+  // Each does one kind of copy on a GPU, and says whether it was that kind.
   bool transpose(const Tensor& from, const Tensor& to);
+  bool align_rows(const Tensor& from, const Tensor& to);
 
   void run_ranges(int64_t tasks, Range range, void* context) const override;
 

@@ -193,12 +193,12 @@ constexpr void list_hopper_unaligned(auto add) {
     }
   }
   add(aligning(swapped(epilogue, {.m = 160, .n = 128})));
-  add(aligning(swapped(k_loop, {.m = 16, .n = 64, .blocks_per_sm = 2})));
   for (const DType x : {e4m3, bf16, f16}) {
-    for (const int m : {16, 64}) add(aligning(swapped(k_loop, {.m = m, .n = 64}, {.x = x})));
+    add(aligning(swapped(k_loop, {.m = 16, .n = 64, .blocks_per_sm = 2}, {.x = x})));
+    add(aligning(swapped(k_loop, {.m = 64, .n = 64}, {.x = x})));
   }
   for (const DType x : {bf16, f16}) {
-    add(aligning(swapped(k_loop, {.m = 96, .n = 128}, {.x = x})));
+    for (const int m : {64, 96}) add(aligning(swapped(k_loop, {.m = m, .n = 128}, {.x = x})));
     add(aligning(swapped(epilogue, {.m = 192, .n = 128}, {.x = x})));
   }
   add(aligning(swapped(operand, {.m = 192, .n = 128}, {.x = bf16})));

@@ -204,7 +204,8 @@ std::string explanation_json(const Rehearsal& call, const Shortlist& shortlist) 
   const Kernel& kernel = call.plan.candidate.kernel();
   const auto all_reasons = [&] {
     note(find_widening(call));
-    if (kernel.aligns) reasons.emplace_back("Threads load w, as its rows are not aligned for TMA.");
+    if (kernel.aligns)
+      reasons.emplace_back("Threads load w instead of TMA, which takes only aligned rows.");
     if (problem.routing.exists()) {
       reasons.push_back(
           words("The plan does not depend on the offsets. Its estimates are for rows routed at "

@@ -30,7 +30,7 @@ double sm_cycles(const Plan& plan, const KernelCost& cost, const Problem& proble
   const double waves = real(ceil_div(tiles, wave_tiles));
 
   // Of two blocks on one SM. An aligner leaves the other no bandwidth in shared memory.
-  const double sharing_slowdown = kernel.aligns ? 2 : (is_fp8(kernel.x) ? 1.54 : 1.37);
+  const double sharing_slowdown = kernel.aligns ? 1.9 : (is_fp8(kernel.x) ? 1.54 : 1.37);
   const int64_t steps = ceil_div(ceil_div(problem.k(), kernel.tile.k), candidate.split_k);
   const double loop = real(steps) * cost.k_step * (blocks_per_sm > 1 ? sharing_slowdown : 1);
   // A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.

@@ -109,7 +109,10 @@ KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
     epilogue += kExchange + (kExchangePerPart * candidate.split_k) +
                 (kExchangePerWarpRow * rows * layout.consumer_warps);
   }
-  return {.k_step = overlapped(step, kMemoryLatency / (layout.stages - 1)),
+  // Weights that no other cluster loads first all come from memory.
+  const bool misses_l2 = is_fp8 && !layout.is_swapped && problem.m() <= 2 * kernel.tile.m;
+  const double lead = layout.stages - (misses_l2 ? 1.5 : 1);
+  return {.k_step = overlapped(step, kMemoryLatency / lead),
           .epilogue = epilogue,
           .launch = kLaunch + (candidate.sharing_blocks > 1 ? pair_launch : 0)};
 }

@@ -26,11 +26,11 @@ __device__ inline void cp_async(void* destination, const void* source, bool exis
   cp_async_bytes(destination, source, exists ? 16 : 0);
 }
 
-// As cp_async_bytes, for 4 bytes.
-__device__ inline void cp_async_word(void* destination, const void* source, uint32_t bytes) {
+// As cp_async, for 4 bytes.
+__device__ inline void cp_async_word(void* destination, const void* source, bool exists) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(
                    static_cast<uint32_t>(__cvta_generic_to_shared(destination))),
-               "l"(source), "r"(bytes)
+               "l"(source), "r"(exists ? 4 : 0)
                : "memory");
 }
 

@@ -12,7 +12,7 @@
 // kernel those rows are x's, which suits a large FP8 x. In a swapped one they are w's: x can then
 // be as narrow as 16 rows, w can be converted in registers, and a cluster can split K. Sums that
 // stay in the tensor cores need only direct_loop.cuh, and true float32 has floats/split_loop.cuh.
-// Both serve either kind. Scales in blocks smaller than a tile's K step are fine/'s.
+// Both serve either kind. fine/ has the slabs of kernels for small blocks of scales.
 //
 // Shared memory (block.cuh) holds rings, each with a full and an empty barrier for a slot:
 //
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
       ptx::wait_for_earlier_kernels();
       if constexpr (C::kGrouped) schedule_tiles(params, shared);
     } else if (warp > 0) {
-      if constexpr (C::kIsFine) prefetch_cells(params, shared, threadIdx.x - ptx::kWarpSize);
+      if constexpr (C::kIsFine) fine::prefetch_cells(params, shared, threadIdx.x - ptx::kWarpSize);
       ptx::wait_for_earlier_kernels();
       load_scales(params, shared, threadIdx.x - ptx::kWarpSize);
     } else {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "core/math.h"
@@ -73,10 +72,7 @@ struct Layout {
         slab_rows(is_fp8(kernel.x) && !kernel.quantizes ? kernel.tile.m : 0),
         x_groups(slab_rows / kPlateLines),
         w_groups(ceil_div(segments, kPlateLines)),
-        slab_chunks(kPlateChunks *
-                    static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(
-                        (consumer_warps > kGroupWarps ? 12 : kMostPlates) / (x_groups + w_groups),
-                        1, 4))))),
+        slab_chunks(kPlateChunks * plates_along_k()),
         can_pair(!kernel.grouped && !kernel.aligns && (!is_swapped || kernel.tile.m >= 128)),
         can_split(!kernel.grouped && is_swapped && kernel.tile.m <= 128),
         stages_tile(!kernel.grouped && is_swapped && kernel.tile.m >= 32),
@@ -94,11 +90,12 @@ struct Layout {
       const int bands = store_rows / kPatchRows;
       staging_atoms = can_split ? bands + 1 : (stages_tile ? ceil_div(bands, 2) : 1);
     } else {
-      // Room for all of the tile in 16 bits, unless that leaves too few stages.
-      store_rows = kWarpRows * (kernel.grouped ? 1 : kGroupWarps);
+      // Room for all of the tile in 16 bits, unless that leaves too few stages. Few tiles share an
+      // expert's weights, so those seldom come from L2, and need one more.
       constexpr int kPanelAtoms = kWarpRows / kAtomRows;
-      constexpr int kLeastStages = 3;
-      const int spare_panels = (room - (kLeastStages * slot_bytes)) / (kPanelAtoms * atom_bytes);
+      store_rows = kWarpRows * (kernel.grouped ? 1 : kGroupWarps);
+      const int least_stages = kernel.grouped ? 4 : 3;
+      const int spare_panels = (room - (least_stages * slot_bytes)) / (kPanelAtoms * atom_bytes);
       staging_atoms = kPanelAtoms * std::min(ceil_div(sum_cols * 2, kSwizzleBytes), spare_panels);
     }
     stages = std::min(kMostStages, (room - (staging_atoms * atom_bytes)) / slot_bytes);
@@ -142,8 +139,6 @@ struct Layout {
   // A thread holds the tile's sums and one round's partial sums, and has registers for about 200.
   static constexpr int kWidestRound = 192;
   static constexpr int kMostStages = 12;
-  static constexpr int kMostPlates =
-      20;  // that the scale warps have the registers to fetch at once
   static constexpr int kFloatBytes = 4;
 
   // Each segment costs two multiplications in each K step, so a straight tile has at most three.
@@ -153,6 +148,12 @@ struct Layout {
     if (kernel.family == Family::sm90_swapped) return kWarpRows;
     const int aligned = std::gcd(kernel.tile.n, kUsualBlock);
     return kernel.tile.n <= 3 * aligned || !kernel.scales_in_loop() ? aligned : kUsualBlock;
+  }
+
+  // The scale warps fetch a slab at once, and have fewer registers beside several warpgroups.
+  [[nodiscard]] constexpr int plates_along_k() const {
+    const int most = (consumer_warps > kGroupWarps ? 12 : 20) / (x_groups + w_groups);
+    return most >= 4 ? 4 : std::clamp(most, 1, 2);
   }
 
   [[nodiscard]] constexpr int cells_bytes(const Kernel& kernel) const {

@@ -102,24 +102,6 @@ __device__ inline void load_epilogue_data(const gpu::Scales& scales, Origin orig
   write(data.bias, scales.bias, bias);
 }
 
-// As the tile loader does for the first weights.
-template <typename C>
-__device__ inline void prefetch_cells(const Params& params, SharedMemory<C>& shared,
-                                      uint32_t thread) {
-  constexpr uint32_t kSlabK = C::kSlabSteps * C::kTileK;
-  const uint32_t col = TileWalk<C>(params, shared).origin().col;
-  const StepRange steps = own_steps<C>(params);
-  const uint32_t end =
-      min((steps.first + min(steps.count, 2 * C::kSlabSteps)) * C::kTileK, params.k);
-#pragma unroll 1
-  for (uint32_t line = thread; line < C::kSegments; line += C::kScaleThreads) {
-#pragma unroll 1
-    for (uint32_t k = steps.first * C::kTileK; k < end; k += kSlabK) {
-      params.scales.w_loop.prefetch({col + line * C::kSegmentRows, k});
-    }
-  }
-}
-
 template <typename C>
 __device__ inline void load_scales(const Params& params, SharedMemory<C>& shared, uint32_t thread) {
   Cursor slabs(shared.slab_ring);

@@ -22,11 +22,13 @@ void keeps_the_rules_of_tma_and_wgmma(const Candidate& candidate) {
   EXPECT(layout.sum_cols % (layout.rounds * sm90::kAtomRows) == 0);
   EXPECT(layout.rounds == 1 || !layout.is_swapped);
 
-  // No segment straddles a 128-row block, wherever its tile starts.
-  for (int col = 0; col < 128 * kernel.tile.n; col += layout.segment_rows) {
-    EXPECT(col / 128 == (col + layout.segment_rows - 1) / 128);
+  // Wherever a tile starts, that is one of its phases, and its segments reach to its end.
+  EXPECT(128 % layout.segment_rows == 0);
+  for (int col = 0; col < 128 * kernel.tile.n; col += kernel.tile.n) {
+    const int offset = col % layout.segment_rows;
+    EXPECT(offset * layout.phases % layout.segment_rows == 0);
+    EXPECT(offset + kernel.tile.n <= layout.segments * layout.segment_rows);
   }
-  EXPECT(layout.segments * layout.segment_rows == kernel.tile.n);
 
   // Consumers hold a stage and wait for the next, so a third is the first to load ahead.
   EXPECT(layout.stages >= 3 && layout.staging_atoms >= (layout.is_swapped ? 1 : 2));
@@ -39,7 +41,7 @@ void has_staging_for_its_epilogue(const Candidate& candidate) {
   const Kernel& kernel = candidate.kernel();
   const sm90::Layout layout(kernel);
   const int atoms = layout.consumer_warps * layout.staging_atoms;
-  if (layout.stages_tile) EXPECT(atoms * sm90::kAtomBytes >= kernel.tile.m * kernel.tile.n * 2);
+  if (layout.stages_tile) EXPECT(atoms * sm90::kAtomBytes >= layout.store_rows * kernel.tile.n * 2);
   if (candidate.split_k > 1) {
     const int patches = layout.consumer_warps * kernel.tile.m / sm90::kPatchRows;
     EXPECT(atoms >= round_up(patches, candidate.split_k));

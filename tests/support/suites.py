@@ -107,7 +107,14 @@ def _outputs():
 def _operand_layouts():
     # Two broadcast operands make one sum, which is too few for a bound on the norm of errors.
     crossed = [
-        Case(13 if x_layout == w_layout == "broadcast" else 21, 75, k, x_layout=x_layout, w_layout=w_layout, **scaling)
+        Case(
+            13 if x_layout == w_layout == "broadcast" else 21,
+            75,
+            k,
+            x_layout=x_layout,
+            w_layout=w_layout,
+            **scaling,
+        )
         for x_layout, w_layout in product(LAYOUTS, LAYOUTS)
         for k, scaling in ((320, ROWS), (203, BLOCKS))
     ]

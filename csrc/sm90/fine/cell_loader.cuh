@@ -6,7 +6,7 @@
 // first operand, and 2j, 2j + 1 and those 8 further on of its second.
 #pragma once
 
-#include "sm90/block.cuh"
+#include "sm90/tile_walk.cuh"
 
 namespace mirgemm::sm90::fine {
 
@@ -95,6 +95,24 @@ class PackedPlates {
   uint32_t first_group_;
   uint32_t words_[kCount * kLaneLines];
 };
+
+// The first two slabs of w go to L2, as the tile loader has the first weights do.
+template <typename C>
+__device__ inline void prefetch_cells(const Params& params, SharedMemory<C>& shared,
+                                      uint32_t thread) {
+  constexpr uint32_t kSlabK = C::kSlabSteps * C::kTileK;
+  const uint32_t col = TileWalk<C>(params, shared).origin().col;
+  const StepRange steps = own_steps<C>(params);
+  const uint32_t end =
+      min((steps.first + min(steps.count, 2 * C::kSlabSteps)) * C::kTileK, params.k);
+#pragma unroll 1
+  for (uint32_t line = thread; line < C::kSegments; line += C::kScaleThreads) {
+#pragma unroll 1
+    for (uint32_t k = steps.first * C::kTileK; k < end; k += kSlabK) {
+      params.scales.w_loop.prefetch({col + line * C::kSegmentRows, k});
+    }
+  }
+}
 
 // Waits for a free slot only once the cells are on their way.
 template <typename C>

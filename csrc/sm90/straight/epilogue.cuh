@@ -42,9 +42,10 @@ class Epilogue {
     }
   }
 
-  // Waits until TMA has read what this thread asked it to store.
+  // Waits until TMA has read all but the last kPending batches that this thread gave it.
+  template <int kPending = 0>
   __device__ static void drain() {
-    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
   }
 
  private:
@@ -126,23 +127,27 @@ class Epilogue {
 
   template <DType kOut>
   __device__ void store(const Sums& sums, Origin origin) const {
-    // TMA would stop at the end of y, but not at the end of an expert.
-    const bool ends_expert = C::kGrouped && origin.row_end - origin.row < kWarpRows;
-    params_.y_has_map && !ends_expert ? store_by_tma<kOut>(sums, origin)
-                                      : store_by_threads<kOut>(sums, origin);
+    if (!params_.y_has_map) {
+      store_by_threads<kOut>(sums, origin);
+    } else if (C::kGrouped && origin.row_end - origin.row < kWarpRows) {
+      store_last_rows<kOut>(sums, origin);
+    } else {
+      store_by_tma<kOut>(sums, origin);
+    }
   }
 
   template <DType kOut>
   __device__ void store_by_tma(const Sums& sums, Origin origin) const {
     namespace cp = cuda::ptx;
     using Panels = Panels<kOut>;
-    // L2 takes writes slowly, so the first panels leave while the others are filled.
-    constexpr int kBatch = kStagingPanels % 2 == 0 ? 2 : kStagingPanels;
+    // The first panels leave while the others are filled.
+    constexpr int kPair = kStagingPanels % 2 == 0 ? 2 : kStagingPanels;
+    constexpr int kBatch = C::kGrouped && Panels::kCount > kStagingPanels ? 1 : kPair;
 #pragma unroll
     for (int first = 0; first < Panels::kCount; first += kBatch) {
       const int end = min(first + kBatch, Panels::kCount);
-      if (first % kStagingPanels == 0) {
-        drain();
+      if (first == 0 || first >= kStagingPanels) {
+        first == 0 ? drain() : drain<kStagingPanels / kBatch - 1>();
         meet();
       }
 #pragma unroll
@@ -163,14 +168,35 @@ class Epilogue {
     }
   }
 
-  // For an N that leaves the rows of y unaligned, an expert's last rows, and tiles narrower than a
-  // panel.
+  // TMA would stop at the end of y, but not at the end of an expert.
+  template <DType kOut>
+  __device__ void store_last_rows(const Sums& sums, Origin origin) const {
+    using Pair = std::conditional_t<kOut == DType::f32, float2, uint32_t>;
+    const uint32_t col = origin.col + ptx::lane_index() % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t row = origin.row + half * kAtomRows + ptx::lane_index() / 4;
+      if (row >= origin.row_end) return;
+      Pair* pairs = static_cast<Pair*>(params_.y.data) + params_.y_index(0, row, col) / 2;
+#pragma unroll
+      for (int i = 0; i < C::kSums; i += 4) {
+        if (col + 2 * i >= params_.n) continue;
+        const float* values = sums + i + half * 2;
+        if constexpr (kOut == DType::f32) {
+          pairs[i] = {values[0], values[1]};
+        } else {
+          pairs[i] = ptx::pack<kOut>(values[0], values[1]);
+        }
+      }
+    }
+  }
+
+  // For an N that leaves the rows of y unaligned, and for tiles narrower than a panel.
   template <DType kOut>
   __device__ void store_by_threads(const Sums& sums, Origin origin) const {
     using Panels = Panels<kOut>;
     if (origin.row >= origin.row_end) return;
-    drain();
-    __syncwarp();
+    __syncwarp();  // or ptxas hoists this path's work, and the float32 kernels spill
 #pragma unroll 1
     for (int panel = 0; panel < Panels::kCount; ++panel) {
       const uint32_t col = origin.col + Panels::col(panel);

@@ -1,5 +1,5 @@
 // The aligner warps. They take the place of TMA for a w whose rows are dense, but start at any
-// byte. Rows that start on words are copied here, a word at a time. Any others go through
+// byte. Rows of whole, aligned words are copied here, a word at a time. Any others go through
 // shifter.cuh.
 //
 // Zeros stand for what lies beyond K. Rows beyond w are left out, as they reach only outputs that
@@ -37,20 +37,22 @@ __device__ inline void copy_words(const Params& params, SharedMemory<C>& shared,
 #pragma unroll 1
     for (uint32_t step = steps.first; step < steps.first + steps.count; ++step) {
       const uint32_t k = step * C::kTileK + lanes.byte;
-      const auto copy = [&](uint32_t bytes, uint32_t count) {
-        const uint8_t* source = row + k;
+      const auto copy = [&](uint32_t count, bool exists) {
+        const uint8_t* source = row + (exists ? k : 0);
 #pragma unroll
         for (int pass = 0; pass < Lanes::kPasses; ++pass, source += pass_bytes) {
-          if (pass < count)
-            ptx::cp_async_word(lanes.place(shared, ring.slot(), pass), source, bytes);
+          uint32_t* place = lanes.place(shared, ring.slot(), pass);
+          if (pass < count) ptx::cp_async_word(place, source, exists);
         }
       };
       ring.wait_until_empty();
+      // Each test would cost as much as a copy, so they are left out where they can be.
       if ((step + 1) * C::kTileK > params.k) {
-        copy(bytes_before<uint32_t>(params.k, k), passes);
+        copy(passes, k < params.k);
+      } else if (passes < Lanes::kPasses) {
+        copy(passes, true);
       } else {
-        passes >= Lanes::kPasses ? copy(sizeof(uint32_t), Lanes::kPasses)
-                                 : copy(sizeof(uint32_t), passes);
+        copy(Lanes::kPasses, true);
       }
       ptx::cp_async_arrive(ring.full());
       ring.advance();
@@ -63,7 +65,7 @@ __device__ inline void align_w(const Params& params, SharedMemory<C>& shared, ui
   prefetch<C>(params, TileWalk<C>(params, shared).origin().col, thread);
   ptx::wait_for_earlier_kernels();
   Cursor ring(shared.stage_ring);
-  if (params.w.has_rows_on(sizeof(uint32_t))) {
+  if (params.w.has_rows_on(sizeof(uint32_t)) && params.k % sizeof(uint32_t) == 0) {
     copy_words(params, shared, ring, thread);
   } else {
     Shifter<C>(params, shared, thread).run(ring);

@@ -11,12 +11,6 @@ __device__ inline uint32_t misalignment(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes;
 }
 
-// Of the piece at `first`.
-template <typename Piece>
-__device__ inline uint32_t bytes_before(uint32_t end, uint32_t first) {
-  return min(end - min(end, first), uint32_t{sizeof(Piece)});
-}
-
 // Neighbouring lanes cover a row's K step, and all threads several rows in each pass. A warp's rows
 // are a multiple of four apart.
 template <typename C, typename Piece>

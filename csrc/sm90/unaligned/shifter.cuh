@@ -1,10 +1,11 @@
-// How the aligner warps load rows of w that do not even start on words.
+// How the aligner warps load rows of w that are not made of aligned words.
 //
 // The aligned vectors that hold a row's K step are copied into the stage as they are, and the one
 // that does not fit beside it. Some steps later they have arrived, and are shifted in place. A
 // thread's rows are a multiple of 16 apart, so one shift serves them all.
 #pragma once
 
+#include "cuda/packet.cuh"
 #include "ptx/load.cuh"
 #include "sm90/tile_walk.cuh"
 #include "sm90/unaligned/row_lanes.cuh"
@@ -32,12 +33,18 @@ class Shifter {
       for (uint32_t step = steps.first; step < steps.first + steps.count; ++step) {
         const uint32_t left = params_.k - step * C::kTileK;
         ring.wait_until_empty();
+        const auto bytes_at = [&](uint32_t byte) {
+          return min(left + shift_ - min(left + shift_, byte), kVectorBytes);
+        };
         if (left >= C::kTileK + kVectorBytes) {
           copy(source, passes, ring.slot(), [](uint32_t) { return kVectorBytes; });
+        } else if (source + (C::kTileN * params_.w.row_stride + C::kTileK + kVectorBytes) <=
+                   end()) {
+          copy(source, passes, ring.slot(), bytes_at);
         } else {
-          copy(source, passes, ring.slot(),
-               [&](uint32_t byte) { return bytes_before<uint4>(left + shift_, byte); });
+          copy_near_end(source, passes, ring.slot(), bytes_at);
         }
+        ptx::cp_async_commit();
         ring.advance();
         source += C::kTileK;
         under_way < kLead ? void(++under_way) : finish(arrivals);
@@ -69,6 +76,8 @@ class Shifter {
     return {word(0), word(1), word(2), word(3)};
   }
 
+  __device__ const uint8_t* end() const { return params_.w.row_data(params_.n - 1) + params_.k; }
+
   __device__ uint4* overflow(uint32_t slot, uint32_t pass) const {
     return &shared_.overflow[slot][lanes_.first_row + pass * Lanes::kRowsAtOnce];
   }
@@ -89,7 +98,29 @@ class Shifter {
       ptx::cp_async_bytes(overflow(slot, pass), first + (pass * pass_bytes + C::kTileK),
                           bytes_at(C::kTileK));
     }
-    ptx::cp_async_commit();
+  }
+
+  // cp.async reads a whole vector even if it keeps only a part, and w may end within one.
+  template <typename BytesAt>
+  __device__ void copy_near_end(const uint8_t* first, uint32_t passes, uint32_t slot,
+                                BytesAt bytes_at) const {
+    using Vector = gpu::Packet<C::kWType, kVectorBytes>;
+    const int64_t pass_bytes = Lanes::kRowsAtOnce * params_.w.row_stride;
+#pragma unroll 1
+    for (uint32_t turn = 0; turn <= passes; ++turn) {
+      const bool is_overflow = turn == passes;
+      const uint32_t pass = is_overflow ? lanes_.byte / kVectorBytes : turn;
+      if (pass >= passes) return;
+      const uint32_t byte = is_overflow ? C::kTileK : lanes_.byte;
+      uint4* place = is_overflow ? overflow(slot, pass) : lanes_.place(shared_, slot, pass);
+      const uint8_t* source = first + (pass * pass_bytes + byte);
+      const uint32_t count = bytes_at(byte);
+      if (source + kVectorBytes > end()) {
+        *reinterpret_cast<Vector*>(place) = Vector::gather(source, 1, count);
+      } else {
+        ptx::cp_async_bytes(place, source, count);
+      }
+    }
   }
 
   __device__ void finish(Cursor<C::kStages>& ring) const {
