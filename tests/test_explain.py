@@ -9,7 +9,7 @@ import torch
 import mirgemm
 from mirgemm import _kernels
 from support.cases import BLOCKS, ROWS, Case
-from support.data import BF16, E4M3, E5M2, F16, F32
+from support.data import BF16, E4M3, E5M2, E8M0, F16, F32
 from support.kernels import CATALOGUE
 
 BY_NAME = {kernel.name: kernel for kernel in CATALOGUE}
@@ -90,6 +90,17 @@ def test_says_how_y_is_stored(kernel, fields, cause):
         plan = explain(replace(LARGE, **fields))
     assert plan.store == ("direct" if cause else "tma")
     assert says(plan, cause) if cause else not says(plan, "without TMA")
+
+
+def test_says_when_threads_load_w():
+    assert says(explain(replace(LARGE, w_layout="offset")), "Threads load w")
+    assert not says(explain(LARGE), "Threads load w")
+
+
+def test_says_when_x_is_widened():
+    fine = replace(LARGE, x_scale=(1, 32), w_scale=(1, 32))
+    assert says(explain(replace(fine, scale_dtype=E8M0)), "dequantized to bfloat16")
+    assert not says(explain(fine), "dequantized to bfloat16")
 
 
 def test_says_where_x_is_quantized():

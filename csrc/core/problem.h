@@ -30,7 +30,7 @@ struct XSource {
 // M and N are positive. K may be 0, and then neither operand has a scale.
 //
 // In fp8_mm, w is FP8 and the caller's memory, with any strides and alignment. x is FP8, or float
-// with no scale, and always has aligned rows: the operator copies or quantizes it where needed.
+// with no scale, and always has aligned rows: the operator copies or converts it where needed.
 //
 // fp8_grouped_mm is fp8_mm with a routing. M counts the rows of all experts, and w, its scale and
 // the bias describe the first expert's. Rows past the last expert's are zero in y.

@@ -126,6 +126,11 @@ inline constexpr std::array kWideShapes{Shape{.m = 192, .n = 128}, Shape{.m = 20
                                         Shape{.m = 256, .n = 128}, Shape{.m = 96, .n = 192},
                                         Shape{.m = 128, .n = 192}, Shape{.m = 192, .n = 192}};
 
+// With many rows of an FP8 x, these need fewer multiplications than the finest grain.
+inline constexpr std::array kCoarserGrains{Grain{.w_rows = 32, .cols = 32},
+                                           Grain{.w_rows = 32, .cols = 64},
+                                           Grain{.w_rows = 1, .cols = 128}};
+
 constexpr void list_hopper_fp8(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     for (const int n : {256, 224, 192, 176, 160, 144, 128, 112, 96, 64}) {
@@ -172,9 +177,7 @@ constexpr void list_hopper_fine(auto add) {
   for (const Shape shape : {kSquare, Shape{.m = 128, .n = 64}, Shape{.m = 64, .n = 64}}) {
     add(fine(straight(k_loop, shape)));
   }
-  for (const int cols : {32, 64})
-    add(fine(straight(k_loop, kSquare), {.w_rows = 32, .cols = cols}));
-  add(fine(straight(k_loop, kSquare), {.w_rows = 1, .cols = 128}));
+  for (const Grain grain : kCoarserGrains) add(fine(straight(k_loop, kSquare), grain));
   for (const DType x : {e4m3, bf16, f16}) {
     for (const Shape shape : {kNarrow, Shape{.m = 16, .n = 64}, Shape{.m = 32, .n = 64}}) {
       add(fine(swapped(k_loop, shape, {.x = x})));

@@ -152,13 +152,6 @@ Finding find_store(const Rehearsal& call) {
   return {};
 }
 
-Finding find_widening(const Rehearsal& call) {
-  if (!widens_first(call.problem, call.plan.candidate.kernel())) return {};
-  return {
-      .reason =
-          "x is dequantized to bfloat16 first, which is exact as its scales are powers of two."};
-}
-
 Finding find_quantizing(const Rehearsal& call) {
   if (quantizes_first(call.problem, call.plan)) {
     return {json::text("before"), "x is quantized in a pass of its own, before this kernel."};
@@ -203,9 +196,12 @@ std::string explanation_json(const Rehearsal& call, const Shortlist& shortlist) 
   const Problem& problem = call.problem;
   const Kernel& kernel = call.plan.candidate.kernel();
   const auto all_reasons = [&] {
-    note(find_widening(call));
-    if (kernel.aligns)
+    if (widens_first(problem, kernel)) {
+      reasons.emplace_back("x is dequantized to bfloat16 first, which its scales leave exact.");
+    }
+    if (kernel.aligns) {
       reasons.emplace_back("Threads load w instead of TMA, which takes only aligned rows.");
+    }
     if (problem.routing.exists()) {
       reasons.push_back(
           words("The plan does not depend on the offsets. Its estimates are for rows routed at "

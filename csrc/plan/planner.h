@@ -43,7 +43,7 @@ bool sum_alike(const Kernel& a, const Kernel& b);
 // Whether x has to be quantized before the plan's kernel starts.
 bool quantizes_first(const Problem& problem, const Plan& plan);
 
-// Whether an FP8 x has to be dequantized for this kernel, which it can run. That is always exact.
+// Whether an FP8 x has to be dequantized for a kernel that has no obstacle.
 bool widens_first(const Problem& problem, const Kernel& kernel);
 
 // Shared memory of one block.

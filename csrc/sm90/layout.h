@@ -67,7 +67,7 @@ struct Layout {
                  kernel.splits),
         rounds(promotes && sum_cols > kWidestRound ? 2 : 1),
         segment_rows(segment_rows_of(kernel)),
-        phases(segment_rows / std::gcd(kernel.tile.n, segment_rows)),
+        phases(std::max(segment_rows / std::gcd(kernel.tile.n, segment_rows), 1)),
         segments(ceil_div(segment_rows - (segment_rows / phases) + kernel.tile.n, segment_rows)),
         slab_rows(is_fp8(kernel.x) && !kernel.quantizes ? kernel.tile.m : 0),
         x_groups(slab_rows / kPlateLines),
@@ -152,7 +152,7 @@ struct Layout {
 
   // The scale warps fetch a slab at once, and have fewer registers beside several warpgroups.
   [[nodiscard]] constexpr int plates_along_k() const {
-    const int most = (consumer_warps > kGroupWarps ? 12 : 20) / (x_groups + w_groups);
+    const int most = (consumer_warps > kGroupWarps ? 12 : 20) / std::max(x_groups + w_groups, 1);
     return most >= 4 ? 4 : std::clamp(most, 1, 2);
   }
 
