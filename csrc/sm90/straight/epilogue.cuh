@@ -141,8 +141,8 @@ class Epilogue {
     namespace cp = cuda::ptx;
     using Panels = Panels<kOut>;
     // The first panels leave while the others are filled.
-    constexpr bool kReuses = C::kGrouped && Panels::kCount > kStagingPanels;
-    constexpr int kBatch = kStagingPanels % 2 == 0 && !kReuses ? 2 : 1;
+    constexpr int kPair = kStagingPanels % 2 == 0 ? 2 : kStagingPanels;
+    constexpr int kBatch = C::kGrouped && Panels::kCount > kStagingPanels ? 1 : kPair;
 #pragma unroll
     for (int first = 0; first < Panels::kCount; first += kBatch) {
       const int end = min(first + kBatch, Panels::kCount);
