@@ -92,9 +92,12 @@ def test_says_how_y_is_stored(kernel, fields, cause):
     assert says(plan, cause) if cause else not says(plan, "without TMA")
 
 
-def test_says_when_threads_load_w():
-    assert says(explain(replace(LARGE, w_layout="offset")), "Threads load w")
-    assert not says(explain(LARGE), "Threads load w")
+@pytest.mark.parametrize("m", [1, 4096])
+@pytest.mark.parametrize("w_layout", ["padded", "offset"])
+def test_says_who_loads_w(m, w_layout):
+    plan = explain(replace(LARGE, m=m, w_layout=w_layout))
+    assert bool(says(plan, "threads load w")) == (w_layout == "offset")
+    assert bool(says(plan, "TMA feeds")) == (w_layout == "padded")
 
 
 def test_says_when_x_is_widened():

@@ -31,10 +31,11 @@ Names names_in(const Problem& problem) {
   return problem.has_fp8_weights() ? Names{} : Names{.x = "a", .w = "b", .y = "c"};
 }
 
-std::string summary_of(Family family, const Problem& problem) {
+std::string summary_of(const Kernel& kernel, const Problem& problem) {
+  if (kernel.aligns) return "its threads load w for Hopper's tensor cores, as TMA cannot";
   const auto [x, w, y] = names_in(problem);
   const bool is_fp8 = problem.has_fp8_weights();
-  switch (family) {
+  switch (kernel.family) {
     case Family::sm90:
       return words("TMA feeds Hopper's tensor cores with large tiles of ", x, " and ", w);
     case Family::sm90_swapped:
@@ -66,8 +67,8 @@ Finding find_kernel(const Rehearsal& call, const Shortlist& shortlist) {
       shortlist.pattern().empty() ? "" : words(" of those that match \"", shortlist.pattern(), '"');
   return {json::text(call.plan.candidate.name()),
           words("For ", rows_of(problem), ", N = ", problem.n(), " and K = ", problem.k(),
-                ", this kernel has the lowest estimated time", among, " that the call allows: ",
-                summary_of(call.plan.candidate.kernel().family, problem), '.')};
+                ", this kernel has the lowest estimated time", among,
+                " that the call allows: ", summary_of(call.plan.candidate.kernel(), problem), '.')};
 }
 
 // For tiled_mm's float32 operands.
@@ -198,9 +199,6 @@ std::string explanation_json(const Rehearsal& call, const Shortlist& shortlist) 
   const auto all_reasons = [&] {
     if (widens_first(problem, kernel)) {
       reasons.emplace_back("x is dequantized to bfloat16 first, which its scales leave exact.");
-    }
-    if (kernel.aligns) {
-      reasons.emplace_back("Threads load w instead of TMA, which takes only aligned rows.");
     }
     if (problem.routing.exists()) {
       reasons.push_back(
