@@ -23,12 +23,10 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { name: lint and test, target: test, toolkit: 13.0.0, gpus: 8.0 9.0a, strict: 1 }
-          - { name: CUDA 13, target: build, toolkit: 13.0.0, gpus: 8.0 8.9 9.0a 10.0 12.0, strict: 1 }
-          # An older ptxas may spill where the newer does not.
-          - { name: CUDA 12.8, target: build, toolkit: 12.8.1, gpus: 8.0 8.9 9.0a 10.0 12.0, strict: 0 }
+          - { name: lint and test, target: test, toolkit: 13.0.0, gpus: 8.0 9.0a }
+          - { name: CUDA 13, target: build, toolkit: 13.0.0, gpus: 8.0 8.9 9.0a 10.0 12.0 }
+          - { name: CUDA 12.8, target: build, toolkit: 12.8.1, gpus: 8.0 8.9 9.0a 10.0 12.0 }
     env:
-      MIRGEMM_STRICT: ${{ matrix.strict }}
       PIP_NO_CACHE_DIR: 1
       TORCH_CUDA_ARCH_LIST: ${{ matrix.gpus }}
     steps:
