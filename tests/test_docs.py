@@ -1,12 +1,14 @@
-"""The examples, signatures, commands and links of the README and the docs."""
+"""The examples, signatures, commands, links and plot of the README and the docs."""
 
 import inspect
+import json
 import re
 import shlex
 from contextlib import contextmanager, nullcontext
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 import huggingface_hub
 import pytest
@@ -14,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import mirgemm
+from benchmarks import headline
 from mirgemm._cli import main
 from support.cases import Case
 from support.language_models import llama
@@ -136,3 +139,13 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_plot_shows_the_figures_of_the_table(tmp_path):
+    speeds = headline.read_speeds(PAGES["performance.md"].read_text())
+    headline.draw(speeds, tmp_path / "speed.svg")
+    for folder in (ROOT / "docs", tmp_path):
+        plot = ElementTree.parse(folder / "speed.svg")
+        assert json.loads(plot.findtext(".//{*}description")) == speeds
+        labels = {text.text for text in plot.iterfind(".//{*}text")}
+        assert labels >= {f"{speed:.2f}" for band in speeds.values() for speed in band}

@@ -65,7 +65,7 @@ def test_tiny_scales_are_not_multiplied_together(kernel):
         exact = reference.fp8_mm(**arguments).exact
         torch.testing.assert_close(multiply(**arguments).double(), exact, rtol=1e-3, atol=0)
 
-    # Hopper does multiply block scales together, a limit that docs/reference.md states.
+    # Hopper does multiply block scales together, a limit that docs/numerics.md states.
     scalings = (ROWS,) if is_hopper(kernel) else (ROWS, BLOCKS)
     cases = [Case(20, 70, 256, **scaling) for scaling in scalings]
     fp8_cases = [case for case in in_all_types(kernel, *cases) if case.x in FP8S]
