@@ -373,8 +373,10 @@ def test_transformers_loads_what_mirgemm_wrote(build, recipe, tmp_path):
     for folder in "saved", "converted":
         theirs, notes = type(model).from_pretrained(tmp_path / folder, **options)
         assert not any(notes.values())
-        floats = {name: float_stack(ours, name) for name in STACKS}
-        assert_holds(theirs.model.layers[1].mlp.experts, floats)
+        experts = theirs.model.layers[1].mlp.experts
+        # Version 5.20, the last for Python 3.10, always dequantizes these to bfloat16.
+        dtype = experts.down_proj.dtype
+        assert_holds(experts, {name: float_stack(ours, name).to(dtype) for name in STACKS})
         assert_same_state(theirs.model.layers[0].mlp, model.model.layers[0].mlp)
 
 
