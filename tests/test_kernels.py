@@ -15,7 +15,7 @@ from support.suites import SUITES, many_tiles
 @pytest.mark.parametrize("suite", SUITES)
 def test_accuracy(kernel, suite):
     if kernel.is_fast and suite == "long_sums":
-        pytest.skip('accum="fast" promises no accuracy over a long K')
+        pytest.skip("fast kernels take no long K")
     check_with(kernel, typed_for(kernel, SUITES[suite]), check_case, at_least=3, deal=True)
 
 

@@ -41,7 +41,7 @@ def test_every_kernel_fits_an_h100():
 def test_every_suite_exercises_every_gpu_kernel(suite):
     cases = SUITES.get(suite) or many_tiles("cuda")
     for kernel in compiled_kernels():
-        if device_of(kernel) == "cuda":
+        if device_of(kernel) == "cuda" and not (kernel.is_fast and suite == "long_sums"):
             assert runnable(kernel, typed_for(kernel, cases), at_least=3, device="meta")
 
 
@@ -86,6 +86,16 @@ def test_rounds_a_scaled_weight_only_for_a_bfloat16_result(out):
 @pytest.mark.parametrize("accum", ["precise", "fast", "invariant"])
 def test_sums_stay_in_the_tensor_cores_only_on_request(accum):
     assert chosen(Case(4096, 4096, 4096, accum=accum)).is_fast == (accum == "fast")
+
+
+def test_long_sums_never_stay_in_the_tensor_cores():
+    assert chosen(Case(4096, 4096, 8192, accum="fast")).is_fast
+    assert not chosen(Case(4096, 4096, 8193, accum="fast")).is_fast
+
+
+def test_warpgroups_alternate_only_where_a_block_has_several_tiles():
+    assert "alternating" in chosen(Case(8192, 8192, 2048, accum="fast")).name
+    assert "alternating" not in chosen(Case(1024, 3072, 2048, accum="fast")).name
 
 
 @pytest.mark.parametrize(("scale_dtype", "x"), [(E8M0, "bf16"), (F32, "e4m3")], ids=str)
@@ -171,6 +181,11 @@ def test_invariant_calls_sum_alike_at_every_m(fields):
     kernels = [chosen(Case(m, 4096, 4096, accum="invariant", **fields)) for m in (1, 16, 100, 5000)]
     assert len({(kernel.family, kernel.scaling, kernel.is_fine) for kernel in kernels}) == 1
     assert {kernel.split_k for kernel in kernels} == {1}
+
+
+def test_a_narrow_weight_is_spread_by_rows_only_where_k_may_not_be_split():
+    assert plan(Case(1, 4096, 4096, x=BF16, accum="invariant")).blocks == 4096 // 32
+    assert chosen(Case(1, 4096, 4096, x=BF16)).split_k > 1
 
 
 @pytest.mark.parametrize("size", [(0, 8, 16), (8, 0, 16)], ids=str)

@@ -54,6 +54,7 @@ std::string Candidate::name() const {
     append("by" + std::to_string(entry.grain.w_rows) + 'x' + std::to_string(entry.grain.cols));
   }
   if (entry.is_fast) append("fast");
+  if (entry.alternates) append("alternating");
   if (entry.aligns) append("unaligned");
   if (entry.grouped) append("grouped");
   if (entry.blocks_per_sm > 1) append('b' + std::to_string(entry.blocks_per_sm));

@@ -23,9 +23,9 @@ struct Shape {
   int blocks_per_sm = 1;
 };
 
-// A warp for every 16 rows of wgmma's first operand, and four that load.
+// Warps for the rows of wgmma's first operand, and four that load.
 constexpr Kernel hopper(Family family, Scaling scaling, Shape shape, Types types) {
-  const bool is_swapped = family == Family::sm90_swapped;
+  const int rows = family == Family::sm90_swapped ? shape.n : shape.m;
   // Whole K steps of a large tile with a 16-bit x would leave room for too few stages.
   const bool halves_steps =
       !is_fp8(types.x) && scaling != k_loop && (shape.m >= 128 || (shape.m > 64 && shape.n > 128));
@@ -34,7 +34,7 @@ constexpr Kernel hopper(Family family, Scaling scaling, Shape shape, Types types
           .w = types.w,
           .scaling = scaling,
           .tile = {.m = shape.m, .n = shape.n, .k = halves_steps ? 64 : 128},
-          .warps = sm90::kProducerWarps + ((is_swapped ? shape.n : shape.m) / sm90::kWarpRows),
+          .warps = sm90::kProducerWarps + (rows / sm90::warp_rows_of(rows)),
           .blocks_per_sm = shape.blocks_per_sm};
 }
 
@@ -59,6 +59,11 @@ constexpr Kernel grouped(Kernel kernel) {
 
 constexpr Kernel fast(Kernel kernel) {
   kernel.is_fast = true;
+  return kernel;
+}
+
+constexpr Kernel alternating(Kernel kernel) {
+  kernel.alternates = true;
   return kernel;
 }
 
@@ -121,6 +126,9 @@ inline constexpr std::array kNarrowShapes{
     Shape{.m = 16, .n = 64}, Shape{.m = 16, .n = 64, .blocks_per_sm = 2},
     Shape{.m = 32, .n = 64, .blocks_per_sm = 2}, Shape{.m = 64, .n = 64}};
 
+// Where K may not be split, this spreads a narrow w over twice the SMs.
+inline constexpr Shape kHalfShape{.m = 16, .n = 32, .blocks_per_sm = 2};
+
 // These leave no room for a K step's own sums.
 inline constexpr std::array kWideShapes{Shape{.m = 192, .n = 128}, Shape{.m = 208, .n = 128},
                                         Shape{.m = 256, .n = 128}, Shape{.m = 96, .n = 192},
@@ -133,7 +141,7 @@ inline constexpr std::array kCoarserGrains{Grain{.w_rows = 32, .cols = 32},
 
 constexpr void list_hopper_fp8(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
-    for (const int n : {256, 224, 192, 176, 160, 144, 128, 112, 96, 64}) {
+    for (const int n : {256, 224, 192, 176, 160, 144, 136, 128, 112, 96, 64}) {
       add(straight(scaling, {.m = 128, .n = n}));
     }
     for (const int n : {96, 64, 32}) add(straight(scaling, {.m = 64, .n = n}));
@@ -142,8 +150,11 @@ constexpr void list_hopper_fp8(auto add) {
     add(quantizing(swapped(scaling, {.m = 16, .n = 64})));
   }
   add(swapped(epilogue, {.m = 128, .n = 128}));
-  for (const int n : {256, 224, 192, 176, 144, 128, 112}) {
+  for (const int n : {256, 224, 192, 176, 144, 136, 128, 112}) {
     add(fast(straight(epilogue, {.m = 128, .n = n})));
+  }
+  for (const int n : {192, 176, 128}) {
+    add(alternating(fast(straight(epilogue, {.m = 128, .n = n}))));
   }
   for (const Types types : {Types{.w = e5m2}, Types{.x = e5m2}, Types{.x = e5m2, .w = e5m2}}) {
     add(straight(k_loop, {.m = 128, .n = 192}, types));
@@ -155,6 +166,7 @@ constexpr void list_hopper_weight_only(auto add) {
   for (const DType x : {bf16, f16}) {
     for (const Scaling scaling : {epilogue, k_loop}) {
       for (const Shape shape : kNarrowShapes) add(swapped(scaling, shape, {.x = x}));
+      add(swapped(scaling, kHalfShape, {.x = x}));
       for (const int m : {64, 80, 96, 112, 128, 160}) {
         add(swapped(scaling, {.m = m, .n = 128}, {.x = x}));
       }

@@ -57,7 +57,8 @@ struct Kernel {
   bool splits = false;     // float32 operands, into three bfloat16 parts each
   bool aligns = false;   // a Hopper kernel that loads w without TMA, so its rows may start anywhere
   bool is_fast = false;  // leaves FP8 sums in the tensor cores, as accum="fast" allows
-  Grain grain{};         // of a Hopper kernel for scales that change within a K step, or by row
+  bool alternates = false;  // its two warpgroups take whole tiles in turn
+  Grain grain{};            // of a Hopper kernel for scales that change within a K step, or by row
 
   CpuIsa isa = CpuIsa::generic;
 

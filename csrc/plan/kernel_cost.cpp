@@ -20,12 +20,14 @@ Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
   if (!layout.is_swapped) {
     if (is_alone) return is_scaled ? Pace{86, 2.24} : Pace{103, 2.0};
     if (is_scaled) return layout.rounds > 1 ? Pace{107, 4.2} : Pace{76, 4.2};
+    if (kernel.alternates) return {32, 4.03};
     return kernel.is_fast ? Pace{10, 4.15} : Pace{20, 4.2};
   }
   if (is_fp8(kernel.x)) {
     if (is_alone) return is_scaled ? Pace{187, 2.17} : Pace{205, 0.69};
     return {138, 3.0};
   }
+  if (layout.warp_rows < sm90::kWarpRows) return is_scaled ? Pace{395, 0} : Pace{360, 0};
   if (is_alone) return is_scaled ? Pace{404, 2.66} : Pace{394, 0.8};
   const bool is_rounded = kernel.scaling == Scaling::operand;
   if (layout.consumer_warps == 2 * sm90::kGroupWarps) {
@@ -85,9 +87,11 @@ double fp8_step(const Kernel& kernel, const sm90::Layout& layout, const Problem&
   return cycles * kernel.tile.k / 128;
 }
 
-double fp8_epilogue(const Kernel& kernel, const sm90::Layout& layout) {
+double fp8_epilogue(const Candidate& candidate, const sm90::Layout& layout,
+                    const Problem& problem) {
   if (layout.is_swapped) return 15.4 * layout.sum_cols;
-  return 650 + ((kernel.scaling == Scaling::epilogue ? 10.6 : 8.4) * layout.sum_cols);
+  if (candidate.kernel().alternates) return 650 + (16.0 * layout.sum_cols);
+  return 650 + ((problem.scales_vary_along_k() ? 8.4 : 10.6) * layout.sum_cols);
 }
 
 KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
@@ -102,8 +106,7 @@ KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
   const bool is_fp8 = problem.has_fp8_weights();
   const double pair_launch = is_fp8 ? 190 : 460;
   const double step = (is_fp8 ? fp8_step : float_step)(kernel, layout, problem);
-  double epilogue =
-      is_fp8 ? fp8_epilogue(kernel, layout) : float_epilogue(candidate, layout, problem);
+  double epilogue = (is_fp8 ? fp8_epilogue : float_epilogue)(candidate, layout, problem);
   if (candidate.split_k > 1) {
     const double rows = real(std::min<int64_t>(problem.m(), kernel.tile.m));
     epilogue += kExchange + (kExchangePerPart * candidate.split_k) +

@@ -59,6 +59,9 @@ const char* sm90_obstacle(const Candidate& candidate, const Problem& problem) {
   }
   const Tile box = candidate.loaded_tile();
   if (kernel.is_fast && problem.accum != Accum::fast) return R"(needs accum="fast")";
+  // The error grows with K, while the gain, which is mostly a hidden epilogue, shrinks.
+  constexpr int kLongestFastSum = 8192;
+  if (kernel.is_fast && problem.k() > kLongestFastSum) return "K is too long for fast sums";
   if (kernel.aligns) {
     if (problem.w.values.col_stride != 1) return "needs the rows of w dense";
   } else if (const char* reason = tma_obstacle(kernel, problem.w, box.n)) {

@@ -66,7 +66,12 @@ __device__ inline void wgmma_wait(float (&sums)[kCount]) {
 inline constexpr int kWgmmaRows = 64;
 inline constexpr int kWgmmaRowBytes = 32;
 
-inline constexpr int kWidestWgmma = 256;
+// Hopper has every multiple of 8 columns up to 256, but not all are spelled out here.
+__device__ constexpr bool has_wgmma(int cols) {
+#define MIRGEMM_IS_WIDTH(n, ...) cols == n ||
+  return MIRGEMM_FOR_EACH_WIDTH(MIRGEMM_IS_WIDTH) false;
+#undef MIRGEMM_IS_WIDTH
+}
 
 template <DType kType>
 inline constexpr char kWgmmaType[] = {name_of(kType)[0], name_of(kType)[1], name_of(kType)[2],
@@ -93,7 +98,7 @@ inline constexpr char kWgmmaFlags<2, kA, kB>[] = {',', '0' + kA, ',', '0' + kB, 
 template <int kN, DType kA, DType kB, Transposed kTransposed = Transposed{}>
 __device__ inline void wgmma(float (&d)[kN / 2], TileDescriptor a, TileDescriptor b,
                              bool accumulate) {
-  static_assert(kN % 16 == 0 && kN <= kWidestWgmma && (kA == kB || (is_fp8(kA) && is_fp8(kB))));
+  static_assert(has_wgmma(kN) && (kA == kB || (is_fp8(kA) && is_fp8(kB))));
   static_assert(bytes_of(kA) == 2 || (!kTransposed.a && !kTransposed.b));
 #define MIRGEMM_WGMMA(n, a_slot, b_slot, add_slot, k, a_type, b_type, flags)                     \
   if constexpr (kN == n)                                                                         \
@@ -119,7 +124,7 @@ struct Fragment {
 template <int kN, DType kType>
 __device__ inline void wgmma(float (&d)[kN / 2], const Fragment& a, TileDescriptor b,
                              bool accumulate) {
-  static_assert(kN % 16 == 0 && kN <= kWidestWgmma && bytes_of(kType) == 2);
+  static_assert(has_wgmma(kN) && bytes_of(kType) == 2);
 #define MIRGEMM_WGMMA(n, a0, a1, a2, a3, b_slot, add_slot, type)                       \
   if constexpr (kN == n)                                                               \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, " add_slot                        \

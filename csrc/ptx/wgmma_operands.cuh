@@ -15,6 +15,7 @@
 #define MIRGEMM_SUMS_96 MIRGEMM_SUMS_80, MIRGEMM_EIGHT(40)
 #define MIRGEMM_SUMS_112 MIRGEMM_SUMS_96, MIRGEMM_EIGHT(48)
 #define MIRGEMM_SUMS_128 MIRGEMM_SUMS_112, MIRGEMM_EIGHT(56)
+#define MIRGEMM_SUMS_136 MIRGEMM_SUMS_128, "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67])
 #define MIRGEMM_SUMS_144 MIRGEMM_SUMS_128, MIRGEMM_EIGHT(64)
 #define MIRGEMM_SUMS_160 MIRGEMM_SUMS_144, MIRGEMM_EIGHT(72)
 #define MIRGEMM_SUMS_176 MIRGEMM_SUMS_160, MIRGEMM_EIGHT(80)
@@ -32,6 +33,7 @@
 #define MIRGEMM_SLOTS_96 MIRGEMM_SLOTS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define MIRGEMM_SLOTS_112 MIRGEMM_SLOTS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define MIRGEMM_SLOTS_128 MIRGEMM_SLOTS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define MIRGEMM_SLOTS_136 MIRGEMM_SLOTS_128 ", %64, %65, %66, %67"
 #define MIRGEMM_SLOTS_144 MIRGEMM_SLOTS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define MIRGEMM_SLOTS_160 MIRGEMM_SLOTS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define MIRGEMM_SLOTS_176 MIRGEMM_SLOTS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
@@ -51,6 +53,7 @@
   F(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54") \
   F(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62") \
   F(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70") \
+  F(136, "%68", "%69", "%70", "%71", "%72", "%73", "%74") \
   F(144, "%72", "%73", "%74", "%75", "%76", "%77", "%78") \
   F(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86") \
   F(176, "%88", "%89", "%90", "%91", "%92", "%93", "%94") \

@@ -28,6 +28,7 @@ struct Config {
   static constexpr bool kIsFine = kKernels[kId].is_fine();
   static constexpr bool kHasSlabs = kScalesInLoop && !kIsFine;
   static constexpr bool kIsFast = kKernels[kId].is_fast;
+  static constexpr bool kAlternates = kKernels[kId].alternates;
   static constexpr bool kAligns = kKernels[kId].aligns;
   static constexpr bool kScalesOperand = kKernels[kId].scaling == Scaling::operand;
   static constexpr bool kQuantizes = kKernels[kId].quantizes;
@@ -42,10 +43,14 @@ struct Config {
 
   static constexpr int kScaleWarps = kProducerWarps - (kGrouped ? 2 : 1);
   static constexpr int kScaleThreads = kScaleWarps * ptx::kWarpSize;
+  static constexpr int kWarpRows = kLayout.warp_rows;
   static constexpr int kConsumerWarps = kLayout.consumer_warps;
   static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
   static constexpr int kSumCols = kLayout.sum_cols;
-  static constexpr int kSums = kSumCols / 2;  // of one thread
+  static constexpr int kTeams = kLayout.teams;
+  static constexpr int kTeamWarps = kConsumerWarps / kTeams;
+  static constexpr int kStrips = kTeams;                // of 64 rows, that one warpgroup takes
+  static constexpr int kSums = kStrips * kSumCols / 2;  // of one thread
   static constexpr bool kPromotes = kLayout.promotes;
   static constexpr int kRounds = kLayout.rounds;
   static constexpr int kRoundCols = kLayout.sum_cols / kRounds;
@@ -74,6 +79,7 @@ struct Config {
   static_assert(kKernels[kId].warps ==
                 kProducerWarps + kConsumerWarps + (kQuantizes ? kQuantizerWarps : 0) +
                     (kSplits ? kSplitterWarps : 0) + (kAligns ? kAlignerWarps : 0));
+  static_assert(!kAlternates || (kIsFast && !kGrouped && kTileM == 2 * kGroupWarps * kWarpRows));
   static_assert(kWRowBytes == kSwizzleBytes || (kWRowBytes == kSwizzleBytes / 2 && kXPanels == 1));
 };
 
@@ -121,17 +127,29 @@ struct alignas(kAtomBytes) SharedMemory {
   alignas(C::kAligns ? kSwizzleBytes : kVectorBytes)
       std::conditional_t<C::kAligns, uint4[C::kStages][C::kTileN], uint64_t> overflow;
   std::conditional_t<C::kQuantizes, QuantizerData, uint64_t> quantizer;
-  EpilogueData<C> epilogue;
+  EpilogueData<C> epilogues[C::kTeams];
   Origin origins[kOriginSlots];
 
   RingBarriers<C::kStages> stage_ring;
   RingBarriers<kSlabSlots> slab_ring;
-  RingBarriers<kPartSlots> part_ring;
-  RingBarriers<1> epilogue_ring;
+  union {
+    RingBarriers<kPartSlots> part_ring;
+    RingBarriers<1> turn_ring;  // no kernel has both
+  };
+  RingBarriers<C::kTeams> epilogue_ring;
   RingBarriers<kOriginSlots> origin_ring;
   uint64_t tile_wanted;
   uint64_t exchange_full;
 };
+
+// A thread's sums in one strip of the tile, laid out as ptx::wgmma's.
+template <typename C>
+using StripSums = float[C::kSumCols / 2];
+
+template <typename C>
+__device__ inline StripSums<C>& strip_of(float (&sums)[C::kSums], int strip) {
+  return reinterpret_cast<StripSums<C>*>(sums)[strip];
+}
 
 // The K steps that this block takes of each of its tiles.
 template <typename C>

@@ -4,6 +4,7 @@
 
 #include "sm90/floats/operands.cuh"
 #include "sm90/stage_reader.cuh"
+#include "sm90/turns.cuh"
 
 namespace mirgemm::sm90 {
 
@@ -15,7 +16,8 @@ class DirectLoop {
   __device__ DirectLoop(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : steps_(own_steps<C>(params).count),
         transposed_(floats::transposed_operands<C>(params)),
-        stages_(params, shared, warp) {}
+        stages_(params, shared, warp),
+        turns_(shared, warp) {}
 
   // Adds the next tile's products to `sums`. The instruction holds the layouts as constants.
   __device__ void run(Sums& sums) {
@@ -35,14 +37,19 @@ class DirectLoop {
   template <bool kA, bool kB>
   __device__ void multiply(Sums& sums) {
     constexpr ptx::Transposed kTransposed{.a = kA, .b = kB};
+    if constexpr (C::kAlternates) stages_.skip(turns_.take() ? steps_ : 0);
     uint32_t last_slot = 0;
 #pragma unroll 1
     for (uint32_t step = 0; step < steps_; ++step) {
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kWgmmas; ++i) {
-        ptx::wgmma<C::kSumCols, C::kXType, C::kWType, kTransposed>(sums, slice(stages_.a(), i, kA),
-                                                                   slice(stages_.b(), i, kB), true);
+#pragma unroll
+        for (int strip = 0; strip < C::kStrips; ++strip) {
+          const ptx::TileDescriptor a = stages_.a().moved(strip * ptx::kWgmmaRows * kSwizzleBytes);
+          ptx::wgmma<C::kSumCols, C::kXType, C::kWType, kTransposed>(
+              strip_of<C>(sums, strip), slice(a, i, kA), slice(stages_.b(), i, kB), true);
+        }
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
@@ -50,6 +57,7 @@ class DirectLoop {
       last_slot = stages_.slot();
       stages_.move_to_next();
     }
+    if constexpr (C::kAlternates) turns_.pass();
     ptx::wgmma_wait(sums);
     stages_.release(last_slot);
   }
@@ -64,6 +72,7 @@ class DirectLoop {
   uint32_t steps_;
   ptx::Transposed transposed_;
   StageReader<C> stages_;
+  Turns<C> turns_;
 };
 
 }  // namespace mirgemm::sm90

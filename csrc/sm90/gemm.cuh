@@ -12,7 +12,8 @@
 // kernel those rows are x's, which suits a large FP8 x. In a swapped one they are w's: x can then
 // be as narrow as 16 rows, w can be converted in registers, and a cluster can split K. Sums that
 // stay in the tensor cores need only direct_loop.cuh, and true float32 has floats/split_loop.cuh.
-// Both serve either kind. fine/ has the slabs of kernels for small blocks of scales.
+// Both serve either kind. fine/ has the slabs of kernels for small blocks of scales. In an
+// alternating kernel each warpgroup takes whole tiles instead, in turn with the other (turns.cuh).
 //
 // Shared memory (block.cuh) holds rings, each with a full and an empty barrier for a slot:
 //
@@ -21,6 +22,7 @@
 //   parts     a K step, split           full: splitter           empty: this block's consumers
 //   origins   where a routed tile lies  full: scheduler          empty: every other role
 //   epilogue  a tile's other scales     full: scale warps        empty: this block's consumers
+//   turn      the tensor cores          full: first warpgroup    empty: second warpgroup
 //
 // and staging memory for the epilogue. The rings run on across tiles, so the next tile loads during
 // an epilogue.
@@ -58,7 +60,8 @@ template <typename C>
 __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
   namespace cp = cuda::ptx;
   if (threadIdx.x == 0) {
-    constexpr int kReadingWarps = C::kConsumerWarps + (C::kSplits ? kSplitterWarps : 0);
+    constexpr int kReadingWarps = C::kTeamWarps + (C::kSplits ? kSplitterWarps : 0);
+    constexpr int kTeamThreads = C::kTeamWarps * ptx::kWarpSize;
     constexpr int kWalkingThreads = 1 + C::kScaleThreads + C::kConsumerThreads;
     constexpr int kFillingWarps = C::kAligns ? kAlignerWarps : (C::kQuantizes ? 1 : 0);
     shared.stage_ring.init(1 + kFillingWarps * ptx::kWarpSize,
@@ -66,7 +69,8 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
     if (C::kScalesInLoop) shared.slab_ring.init(C::kScaleThreads, C::kConsumerThreads);
     if (C::kSplits) shared.part_ring.init(floats::kSplitterThreads, C::kConsumerThreads);
     if (C::kGrouped) shared.origin_ring.init(ptx::kWarpSize, kWalkingThreads);
-    shared.epilogue_ring.init(C::kScaleThreads, C::kConsumerThreads);
+    if (C::kAlternates) shared.turn_ring.init(kTeamThreads, kTeamThreads);
+    shared.epilogue_ring.init(C::kScaleThreads, kTeamThreads);
     cp::mbarrier_init(C::kGrouped ? &shared.tile_wanted : &shared.exchange_full, 1);
     cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
   }
@@ -85,7 +89,9 @@ __device__ inline void consume(const Params& params, SharedMemory<C>& shared, ui
   using Epilogue = std::conditional_t<C::kSwapped, swapped::Epilogue<C>, straight::Epilogue<C>>;
   MainLoop main_loop(params, shared, warp);
   Epilogue epilogue(params, shared, warp);
-  for (TileWalk<C> walk(params, shared); !walk.done(); walk.next()) {
+  TileWalk<C> walk(params, shared);
+  if (C::kAlternates && warp >= C::kTeamWarps) walk.next();
+  for (; !walk.done(); walk.next()) {
     float sums[C::kSums]{};
     if constexpr (C::kGrouped && !C::kSwapped) {
       const uint32_t first_row = walk.origin().row + warp / kGroupWarps * ptx::kWgmmaRows;
@@ -95,6 +101,7 @@ __device__ inline void consume(const Params& params, SharedMemory<C>& shared, ui
       main_loop.run(sums);
     }
     epilogue.run(sums);
+    if (C::kAlternates) walk.next();
   }
   epilogue.drain();
 }

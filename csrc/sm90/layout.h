@@ -35,6 +35,9 @@ inline constexpr int kSplitterWarps = kGroupWarps;
 inline constexpr int kAlignerWarps = kGroupWarps;
 inline constexpr int kWarpRows = 16;  // of wgmma's 64
 
+// With only 32 rows of wgmma's first operand, each warp fills the upper half of its own.
+constexpr int warp_rows_of(int tile_rows) { return std::min(tile_rows / kGroupWarps, kWarpRows); }
+
 // A swapped kernel finishes its sums in patches of one warp's rows of w by this many of x.
 inline constexpr int kPatchRows = 16;
 
@@ -61,7 +64,9 @@ inline constexpr int kOriginSlots = 4;
 struct Layout {
   constexpr explicit Layout(const Kernel& kernel)
       : is_swapped(kernel.family == Family::sm90_swapped),
-        consumer_warps((is_swapped ? kernel.tile.n : kernel.tile.m) / kWarpRows),
+        warp_rows(warp_rows_of(is_swapped ? kernel.tile.n : kernel.tile.m)),
+        consumer_warps((is_swapped ? kernel.tile.n : kernel.tile.m) / warp_rows),
+        teams(kernel.alternates ? 2 : 1),
         sum_cols(is_swapped ? kernel.tile.m : kernel.tile.n),
         promotes((is_fp8(kernel.x) && !kernel.is_fast) || kernel.scaling == Scaling::k_loop ||
                  kernel.splits),
@@ -74,7 +79,7 @@ struct Layout {
         w_groups(ceil_div(segments, kPlateLines)),
         slab_chunks(kPlateChunks * plates_along_k()),
         can_pair(!kernel.grouped && !kernel.aligns && (!is_swapped || kernel.tile.m >= 128)),
-        can_split(!kernel.grouped && is_swapped && kernel.tile.m <= 128),
+        can_split(!kernel.grouped && is_swapped && kernel.tile.m <= 128 && warp_rows == kWarpRows),
         stages_tile(!kernel.grouped && is_swapped && kernel.tile.m >= 32),
         stage_bytes(((kernel.tile.m * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *
                     kernel.tile.k),
@@ -105,7 +110,9 @@ struct Layout {
   }
 
   bool is_swapped;
+  int warp_rows;  // of wgmma's first operand, that a warp fills
   int consumer_warps;
+  int teams;     // of consumers, each with a tile of its own
   int sum_cols;  // of wgmma's result: rows of w, or if swapped of x
 
   // Each K step is summed from zero and then added to the tile's sums, in one or two rounds.
@@ -164,7 +171,7 @@ struct Layout {
   // Scales, origins and barriers.
   [[nodiscard]] constexpr int bookkeeping_bytes(const Kernel& kernel) const {
     constexpr int kBarrierBytes = 512;
-    int floats = kernel.tile.m + (2 * kernel.tile.n);
+    int floats = teams * (kernel.tile.m + (2 * kernel.tile.n));
     if (kernel.scales_in_loop() && !kernel.is_fine()) {
       floats += kSlabSlots * kSlabSteps * (slab_rows + round_up(segments, 4));
     }

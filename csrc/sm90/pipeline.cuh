@@ -47,6 +47,11 @@ class Cursor {
     }
   }
 
+  __device__ void advance(uint32_t slots) {
+    lap_parity_ ^= (slot_ + slots) / kSlots % 2;
+    slot_ = (slot_ + slots) % kSlots;
+  }
+
  private:
   __device__ void arrive_and_advance(uint64_t* barrier) {
     cuda::ptx::mbarrier_arrive(barrier);

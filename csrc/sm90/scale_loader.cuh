@@ -123,8 +123,9 @@ __device__ inline void load_scales(const Params& params, SharedMemory<C>& shared
       }
     }
     epilogue.wait_until_empty();
-    if constexpr (C::kHasScales) load_epilogue_data(params.scales, origin, thread, shared.epilogue);
-    if (thread == 0) shared.epilogue.origin = origin;
+    EpilogueData<C>& data = shared.epilogues[epilogue.slot()];
+    if constexpr (C::kHasScales) load_epilogue_data(params.scales, origin, thread, data);
+    if (thread == 0) data.origin = origin;
     epilogue.publish();
   }
 }

@@ -17,7 +17,7 @@ class StageReader {
         x_(shared.stages[0].x[0] + (C::kSwapped ? 0 : own_rows(warp))),
         w_(shared.stages[0].w + (C::kSwapped ? own_rows(warp) : 0)),
         first_empty_(barrier_to_signal(params, shared)) {
-    wait();
+    if (!C::kAlternates) wait();
   }
 
   __device__ uint32_t slot() const { return ring_.slot(); }
@@ -35,6 +35,12 @@ class StageReader {
     wait();
   }
 
+  // Past stages that the other warpgroup has taken.
+  __device__ void skip(uint32_t steps) {
+    ring_.advance(steps);
+    wait();
+  }
+
   __device__ void release(uint32_t slot) const {
     if (first_empty_ != 0) ptx::mbarrier_arrive_at(first_empty_ + slot * sizeof(uint64_t));
   }
@@ -49,7 +55,7 @@ class StageReader {
   }
 
   __device__ static uint32_t own_rows(uint32_t warp) {
-    return warp / kGroupWarps * ptx::kWgmmaRows * kSwizzleBytes;
+    return C::kAlternates ? 0 : warp / kGroupWarps * ptx::kWgmmaRows * kSwizzleBytes;
   }
 
   // Both blocks of a pair write to a stage, so both must hear that it is free: lane i tells block

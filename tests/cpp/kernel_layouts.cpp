@@ -16,9 +16,10 @@ void keeps_the_rules_of_tma_and_wgmma(const Candidate& candidate) {
   EXPECT(kernel.tile.m <= kLargestBox && kernel.tile.n <= kLargestBox);
   EXPECT(kernel.tile.k * bytes_of(kernel.x) % sm90::kSwizzleBytes == 0);
 
-  // Every tile, multicast half and wgmma round starts on a swizzle atom.
+  // Every tile and wgmma round starts on a swizzle atom. TMA swizzles by address, so a multicast
+  // half need only be whole rows.
   EXPECT(layout.stage_bytes % sm90::kAtomBytes == 0);
-  EXPECT(layout.sum_cols % (candidate.sharing_blocks * sm90::kAtomRows) == 0);
+  EXPECT(layout.sum_cols % candidate.sharing_blocks == 0);
   EXPECT(layout.sum_cols % (layout.rounds * sm90::kAtomRows) == 0);
   EXPECT(layout.rounds == 1 || !layout.is_swapped);
 

@@ -10,6 +10,7 @@
 #include "ptx/convert.cuh"
 #include "ptx/stmatrix.cuh"
 #include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
 #include "sm90/block.cuh"
 
 namespace mirgemm::sm90::straight {
@@ -17,28 +18,29 @@ namespace mirgemm::sm90::straight {
 template <typename C>
 class Epilogue {
  public:
-  using Sums = float[C::kSums];
-
   __device__ Epilogue(const Params& params, SharedMemory<C>& shared, uint32_t warp)
-      : params_(params), shared_(shared), ring_(shared.epilogue_ring), warp_(warp) {}
+      : params_(params), shared_(shared), ring_(shared.epilogue_ring), warp_(warp) {
+    if (C::kAlternates && warp >= C::kTeamWarps) ring_.advance();
+  }
 
-  __device__ void run(Sums& sums) {
+  __device__ void run(float (&sums)[C::kSums]) {
     ring_.wait_until_full();
-    const Origin tile = shared_.epilogue.origin;
-    if constexpr (C::kHasScales) scale(sums);
+    const EpilogueData<C>& data = shared_.epilogues[ring_.slot()];
+    const Origin tile = data.origin;
+#pragma unroll
+    for (int strip = 0; strip < C::kStrips; ++strip) {
+      if constexpr (C::kHasScales) scale(strip_of<C>(sums, strip), data, first_row(strip));
+    }
     ring_.release();
+    if (C::kAlternates) ring_.advance();
 
-    const Origin origin{.row = ptx::uniform(tile.row) + warp_ * kWarpRows,
-                        .col = ptx::uniform(tile.col),
-                        .batch = C::kHasScales ? 0 : ptx::uniform(tile.batch),
-                        .row_end = C::kGrouped ? ptx::uniform(tile.row_end) : params_.m};
-    if (origin.row - warp_ % kStoreWarps * kWarpRows >= origin.row_end) return;
-    if (params_.y.dtype == DType::bf16) {
-      store<DType::bf16>(sums, origin);
-    } else if (params_.y.dtype == DType::f16) {
-      store<DType::f16>(sums, origin);
-    } else {
-      store<DType::f32>(sums, origin);
+#pragma unroll
+    for (int strip = 0; strip < C::kStrips; ++strip) {
+      store(strip_of<C>(sums, strip),
+            {.row = ptx::uniform(tile.row) + first_row(strip),
+             .col = ptx::uniform(tile.col),
+             .batch = C::kHasScales ? 0 : ptx::uniform(tile.batch),
+             .row_end = C::kGrouped ? ptx::uniform(tile.row_end) : params_.m});
     }
   }
 
@@ -49,9 +51,16 @@ class Epilogue {
   }
 
  private:
+  using Sums = StripSums<C>;
+
   static constexpr int kStoreWarps = C::kStoreRows / kWarpRows;
   static constexpr int kPanelBytes = kWarpRows * kSwizzleBytes;  // of one warp
   static constexpr int kStagingPanels = C::kStagingAtoms * kAtomBytes / kPanelBytes;
+
+  // This warp's, within the tile.
+  __device__ uint32_t first_row(int strip) const {
+    return strip * ptx::kWgmmaRows + (C::kAlternates ? warp_ % kGroupWarps : warp_) * kWarpRows;
+  }
 
   __device__ void meet() const {
     kStoreWarps == 1 ? __syncwarp() : ptx::sync_warpgroup(warp_ / kGroupWarps);
@@ -78,10 +87,9 @@ class Epilogue {
   }
 
   // Scales are applied one after the other, as their product alone might underflow.
-  __device__ void scale(Sums& sums) const {
-    const auto& data = shared_.epilogue;
+  __device__ void scale(Sums& sums, const EpilogueData<C>& data, uint32_t first_row) const {
     const gpu::Scales& scales = params_.scales;
-    const float* rows = data.x_scales + warp_ * kWarpRows + ptx::lane_index() / 4;
+    const float* rows = data.x_scales + first_row + ptx::lane_index() / 4;
     if (scales.w_epilogue.varies_by_row()) {
       const float x[]{rows[0], rows[kAtomRows]};
       for_each_sum(sums, data.w_scales,
@@ -125,6 +133,17 @@ class Epilogue {
     }
   }
 
+  __device__ void store(const Sums& sums, Origin origin) const {
+    if (origin.row - warp_ % kStoreWarps * kWarpRows >= origin.row_end) return;
+    if (params_.y.dtype == DType::bf16) {
+      store<DType::bf16>(sums, origin);
+    } else if (params_.y.dtype == DType::f16) {
+      store<DType::f16>(sums, origin);
+    } else {
+      store<DType::f32>(sums, origin);
+    }
+  }
+
   template <DType kOut>
   __device__ void store(const Sums& sums, Origin origin) const {
     if (!params_.y_has_map) {
@@ -141,8 +160,8 @@ class Epilogue {
     namespace cp = cuda::ptx;
     using Panels = Panels<kOut>;
     // The first panels leave while the others are filled.
-    constexpr int kPair = kStagingPanels % 2 == 0 ? 2 : kStagingPanels;
-    constexpr int kBatch = C::kGrouped && Panels::kCount > kStagingPanels ? 1 : kPair;
+    constexpr bool kReuses = C::kGrouped && Panels::kCount > kStagingPanels;
+    constexpr int kBatch = kStagingPanels % 2 == 0 && !kReuses ? 2 : 1;
 #pragma unroll
     for (int first = 0; first < Panels::kCount; first += kBatch) {
       const int end = min(first + kBatch, Panels::kCount);
@@ -241,7 +260,7 @@ class Epilogue {
 
   const Params& params_;
   SharedMemory<C>& shared_;
-  Cursor<1> ring_;
+  Cursor<C::kTeams> ring_;
   uint32_t warp_;
 };
 

@@ -22,9 +22,9 @@ class Epilogue {
 
   __device__ void run(const Sums& sums) {
     ring_.wait_until_full();
-    const Origin tile = shared_.epilogue.origin;
+    const Origin tile = shared_.epilogues[0].origin;
     const auto finish = [&](const Patch& patch, PatchPlace place, void* atom) {
-      store_patch(params_, with_scales_and_bias(patch, place, shared_), place, tile, atom);
+      store_patch<C>(params_, with_scales_and_bias(patch, place, shared_), place, tile, atom);
     };
     if (is_split()) {
       const Exchange<C> exchange(params_, shared_, warp_, tile);

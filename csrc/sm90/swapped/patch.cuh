@@ -28,6 +28,12 @@ struct alignas(kVectorBytes) Patch {
   __device__ static uint32_t row_of(int i) { return i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2; }
   __device__ static uint32_t col_of(int i) { return i / 2 % 2 * 8 + ptx::lane_index() / 4; }
 
+  // Whether a value belongs to one of the warp's rows of w.
+  template <typename C>
+  __device__ static bool has(int i) {
+    return i / 2 % 2 * 8 < C::kWarpRows;
+  }
+
   float values[kSize];
 };
 
@@ -38,12 +44,13 @@ template <typename C>
 __device__ inline Patch with_scales_and_bias(Patch patch, PatchPlace place,
                                              const SharedMemory<C>& shared) {
   if constexpr (!C::kHasScales) return patch;
-  const EpilogueData<C>& data = shared.epilogue;
+  const EpilogueData<C>& data = shared.epilogues[0];
   const float* x_scales = data.x_scales;
   if constexpr (C::kQuantizes) x_scales = shared.quantizer.epilogue_scales;
 #pragma unroll
   for (int i = 0; i < Patch::kSize; ++i) {
-    const uint32_t col = place.warp * kWarpRows + Patch::col_of(i);
+    if (!Patch::has<C>(i)) continue;
+    const uint32_t col = place.warp * C::kWarpRows + Patch::col_of(i);
     float& value = patch.values[i];
     if constexpr (is_fp8(C::kXType)) {
       const float x_scale = x_scales[place.band * kPatchRows + Patch::row_of(i)];
@@ -56,6 +63,7 @@ __device__ inline Patch with_scales_and_bias(Patch patch, PatchPlace place,
 }
 
 // Eight lanes hold neighbours in a row, which as float32 fill a sector.
+template <typename C>
 __device__ inline void store_float32(const Params& params, const Patch& patch, Origin corner) {
   const uint32_t row = corner.row + Patch::row_of(0);
   const uint32_t col = corner.col + Patch::col_of(0);
@@ -64,7 +72,7 @@ __device__ inline void store_float32(const Params& params, const Patch& patch, O
   for (int i = 0; i < Patch::kSize; ++i) {
     const uint32_t down = Patch::row_of(i) - Patch::row_of(0);
     const uint32_t right = Patch::col_of(i) - Patch::col_of(0);
-    if (row + down < corner.row_end && col + right < params.n) {
+    if (Patch::has<C>(i) && row + down < corner.row_end && col + right < params.n) {
       first[int64_t{down} * params.n + right] = patch.values[i];
     }
   }
@@ -72,13 +80,14 @@ __device__ inline void store_float32(const Params& params, const Patch& patch, O
 
 // Writes a patch to y, whatever its type and alignment. For 16 bits, a turn through an atom of
 // shared memory leaves each lane with 8 neighbours in a row.
+template <typename C>
 __device__ inline void store_patch(const Params& params, const Patch& patch, PatchPlace place,
                                    Origin tile, void* atom) {
   const Origin corner{.row = tile.row + place.band * kPatchRows,
-                      .col = tile.col + place.warp * kWarpRows,
+                      .col = tile.col + place.warp * C::kWarpRows,
                       .batch = tile.batch,
                       .row_end = tile.row_end};
-  if (params.y.dtype == DType::f32) return store_float32(params, patch, corner);
+  if (params.y.dtype == DType::f32) return store_float32<C>(params, patch, corner);
 
   // Keeps the writes free of bank conflicts.
   const auto run_of = [&](uint32_t lane) -> Patch& {
@@ -92,8 +101,9 @@ __device__ inline void store_patch(const Params& params, const Patch& patch, Pat
   __syncwarp();
   const Patch run = run_of(ptx::lane_index());
   const uint32_t row = corner.row + ptx::lane_index() / 2;
-  const uint32_t col = corner.col + ptx::lane_index() % 2 * Patch::kSize;
-  if (row < corner.row_end && col < params.n) {
+  const uint32_t right = ptx::lane_index() % 2 * Patch::kSize;
+  const uint32_t col = corner.col + right;
+  if (right < C::kWarpRows && row < corner.row_end && col < params.n) {
     gpu::store_floats(params.y, params.y_index(tile.batch, row, col), run.values, params.n - col);
   }
 }

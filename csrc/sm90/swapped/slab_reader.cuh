@@ -65,7 +65,10 @@ class SlabReader {
   // For tiles of `steps` steps.
   __device__ SlabReader(const Params& /*params*/, SharedMemory<C>& shared, uint32_t warp,
                         uint32_t steps)
-      : shared_(shared), ring_(shared.slab_ring), warp_(warp), steps_(steps) {}
+      : shared_(shared),
+        ring_(shared.slab_ring),
+        segment_(warp / (C::kSegmentRows / C::kWarpRows)),
+        steps_(steps) {}
 
   // For each step in turn. A quantizer's scales of x lie with the step's stage, in `stage_slot`.
   __device__ Factors<C> read(uint32_t step, uint32_t stage_slot = 0) {
@@ -73,7 +76,7 @@ class SlabReader {
     if constexpr (C::kScalesInLoop) {
       if (step % kSlabSteps == 0) ring_.wait_until_full();
       const uint32_t line = ring_.slot() * kSlabSteps + step % kSlabSteps;
-      const float w = shared_.slabs.w[line][warp_];
+      const float w = shared_.slabs.w[line][segment_];
       factors.values[0] = w;
       if constexpr (is_fp8(C::kXType)) {
         const auto* pairs = reinterpret_cast<const float2*>(x_scales(line, stage_slot));
@@ -100,7 +103,7 @@ class SlabReader {
 
   SharedMemory<C>& shared_;
   Cursor<kSlabSlots> ring_;
-  uint32_t warp_;
+  uint32_t segment_;
   uint32_t steps_;
 };
 
