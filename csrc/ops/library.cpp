@@ -53,6 +53,9 @@ void register_kernels(Library& library) {
 STABLE_TORCH_LIBRARY(mirgemm, library) {
   define_operators(library);
 
+  library.def(
+      "_quantize_gated(Tensor gate, Tensor x, bool pow2, float? amax_limit) -> (Tensor, Tensor)");
+
   library.def("_catalogue() -> str");
   library.def("_force_kernel(str pattern) -> str");
   library.def("_plan_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", str target=\"\") -> str");
@@ -70,7 +73,10 @@ STABLE_TORCH_LIBRARY(mirgemm, library) {
 STABLE_TORCH_LIBRARY_IMPL(mirgemm, CPU, library) { register_kernels(library); }
 
 // A build without CUDA registers these too, so that it can say how to rebuild.
-STABLE_TORCH_LIBRARY_IMPL(mirgemm, CUDA, library) { register_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(mirgemm, CUDA, library) {
+  register_kernels(library);
+  library.impl("_quantize_gated", boxed<quantize_gated_op>);
+}
 
 STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
   library.impl("_catalogue", boxed<catalogue_op>);

@@ -1,5 +1,7 @@
 #include "ops/quantize.h"
 
+#include <algorithm>
+
 #include "ops/call.h"
 #include "ops/checks.h"
 #include "ops/error.h"
@@ -10,10 +12,10 @@ namespace {
 
 // quantize's arguments after x.
 struct QuantizeOptions {
-  Block block;
-  std::optional<Tensor> scale;
-  bool per_tensor;
-  std::optional<ScalarType> dtype;
+  Block block = std::nullopt;
+  std::optional<Tensor> scale = std::nullopt;
+  bool per_tensor = false;
+  std::optional<ScalarType> dtype = std::nullopt;
   bool pow2;
   std::optional<double> amax_limit;
 };
@@ -58,7 +60,9 @@ Groups computed_groups(const Tensor& x, const QuantizeOptions& options) {
   return groups_of(x, block_size(*options.block, shape_of(x).back()), false);
 }
 
-Quantized quantize(Call& call, const Tensor& x, const QuantizeOptions& options) {
+Quantized quantize(const Tensor& x, const QuantizeOptions& options,
+                   const std::optional<Tensor>& gate = std::nullopt) {
+  Call call(x);
   const ShapeView shape = shape_of(x);
   const ScaleRule rule = scale_rule(options.dtype ? dtype_of(*options.dtype) : DType::e4m3,
                                     options.pow2, options.amax_limit);
@@ -73,6 +77,7 @@ Quantized quantize(Call& call, const Tensor& x, const QuantizeOptions& options) 
 
   QuantizeProblem problem;
   problem.x = call.matrix(x);
+  if (gate) problem.gate = call.matrix(*gate);
   problem.rule = rule;
   problem.q = static_cast<uint8_t*>(result.q.mutable_data_ptr());
   problem.q_row_stride = shape.back();
@@ -106,10 +111,26 @@ void quantize_op(Stack stack) {
                                 .amax_limit = stack.pop<std::optional<double>>()};
   check_quantize(x, options);
 
-  Call call(x);
-  const Quantized result = quantize(call, x, options);
+  const Quantized result = quantize(x, options);
   stack.push(result.q);
   stack.push(options.scale ? copy_of(result.scale, DType::f32) : result.scale);
+}
+
+void quantize_gated_op(Stack stack) {
+  const auto gate = stack.pop<Tensor>();
+  const auto x = stack.pop<Tensor>();
+  const QuantizeOptions options{.pow2 = stack.pop<bool>(),
+                                .amax_limit = stack.pop<std::optional<double>>()};
+  check_quantize(x, options);
+  check_given("gate", gate);
+  check_same_device("gate", gate, "x", x);
+  if (gate.scalar_type() != x.scalar_type() || !std::ranges::equal(shape_of(gate), shape_of(x))) {
+    fail("gate must have the dtype and shape of x");
+  }
+
+  const Quantized result = quantize(x, options, gate);
+  stack.push(result.q);
+  stack.push(result.scale);
 }
 
 void dequantize_op(Stack stack) {

@@ -21,6 +21,21 @@ enum class Pass : uint8_t {
 template <DType kX>
 using Packets = Packet<kX>[kPacketsPerThread];
 
+// silu(gate) * packet, rounded as two operators would round it.
+template <DType kX>
+__device__ Packet<kX> gated(const Packet<kX>& gate, const Packet<kX>& packet) {
+  float factors[kPacketSize];
+  float values[kPacketSize];
+  gate.decode(factors);
+#pragma unroll
+  for (float& factor : factors) factor = __fdividef(factor, 1 + __expf(-factor));
+  Packet<kX>::encode(factors).decode(factors);
+  packet.decode(values);
+#pragma unroll
+  for (int i = 0; i < kPacketSize; ++i) values[i] *= factors[i];
+  return Packet<kX>::encode(values);
+}
+
 template <DType kX>
 __device__ float team_amax(const Packets<kX>& packets, uint32_t team_threads) {
   float amax = 0;
@@ -59,7 +74,7 @@ __device__ void encode(const QuantizeProblem& problem, const Share& share,
   }
 }
 
-template <DType kX, Pass kPass>
+template <DType kX, bool kGated, Pass kPass>
 __global__ void __launch_bounds__(kMostTeamThreads)
     quantize_kernel(const __grid_constant__ QuantizeProblem problem, const Teams teams,
                     uint32_t* amax_bits) {
@@ -73,7 +88,15 @@ __global__ void __launch_bounds__(kMostTeamThreads)
     for (Piece& piece : share.pieces) piece.count = piece.row < rows ? piece.count : 0;
   }
   Packets<kX> packets;
-  load_share(packets, problem.x, share);
+  // Products have just written a gated x. What is read from memory must not push the rest from L2.
+  constexpr bool kLastUse = kGated && kPass != Pass::find_amax;
+  load_share<kLastUse>(packets, problem.x, share);
+  if constexpr (kGated) {
+    Packets<kX> gates;
+    load_share<kLastUse>(gates, problem.gate, share);
+#pragma unroll
+    for (int i = 0; i < kPacketsPerThread; ++i) packets[i] = gated(gates[i], packets[i]);
+  }
 
   const auto group_amax = [&] {
     return amax_bits + int64_t{share.grid_row} * problem.groups.grid_cols() + share.grid_col;
@@ -98,7 +121,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   }
 }
 
-template <DType kX>
+template <DType kX, bool kGated>
 void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
   const bool is_given = problem.given.data != nullptr;
   const Teams teams(problem.groups, /*whole_groups=*/!is_given);
@@ -106,16 +129,22 @@ void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runt
       .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
   uint32_t* amax_bits = nullptr;
   if (!is_given && !teams.slices_groups() && !problem.routing.exists()) {
-    return launch<quantize_kernel<kX, Pass::whole>>(shape, runtime, problem, teams, amax_bits);
+    return launch<quantize_kernel<kX, kGated, Pass::whole>>(shape, runtime, problem, teams,
+                                                            amax_bits);
   }
   if (!is_given) {
     const int64_t bytes = problem.groups.count() * sizeof *amax_bits;
     amax_bits = static_cast<uint32_t*>(runtime.scratch(bytes));
     check(cudaMemsetAsync(amax_bits, 0, bytes, static_cast<cudaStream_t>(runtime.stream())),
           "clearing scratch memory");
-    launch<quantize_kernel<kX, Pass::find_amax>>(shape, runtime, problem, teams, amax_bits);
+    launch<quantize_kernel<kX, kGated, Pass::find_amax>>(shape, runtime, problem, teams, amax_bits);
   }
-  launch<quantize_kernel<kX, Pass::encode>>(shape, runtime, problem, teams, amax_bits);
+  launch<quantize_kernel<kX, kGated, Pass::encode>>(shape, runtime, problem, teams, amax_bits);
+}
+
+template <DType kX>
+void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
+  (problem.gate.data != nullptr ? run<kX, true> : run<kX, false>)(problem, device, runtime);
 }
 
 // A row belongs to the first expert whose offset lies beyond it, even if some offsets fall.

@@ -44,6 +44,17 @@ def fake_quantize(
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(scale_shape, dtype=torch.float32)
 
 
+def fake_quantize_gated(
+    gate: Tensor, x: Tensor, pow2: bool, amax_limit: float | None
+) -> tuple[Tensor, Tensor]:
+    results = fake_quantize(x, pow2=pow2, amax_limit=amax_limit)
+    checks.check_given("gate", gate)
+    checks.check_same_device("gate", gate, "x", x)
+    if gate.dtype != x.dtype or gate.shape != x.shape:
+        fail("gate must have the dtype and shape of x")
+    return results
+
+
 def fake_dequantize(
     q: Tensor,
     scale: Tensor | None = None,

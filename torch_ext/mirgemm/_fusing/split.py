@@ -4,19 +4,19 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from mirgemm._fusing.gating import factors_of
+from mirgemm._fusing.nodes import node_of, value_of
 from mirgemm._fusing.quantization import Quantization, is_certain
+from mirgemm._fusing.residual import store_residual
 from mirgemm._library import Operator, named_arguments, ops
 
 # Up to here the product's own kernel quantizes x, and nothing beats a single launch.
 _FEW_ROWS = 16
-
-_CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
 def split_product(
@@ -52,24 +52,21 @@ def _quantize_once(
     x: Tensor, scale: Tensor | None, quantization: Quantization
 ) -> tuple[Tensor, Tensor]:
     """Inductor merges common subexpressions only for training, so we must not repeat any."""
-    proxy_mode = get_proxy_mode()
-    if proxy_mode is None or scale is not None or not isinstance(x, FunctionalTensor):
-        return quantization(x, scale)
-    # A node of a functional graph never changes: a write to x, by any alias, gives x a new one.
-    traced = get_proxy_slot(x.from_functional(), proxy_mode.tracer, None)
-    if traced is None:
+    node = node_of(x)
+    if node is None or scale is not None:
         return quantization(x, scale)
 
     # Kept on the mode, the results last just as long as the trace.
-    done: dict[object, tuple[Tensor, Tensor]] = vars(proxy_mode).setdefault("_mirgemm_done", {})
-    key = _value_of(traced.proxy.node), quantization
+    done: dict[object, tuple[Tensor, Tensor]]
+    done = vars(get_proxy_mode()).setdefault("_mirgemm_done", {})
+    key = value_of(node), quantization
     if key not in done:
-        done[key] = quantization(x, scale)
+        done[key] = _quantize(x, node, quantization)
     return done[key]
 
 
-def _value_of(node: Node) -> object:
-    """Equates the casts and views that each layer makes of x, under autocast or when sharded."""
-    if node.target not in _CASTS and not getattr(node.target, "is_view", False):
-        return node
-    return node.target, _value_of(node.all_input_nodes[0]), node.args[1:], node.kwargs
+def _quantize(x: Tensor, node: Node, quantization: Quantization) -> tuple[Tensor, Tensor]:
+    if x.is_cuda and quantization.is_by_row and (factors := factors_of(node)):
+        return factors.quantize(x, quantization)
+    store_residual(node)
+    return quantization(x, None)
