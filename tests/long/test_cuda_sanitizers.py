@@ -1,16 +1,21 @@
 """Every GPU kernel at ragged sizes, under compute-sanitizer. Each shard runs this file again."""
 
+import fnmatch
+import itertools
 import os
 import shutil
 import subprocess
 import sys
-from fnmatch import fnmatchcase
 
 import pytest
 import torch
 
+from mirgemm import _kernels
+from support.cases import BLOCKS, Case, check_case
+from support.data import BF16, FLOATS, normal
 from support.fuzz.campaign import campaign, kernels_for
 from support.fuzz.judging import PLANNERS_CHOICE, check_results, run
+from support.grouped import routed
 
 SEED = int(os.environ.get("SEED", "0"))
 SHARDS = int(os.environ.get("JOBS", "1"))
@@ -19,9 +24,17 @@ PATTERNS = os.environ.get("KERNELS", "*").split()
 # For each tool: the calls that each kernel gets, and the elements of the largest tensor.
 TOOLS = {"memcheck": (4, 2**20), "racecheck": (1, 2**18), "synccheck": (1, 2**18)}
 
+# Random calls are too small to give a block several tiles, or a grouped kernel its tickets.
+LONG_CALLS = {
+    "sm90_128x192_*_alternating_c2": Case(52_000, 200, 272, out=BF16, accum="fast"),
+    "sm90_128x256_e4m3_e4m3_k_loop_c2": Case(35_000, 248, 272, out=BF16, **BLOCKS),
+    "sm90_swapped_16x32_bf16_e4m3_k_loop_b2_c1": Case(3, 9001, 272, x=BF16, out=BF16, **BLOCKS),
+    "sm90_swapped_16x64_e4m3_e4m3_epilogue_grouped_c1": routed((6001, 0, 6000), 520, 1040),
+}
+
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("shard", [*range(SHARDS), "others"])
 @pytest.mark.parametrize("tool", TOOLS)
 def test_kernels_are_clean(tool, shard):
     assert shutil.which("compute-sanitizer"), "the CUDA toolkit's programs are not on PATH"
@@ -30,6 +43,10 @@ def test_kernels_are_clean(tool, shard):
     environment = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run([*command, tool, str(shard), "cuda"], env=os.environ | environment)
     assert result.returncode == 0
+
+
+def is_wanted(name):
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in PATTERNS)
 
 
 def is_ragged(call, kernel):
@@ -48,7 +65,7 @@ def moved(value, device):
 
 def run_shard(tool, shard, device):
     """Values and references are made on the CPU, since a sanitizer slows every launch."""
-    kernels = [k for k in kernels_for(device) if any(fnmatchcase(k.name, p) for p in PATTERNS)]
+    kernels = [kernel for kernel in kernels_for(device) if is_wanted(kernel.name)]
     assert kernels, f"no kernel for this device matches {PATTERNS}"
     # Neighbours in the catalogue can share their calls.
     kernels = kernels[shard * len(kernels) // SHARDS : (shard + 1) * len(kernels) // SHARDS]
@@ -69,5 +86,22 @@ def run_shard(tool, shard, device):
         check_results(call, arguments, results)
 
 
+def run_others(device):
+    """What no random call reaches."""
+    names = [kernel.name for kernel in kernels_for(device)]
+    for pattern, case in LONG_CALLS.items():
+        for name in fnmatch.filter(names, pattern):
+            if is_wanted(name):
+                print(case, "on", name, flush=True)
+                with _kernels.forced(name):
+                    check_case(case, device)
+    for dtype, shape in itertools.product(FLOATS, [(37, 13), (5, 1001), (2, 40_001)]):
+        gate, up = (normal(shape, dtype, "cpu").to(device) for _ in range(2))
+        _, scale = torch.ops.mirgemm._quantize_gated(gate, up, False, None)
+        amax = (torch.nn.functional.silu(gate) * up).abs().amax(-1, keepdim=True)
+        torch.testing.assert_close(scale * 448, amax.float(), rtol=2**-6, atol=0)
+
+
 if __name__ == "__main__":
-    run_shard(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    tool, shard, device = sys.argv[1:]
+    run_others(device) if shard == "others" else run_shard(tool, int(shard), device)
