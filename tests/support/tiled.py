@@ -118,11 +118,16 @@ def multiply(*args, **kwargs):
 class Expected:
     """The float64 product for a call, and how far each element and the whole may be from it."""
 
-    def __init__(self, a, b, precision="fp32", out_dtype=None, *, plain_sums=False):
-        """With `plain_sums`, float32 operands too get the allowance of a float32 loop over K."""
+    def __init__(self, a, b, precision="fp32", out_dtype=None, *, plain_sums=False, device=None):
+        """With `plain_sums`, float32 operands too get the allowance of a float32 loop over K.
+
+        `device` is where the call ran, if the operands here are copies.
+        """
         self.dtype = out_dtype or a.dtype
         self.exact = a.double() @ b.double().mT
-        rounds_to_tf32 = a.dtype == F32 and precision == "tf32" and a.is_cuda
+        rounds_to_tf32 = (
+            a.dtype == F32 and precision == "tf32" and (device or a.device.type) == "cuda"
+        )
         share = 2**-19  # of the terms' magnitudes
         if a.dtype != F32 or rounds_to_tf32 or plain_sums:
             # Tensor cores may cut both operands off after 11 bits.

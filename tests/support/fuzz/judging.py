@@ -34,20 +34,20 @@ def check_call(call, kernels, device):
     try:
         with poisoned():
             results = {name: run(call, arguments, name) for name in (PLANNERS_CHOICE, *kernels)}
-        check_results(call, arguments, results)
+        check_results(call, arguments, results, device)
         assert torch.equal(_every_byte(arguments), before), f"one of {kernels} wrote to an input"
     except (AssertionError, RuntimeError) as error:
         raise type(error)(f"{call} on {kernels}\n{error}") from error
 
 
-def check_results(call, arguments, results):
-    """`results` has those of `run`, by kernel."""
+def check_results(call, arguments, results, device):
+    """`results` has those of `run` on `device`, by kernel."""
     if not call.is_product:
         expected = getattr(reference, call.op)(**arguments)
         expected = expected if isinstance(expected, tuple) else (expected,)
         check_each(results, lambda name: _assert_all_same(results[name], expected))
         return
-    exact, bounds, dtype = _expected_product(call, arguments)
+    exact, bounds, dtype = _expected_product(call, arguments, device)
     products = {name: y for name, (y,) in results.items()}
     for y in products.values():
         assert (y.shape, y.dtype, y.is_contiguous()) == (exact.shape, dtype, True)
@@ -87,10 +87,10 @@ def check_repeats(calls, device):
     check_each(labels, check)
 
 
-def _expected_product(call, arguments):
+def _expected_product(call, arguments, device):
     """The float64 result, how far each element may be from it, and the dtype that it is to have."""
     if call.op == "tiled_mm":
-        expected = Expected(**arguments)
+        expected = Expected(**arguments, device=device)
         return expected.exact, expected.each, expected.dtype
     x = arguments["x"]
     dtype = arguments["out_dtype"] or (x.dtype if x.dtype in FLOATS else BF16)
