@@ -65,7 +65,7 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
     constexpr int kWalkingThreads = 1 + C::kScaleThreads + C::kConsumerThreads;
     constexpr int kFillingWarps = C::kAligns ? kAlignerWarps : (C::kQuantizes ? 1 : 0);
     shared.stage_ring.init(1 + kFillingWarps * ptx::kWarpSize,
-                           kReadingWarps * params.sharing_blocks);
+                           kReadingWarps * StageReader<C>::kReleasingLanes * params.sharing_blocks);
     if (C::kScalesInLoop) shared.slab_ring.init(C::kScaleThreads, C::kConsumerThreads);
     if (C::kSplits) shared.part_ring.init(floats::kSplitterThreads, C::kConsumerThreads);
     if (C::kGrouped) shared.origin_ring.init(ptx::kWarpSize, kWalkingThreads);

@@ -30,7 +30,8 @@ class Cursor {
 
   __device__ uint32_t slot() const { return kSlots == 1 ? 0 : slot_; }
   __device__ uint64_t* full() const { return &barriers_.full[slot()]; }
-  __device__ uint64_t* empty() const { return &barriers_.empty[slot()]; }
+  __device__ uint64_t* empty() const { return empty(slot()); }
+  __device__ uint64_t* empty(uint32_t slot) const { return &barriers_.empty[slot]; }
 
   // A fresh barrier counts as having ended an odd phase, so the first lap does not wait.
   __device__ void wait_until_empty() const { ptx::mbarrier_wait(empty(), lap_parity_ ^ 1); }

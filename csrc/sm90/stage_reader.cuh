@@ -12,6 +12,13 @@ namespace mirgemm::sm90 {
 template <typename C>
 class StageReader {
  public:
+  // One lane speaks for its warp, unless the warp loads what other threads write: an aligned w to
+  // convert, or a quantizer's scales. Only a lane's own arrival orders that before the next write.
+  static constexpr int kReleasingLanes =
+      (C::kAligns && !is_fp8(C::kXType)) || (C::kQuantizes && C::kScalesInLoop) ? ptx::kWarpSize
+                                                                                : 1;
+  static_assert(kReleasingLanes == 1 || !C::kLayout.can_pair);
+
   __device__ StageReader(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : ring_(shared.stage_ring),
         x_(shared.stages[0].x[0] + (C::kSwapped ? 0 : own_rows(warp))),
@@ -42,7 +49,11 @@ class StageReader {
   }
 
   __device__ void release(uint32_t slot) const {
-    if (first_empty_ != 0) ptx::mbarrier_arrive_at(first_empty_ + slot * sizeof(uint64_t));
+    if constexpr (kReleasingLanes > 1) {
+      cuda::ptx::mbarrier_arrive(ring_.empty(slot));
+    } else if (first_empty_ != 0) {
+      ptx::mbarrier_arrive_at(first_empty_ + slot * sizeof(uint64_t));
+    }
   }
 
  private:

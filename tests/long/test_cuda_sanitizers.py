@@ -11,7 +11,9 @@ import pytest
 import torch
 
 from mirgemm import _kernels
-from support.cases import BLOCKS, Case, check_case
+from support import reference
+from support.cases import BLOCKS, ROWS, Case, check_case, multiply
+from support.checks import assert_accurate
 from support.data import BF16, FLOATS, normal
 from support.fuzz.campaign import campaign, kernels_for
 from support.fuzz.judging import PLANNERS_CHOICE, check_results, run
@@ -50,9 +52,10 @@ def is_wanted(name):
 
 
 def is_ragged(call, kernel):
-    """It ends within a tile on every side, after more than one step along K."""
+    """It ends within a tile on every side. Unless K is split, a stage is also used again."""
     edges = [size % side for size, side in zip(call.sizes, kernel.tile, strict=True) if side]
-    return all(edges) and call.sizes[-1] > kernel.tile[-1]
+    steps = max(kernel.stages, 1) if kernel.split_k == 1 and not kernel.quantizes else 1
+    return all(edges) and call.sizes[-1] > steps * kernel.tile[-1]
 
 
 def moved(value, device):
@@ -83,11 +86,11 @@ def run_shard(tool, shard, device):
         for name in names or [PLANNERS_CHOICE]:
             print("  on", name or "the planner's choice", flush=True)
             results[name] = [tensor.cpu() for tensor in run(call, on_device, name)]
-        check_results(call, arguments, results)
+        check_results(call, arguments, results, device)
 
 
 def run_others(device):
-    """What no random call reaches."""
+    """What random calls seldom or never reach."""
     names = [kernel.name for kernel in kernels_for(device)]
     for pattern, case in LONG_CALLS.items():
         for name in fnmatch.filter(names, pattern):
@@ -95,6 +98,13 @@ def run_others(device):
                 print(case, "on", name, flush=True)
                 with _kernels.forced(name):
                     check_case(case, device)
+    for name in filter(is_wanted, fnmatch.filter(names, "sm90_*_float_*_c1")):
+        mode, scaling = ("group", BLOCKS) if "k_loop" in name else ("token", ROWS)
+        arguments = Case(3, 70, 4112, x=BF16, **scaling).arguments(device) | {"act_quant": mode}
+        print("a long K on", name, flush=True)
+        with _kernels.forced(name):
+            y = multiply(**arguments)
+        assert_accurate(y, reference.fp8_mm(**reference.quantized_beforehand(arguments)))
     for dtype, shape in itertools.product(FLOATS, [(37, 13), (5, 1001), (2, 40_001)]):
         gate, up = (normal(shape, dtype, "cpu").to(device) for _ in range(2))
         _, scale = torch.ops.mirgemm._quantize_gated(gate, up, False, None)
