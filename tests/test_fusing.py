@@ -85,9 +85,11 @@ def test_nothing_else_is_taken_for_one(name, decomposes):
     assert factors_in(LOOKALIKES[name], BF16, decomposes=decomposes)[1] is None
 
 
-def check_gated(gate, up, pow2=False, amax_limit=None):
-    q, scale = ops._quantize_gated(gate, up, pow2, amax_limit)
-    wanted, wanted_scale = mirgemm.quantize(silu(gate) * up, pow2=pow2, amax_limit=amax_limit)
+def check_gated(gate, up, block=None, pow2=False, amax_limit=None):
+    q, scale = ops._quantize_gated(gate, up, block, pow2, amax_limit)
+    wanted, wanted_scale = mirgemm.quantize(
+        silu(gate) * up, block, pow2=pow2, amax_limit=amax_limit
+    )
     # SiLU is approximate, as Inductor's is. That can tip a rounding, but seldom.
     torch.testing.assert_close(scale, wanted_scale, rtol=2**-7, atol=0)
     torch.testing.assert_close(q.float(), wanted.float(), rtol=2**-3, atol=2**-9, equal_nan=True)
@@ -95,12 +97,13 @@ def check_gated(gate, up, pow2=False, amax_limit=None):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("block", [None, (1, 128), (1, 32)], ids=str)
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("shape", [(0, 8), (70,), (37, 1), (2, 5, 1001), (9, 14336), (3, 70001)])
-def test_gated_rows_are_quantized_as_their_product_is(shape, dtype):
+def test_factors_are_quantized_as_their_product_is(shape, dtype, block):
     gate, up = (normal(shape, dtype, "cuda") * 3 for _ in range(2))
-    check_gated(gate, up)
-    check_gated(gate, up, pow2=True, amax_limit=1.7)
+    check_gated(gate, up, block)
+    check_gated(gate, up, block, pow2=True, amax_limit=1.7)
 
 
 @pytest.mark.cuda
@@ -115,7 +118,7 @@ def test_each_factor_has_its_own_layout(layout):
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_every_gate_gives_its_silu(dtype):
     gate = torch.arange(2**16, device="cuda").to(torch.int16).view(dtype)[:, None]
-    q, scale = ops._quantize_gated(gate, torch.ones_like(gate), False, None)
+    q, scale = ops._quantize_gated(gate, torch.ones_like(gate), None, False, None)
     wanted = silu(gate).float()
     wanted = wanted.where(wanted.isfinite(), torch.nan)
     rtol = torch.finfo(dtype).eps * 1.01
@@ -128,7 +131,7 @@ def test_factors_must_be_alike(place):
     up = torch.ones(4, 8, device=place)
     for gate in up[:1], up.T, up.half():
         with pytest.raises(RuntimeError, match="gate must have the dtype and shape of x"):
-            ops._quantize_gated(gate, up, False, None)
+            ops._quantize_gated(gate, up, None, False, None)
 
 
 class Mlp(nn.Module):
@@ -141,13 +144,13 @@ class Mlp(nn.Module):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("recipe", ["row", "block"])
+@pytest.mark.parametrize("recipe", ["row", "block", "tensor"])
 @torch.no_grad()
-def test_a_gpu_quantizes_gated_rows_in_one_kernel(device, recipe, dynamic):
+def test_a_gpu_quantizes_a_gated_activation_in_one_kernel(device, recipe, dynamic):
     mlp, x = Mlp(recipe, device, BF16), normal((2, ROWS, K), BF16, device)
     y, (code,) = run_and_get_code(torch.compile(mlp, fullgraph=True, dynamic=dynamic), x)
     assert (y - mlp(x)).norm() < 0.03 * y.norm()
-    is_fused = (device, recipe) == ("cuda", "row")
+    is_fused = device == "cuda" and recipe != "tensor"
     assert code.count("= torch.ops.mirgemm._quantize_gated") == is_fused
 
 

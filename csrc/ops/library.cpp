@@ -54,7 +54,8 @@ STABLE_TORCH_LIBRARY(mirgemm, library) {
   define_operators(library);
 
   library.def(
-      "_quantize_gated(Tensor gate, Tensor x, bool pow2, float? amax_limit) -> (Tensor, Tensor)");
+      "_quantize_gated(Tensor gate, Tensor x, int[]? block, bool pow2, float? amax_limit) -> "
+      "(Tensor, Tensor)");
 
   library.def("_catalogue() -> str");
   library.def("_force_kernel(str pattern) -> str");

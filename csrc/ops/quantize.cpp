@@ -12,7 +12,7 @@ namespace {
 
 // quantize's arguments after x.
 struct QuantizeOptions {
-  Block block = std::nullopt;
+  Block block;
   std::optional<Tensor> scale = std::nullopt;
   bool per_tensor = false;
   std::optional<ScalarType> dtype = std::nullopt;
@@ -119,7 +119,8 @@ void quantize_op(Stack stack) {
 void quantize_gated_op(Stack stack) {
   const auto gate = stack.pop<Tensor>();
   const auto x = stack.pop<Tensor>();
-  const QuantizeOptions options{.pow2 = stack.pop<bool>(),
+  const QuantizeOptions options{.block = stack.pop<Block>(),
+                                .pow2 = stack.pop<bool>(),
                                 .amax_limit = stack.pop<std::optional<double>>()};
   check_quantize(x, options);
   check_given("gate", gate);

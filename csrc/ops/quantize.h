@@ -12,7 +12,7 @@ namespace mirgemm::ops {
 ScaleRule scale_rule(DType dtype, bool pow2, std::optional<double> amax_limit);
 
 void quantize_op(Stack stack);
-void quantize_gated_op(Stack stack);  // the rows of silu(gate) * x, on a GPU
+void quantize_gated_op(Stack stack);  // of silu(gate) * x, on a GPU
 void dequantize_op(Stack stack);
 
 }  // namespace mirgemm::ops

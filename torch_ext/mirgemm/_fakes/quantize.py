@@ -45,9 +45,9 @@ def fake_quantize(
 
 
 def fake_quantize_gated(
-    gate: Tensor, x: Tensor, pow2: bool, amax_limit: float | None
+    gate: Tensor, x: Tensor, block: list[int] | None, pow2: bool, amax_limit: float | None
 ) -> tuple[Tensor, Tensor]:
-    results = fake_quantize(x, pow2=pow2, amax_limit=amax_limit)
+    results = fake_quantize(x, block, pow2=pow2, amax_limit=amax_limit)
     checks.check_given("gate", gate)
     checks.check_same_device("gate", gate, "x", x)
     if gate.dtype != x.dtype or gate.shape != x.shape:

@@ -1,6 +1,7 @@
-"""Finds a gated MLP's ``silu(gate) * up`` in a trace, and quantizes its rows in one kernel.
+"""Finds a gated MLP's ``silu(gate) * up`` in a trace, and quantizes it in one kernel.
 
-They are too long for Inductor to hold. It would compute them twice: for amax, and to encode.
+Its rows are too long for Inductor to hold, which would compute them twice: for amax, and to encode.
+For groups Inductor's kernel can be as fast, but now and then it tunes one that is far slower.
 """
 
 import operator
@@ -31,7 +32,8 @@ class Factors(NamedTuple):
 
     def quantize(self, x: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor]:
         """A trace keeps their nodes but not their tensors, so x, their product, stands in."""
-        q, scale = ops._quantize_gated.default(x, x, quantization.pow2, quantization.amax_limit)
+        rule = quantization.block, quantization.pow2, quantization.amax_limit
+        q, scale = ops._quantize_gated.default(x, x, *rule)
         result = node_of(q)
         assert result is not None
         call = first_input(result)

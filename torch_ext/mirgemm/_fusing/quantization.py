@@ -34,10 +34,6 @@ class Quantization(NamedTuple):
             block = 1, (call["x_block"] or call["w_block"] or [_DEFAULT_GROUP])[-1]
         return cls(block, call["act_quant"] == "tensor", call["act_pow2"], call["act_amax_limit"])
 
-    @property
-    def is_by_row(self) -> bool:
-        return self.block is None and not self.per_tensor
-
     def __call__(self, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
         if not self._suits_aten(x):
             return quantize(x, scale=scale, **self._asdict())

@@ -66,7 +66,7 @@ def _quantize_once(
 
 
 def _quantize(x: Tensor, node: Node, quantization: Quantization) -> tuple[Tensor, Tensor]:
-    if x.is_cuda and quantization.is_by_row and (factors := factors_of(node)):
+    if x.is_cuda and not quantization.per_tensor and (factors := factors_of(node)):
         return factors.quantize(x, quantization)
     store_residual(node)
     return quantization(x, None)
