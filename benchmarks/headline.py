@@ -23,8 +23,8 @@ _BARS = {
 
 def read_speeds(page: str) -> dict[str, list[float]]:
     """For each band, the speed of each bar against the ruler."""
-    section = page.partition("## Dense layers\n")[2].partition("\n#")[0]
-    rows = (line.split("|")[1:-1] for line in re.findall(r"^\|.*", section, re.MULTILINE))
+    first_table = page.partition("## Dense layers\n")[2].partition("|\n\n")[0] + "|"
+    rows = (line.split("|")[1:-1] for line in re.findall(r"^\|.*", first_table, re.MULTILINE))
     table = {name.strip(): cells for name, *cells in rows}
     return {
         band.strip(): [float(table[row][column].split()[0]) for row in _BARS]

@@ -57,8 +57,8 @@ def _quantize_once(
         return quantization(x, scale)
 
     # Kept on the mode, the results last just as long as the trace.
-    done: dict[object, tuple[Tensor, Tensor]]
-    done = vars(get_proxy_mode()).setdefault("_mirgemm_done", {})
+    kept = vars(get_proxy_mode())
+    done: dict[object, tuple[Tensor, Tensor]] = kept.setdefault("_mirgemm_done", {})
     key = value_of(node), quantization
     if key not in done:
         done[key] = _quantize(x, node, quantization)
