@@ -3,8 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.utils import run_and_get_code
 from torch.nn.functional import gelu, layer_norm, silu
@@ -14,34 +12,21 @@ from mirgemm._fusing.gating import factors_of
 from mirgemm._library import ops
 from support.checks import assert_same_bits
 from support.data import BF16, F16, F32, FLOATS, LAYOUTS, arrange, normal
-from support.layers import make_layer
+from support.layers import forward_graph, make_layer, products_in
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 K, ROWS = 256, 40
 
 
-def forward_graph(function, *args, decomposes=True):
-    graphs = []
-
-    def record(module, _):
-        graphs.append(module.graph)
-        return make_boxed_func(module)
-
-    table = select_decomp_table() if decomposes else None
-    backend = aot_autograd(fw_compiler=record, decompositions=table)
-    with torch.no_grad():
-        torch.compile(function, backend=backend, fullgraph=True)(*args)
-    return graphs[0]
-
-
+@torch.no_grad()
 def factors_in(activation, dtype, *, decomposes=True):
     """The two products of a graph, and the factors that are found in their activation."""
     gate, up = (make_layer("row", K, 48, dtype=dtype) for _ in range(2))
     x = normal((ROWS, K), dtype, "cpu")
-    graph = forward_graph(lambda x: activation(gate(x), up(x)), x, decomposes=decomposes)
-    products = graph.find_nodes(op="call_function", target=ops.fp8_mm.default)
-    return tuple(products), factors_of(graph.output_node().all_input_nodes[0])
+    table = select_decomp_table() if decomposes else None
+    _, graph = forward_graph(lambda x: activation(gate(x), up(x)), x, decompositions=table)
+    return tuple(products_in(graph)), factors_of(graph.output_node().all_input_nodes[0])
 
 
 @pytest.mark.parametrize("decomposes", [False, True])
@@ -189,6 +174,7 @@ def rms_norm(x):
     [(rms_norm, 2), (lambda x: layer_norm(x, (K,), x[0], x[1]), 2), (silu, 0)],
     ids=["rms_norm", "layer_norm", "no_norm"],
 )
+@torch.no_grad()
 def test_the_residual_stream_is_stored_before_a_norm(between, stored):
     layer = make_layer("block", K, K, dtype=BF16)
 
@@ -197,6 +183,7 @@ def test_the_residual_stream_is_stored_before_a_norm(between, stored):
             x = x + layer(between(x))
         return x
 
-    graph = forward_graph(blocks, normal((ROWS, K), BF16, "cpu"))
+    x = normal((ROWS, K), BF16, "cpu")
+    _, graph = forward_graph(blocks, x, decompositions=select_decomp_table())
     marked = [node for node in graph.nodes if node.meta.get("inductor_realize_to_strides")]
     assert [node.args[1].target for node in marked] == [ops.fp8_mm.default] * stored

@@ -66,20 +66,28 @@ def assert_same_state(actual, expected):
         assert_same_bits(actual[name].cpu(), tensor.cpu())
 
 
+def forward_graph(function, *args, decompositions=None):
+    """Returns a function's results, and its one forward graph as a compiler gets it."""
+    graphs = []
+
+    def record(module, _):
+        graphs.append(module.graph)
+        return make_boxed_func(module)
+
+    backend = aot_autograd(fw_compiler=record, decompositions=decompositions)
+    results = torch.compile(function, backend=backend, fullgraph=True)(*args)
+    (graph,) = graphs
+    return results, graph
+
+
+def products_in(graph):
+    return graph.find_nodes(op="call_function", target=torch.ops.mirgemm.fp8_mm.default)
+
+
 def traced(function, *args):
-    """Returns a function's results, and the products in its forward graph as Inductor gets it."""
-    products = []
-
-    def record(graph, _):
-        products.extend(
-            n for n in graph.graph.nodes if n.target == torch.ops.mirgemm.fp8_mm.default
-        )
-        return make_boxed_func(graph)
-
-    results = torch.compile(function, backend=aot_autograd(fw_compiler=record), fullgraph=True)(
-        *args
-    )
-    return results, products
+    """Returns a function's results, and the products in its forward graph."""
+    results, graph = forward_graph(function, *args)
+    return results, products_in(graph)
 
 
 def quantizations(products):
