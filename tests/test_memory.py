@@ -254,11 +254,15 @@ def test_running_out_of_memory_raises_pytorchs_error_and_harms_nothing(device, r
     x = normal((1, 16), BF16, device).requires_grad_(requires_grad)
     w = normal((1, 16), E4M3, device)
     tall, wide = x.expand(2**30, -1), w.expand(2**20, -1)
-    for call in (
+    huge = x[:, :1].expand(2**30, 2**20)
+    calls = [
         lambda: mirgemm.fp8_mm(tall, wide),
         lambda: torch.ops.mirgemm.tiled_mm(tall, x.expand(2**20, -1)),
-        lambda: mirgemm.quantize(x[:, :1].expand(2**30, 2**20)),
-    ):
+        lambda: mirgemm.quantize(huge),
+    ]
+    if device == "cuda":
+        calls.append(lambda: torch.ops.mirgemm._quantize_gated(huge, huge, None, False, None))
+    for call in calls:
         with pytest.raises(torch.OutOfMemoryError, match="mirgemm: could not allocate"):
             call()
     assert_accurate(mirgemm.fp8_mm(x, w).detach(), reference.fp8_mm(x.detach(), w))

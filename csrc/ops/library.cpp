@@ -37,6 +37,9 @@ void define_operators(Library& library) {
       "dequantize(Tensor q, Tensor? scale=None, int[]? block=None, *, ScalarType? dtype=None) "
       "-> Tensor");
   library.def("tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ") -> Tensor");
+  library.def(
+      "_quantize_gated(Tensor gate, Tensor x, int[]? block, bool pow2, float? amax_limit) -> "
+      "(Tensor, Tensor)");
 }
 
 template <typename Library>
@@ -48,14 +51,17 @@ void register_kernels(Library& library) {
   library.impl("tiled_mm", boxed<tiled_mm_op>);
 }
 
+// A build without CUDA registers these too, so that it can say how to rebuild.
+template <typename Library>
+void register_cuda_kernels(Library& library) {
+  register_kernels(library);
+  library.impl("_quantize_gated", boxed<quantize_gated_op>);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY(mirgemm, library) {
   define_operators(library);
-
-  library.def(
-      "_quantize_gated(Tensor gate, Tensor x, int[]? block, bool pow2, float? amax_limit) -> "
-      "(Tensor, Tensor)");
 
   library.def("_catalogue() -> str");
   library.def("_force_kernel(str pattern) -> str");
@@ -72,12 +78,7 @@ STABLE_TORCH_LIBRARY(mirgemm, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mirgemm, CPU, library) { register_kernels(library); }
-
-// A build without CUDA registers these too, so that it can say how to rebuild.
-STABLE_TORCH_LIBRARY_IMPL(mirgemm, CUDA, library) {
-  register_kernels(library);
-  library.impl("_quantize_gated", boxed<quantize_gated_op>);
-}
+STABLE_TORCH_LIBRARY_IMPL(mirgemm, CUDA, library) { register_cuda_kernels(library); }
 
 STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
   library.impl("_catalogue", boxed<catalogue_op>);
@@ -96,6 +97,6 @@ STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
 // are sent here: see mirgemm/_autograd/shortcut.py.
 STABLE_TORCH_LIBRARY(_mirgemm, library) { define_operators(library); }
 STABLE_TORCH_LIBRARY_IMPL(_mirgemm, CPU, library) { register_kernels(library); }
-STABLE_TORCH_LIBRARY_IMPL(_mirgemm, CUDA, library) { register_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(_mirgemm, CUDA, library) { register_cuda_kernels(library); }
 
 }  // namespace mirgemm::ops

@@ -50,8 +50,8 @@ def fake_quantize_gated(
     results = fake_quantize(x, block, pow2=pow2, amax_limit=amax_limit)
     checks.check_given("gate", gate)
     checks.check_same_device("gate", gate, "x", x)
-    if gate.dtype != x.dtype or gate.shape != x.shape:
-        fail("gate must have the dtype and shape of x")
+    is_alike = gate.dtype == x.dtype and checks.same_shape(gate.shape, x.shape)
+    checks.require(is_alike, lambda: "gate must have the dtype and shape of x")
     return results
 
 
