@@ -113,8 +113,8 @@ struct QuantizeProblem {
   ScaleRule rule;
   ScaleGrid given;
   ScaleOutput computed;
-  uint8_t* q = nullptr;
-  int64_t q_row_stride = 0;
+  uint8_t* q = nullptr;      // aligned
+  int64_t q_row_stride = 0;  // x's columns, or a multiple of 16
   Routing routing{};
 };
 

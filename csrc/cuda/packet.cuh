@@ -30,22 +30,27 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
     return packet;
   }
 
-  // With kLastUse, the lines are the first that the caches will evict.
+  // From an aligned address. With kLastUse, the lines are the first that the caches will evict.
+  template <bool kLastUse>
+  __device__ static Packet load_whole(const void* first) {
+    if constexpr (!kLastUse) {
+      return *static_cast<const Packet*>(first);
+    } else {
+      Packet packet;
+#pragma unroll
+      for (int i = 0; i < sizeof packet / kVectorBytes; ++i) {
+        reinterpret_cast<uint4*>(&packet)[i] = __ldcs(static_cast<const uint4*>(first) + i);
+      }
+      return packet;
+    }
+  }
+
   template <bool kLastUse = false>
   __device__ static Packet load(const Matrix& matrix, int64_t row, int64_t col, int count) {
     const auto* first = static_cast<const uint8_t*>(matrix.data) +
                         (row * matrix.row_stride + col * matrix.col_stride) * bytes_of(kType);
     if (count >= kSize && matrix.col_stride == 1 && is_aligned(first, alignof(Packet))) {
-      if constexpr (!kLastUse) {
-        return *reinterpret_cast<const Packet*>(first);
-      } else {
-        Packet packet;
-#pragma unroll
-        for (int i = 0; i < sizeof packet / kVectorBytes; ++i) {
-          reinterpret_cast<uint4*>(&packet)[i] = __ldcs(reinterpret_cast<const uint4*>(first) + i);
-        }
-        return packet;
-      }
+      return load_whole<kLastUse>(first);
     }
     return gather(first, matrix.col_stride, count);
   }

@@ -13,6 +13,7 @@ namespace {
 
 enum class Pass : uint8_t {
   whole,      // find amax, then encode
+  plain,      // the same, for plain teams in aligned rows
   find_amax,  // into scratch
   encode,     // by the given scale, or else by the amax in scratch
 };
@@ -61,7 +62,7 @@ __device__ float team_amax(const Packets<kX>& packets, uint32_t team_threads) {
   return __uint_as_float(bits);
 }
 
-template <DType kQ, DType kX>
+template <DType kQ, bool kPlain, DType kX>
 __device__ void encode(const QuantizeProblem& problem, const Share& share,
                        const Packets<kX>& packets, float scale) {
   const float inverse = 1.0F / scale;
@@ -69,8 +70,13 @@ __device__ void encode(const QuantizeProblem& problem, const Share& share,
   for (int i = 0; i < kPacketsPerThread; ++i) {
     const Piece& piece = share.pieces[i];
     if (piece.count == 0) continue;
-    packets[i].template quantized<kQ>(inverse).store(
-        problem.q, piece.row * problem.q_row_stride + piece.col, piece.count);
+    const Packet<kQ> encoded = packets[i].template quantized<kQ>(inverse);
+    uint8_t* row = problem.q + piece.row * problem.q_row_stride;
+    if constexpr (kPlain) {
+      reinterpret_cast<Packet<kQ>*>(row)[packet_index(piece)] = encoded;
+    } else {
+      encoded.store(row, piece.col, piece.count);
+    }
   }
 }
 
@@ -80,7 +86,9 @@ __global__ void __launch_bounds__(kMostTeamThreads)
                     uint32_t* amax_bits) {
   // A product that follows can then set up, and prefetch its weights, while this kernel runs.
   ptx::let_next_kernel_start();
-  Share share = teams.share(blockIdx.x, threadIdx.x);
+  constexpr bool kPlain = kPass == Pass::plain;
+  Share share =
+      kPlain ? teams.plain_share(blockIdx.x, threadIdx.x) : teams.share(blockIdx.x, threadIdx.x);
   ptx::wait_for_earlier_kernels();
   if (kPass == Pass::find_amax && problem.routing.exists()) {
     const auto rows = static_cast<int32_t>(routed_rows(problem.routing, problem.groups.rows));
@@ -90,10 +98,10 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   Packets<kX> packets;
   // Products have just written a gated x. What is read from memory must not push the rest from L2.
   constexpr bool kLastUse = kGated && kPass != Pass::find_amax;
-  load_share<kLastUse>(packets, problem.x, share);
+  load_share<kLastUse, kPlain>(packets, problem.x, share);
   if constexpr (kGated) {
     Packets<kX> gates;
-    load_share<kLastUse>(gates, problem.gate, share);
+    load_share<kLastUse, kPlain>(gates, problem.gate, share);
 #pragma unroll
     for (int i = 0; i < kPacketsPerThread; ++i) packets[i] = gated(gates[i], packets[i]);
   }
@@ -109,17 +117,21 @@ __global__ void __launch_bounds__(kMostTeamThreads)
     if (kPass == Pass::encode && problem.given.data != nullptr) {
       scale = problem.given.cell(share.grid_row, share.grid_col);
     } else {
-      scale = problem.rule.scale(kPass == Pass::whole ? team_amax(packets, teams.team_threads())
-                                                      : __uint_as_float(*group_amax()));
+      scale = problem.rule.scale(kPass == Pass::encode ? __uint_as_float(*group_amax())
+                                                       : team_amax(packets, teams.team_threads()));
       if (share.leads_group) problem.computed.cell(share.grid_row, share.grid_col) = scale;
     }
     if (problem.rule.dtype == DType::e4m3) {
-      encode<DType::e4m3>(problem, share, packets, scale);
+      encode<DType::e4m3, kPlain>(problem, share, packets, scale);
     } else {
-      encode<DType::e5m2>(problem, share, packets, scale);
+      encode<DType::e5m2, kPlain>(problem, share, packets, scale);
     }
   }
 }
+
+template <DType kX, bool kGated, Pass kPass>
+constexpr auto launch_pass =
+    launch<quantize_kernel<kX, kGated, kPass>, QuantizeProblem, Teams, uint32_t*>;
 
 template <DType kX, bool kGated>
 void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
@@ -129,17 +141,20 @@ void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runt
       .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
   uint32_t* amax_bits = nullptr;
   if (!is_given && !teams.slices_groups() && !problem.routing.exists()) {
-    return launch<quantize_kernel<kX, kGated, Pass::whole>>(shape, runtime, problem, teams,
-                                                            amax_bits);
+    const bool is_aligned =
+        problem.x.has_aligned_rows() && (!kGated || problem.gate.has_aligned_rows());
+    const auto pass = is_aligned && teams.are_plain() ? launch_pass<kX, kGated, Pass::plain>
+                                                      : launch_pass<kX, kGated, Pass::whole>;
+    return pass(shape, runtime, problem, teams, amax_bits);
   }
   if (!is_given) {
     const int64_t bytes = problem.groups.count() * sizeof *amax_bits;
     amax_bits = static_cast<uint32_t*>(runtime.scratch(bytes));
     check(cudaMemsetAsync(amax_bits, 0, bytes, static_cast<cudaStream_t>(runtime.stream())),
           "clearing scratch memory");
-    launch<quantize_kernel<kX, kGated, Pass::find_amax>>(shape, runtime, problem, teams, amax_bits);
+    launch_pass<kX, kGated, Pass::find_amax>(shape, runtime, problem, teams, amax_bits);
   }
-  launch<quantize_kernel<kX, kGated, Pass::encode>>(shape, runtime, problem, teams, amax_bits);
+  launch_pass<kX, kGated, Pass::encode>(shape, runtime, problem, teams, amax_bits);
 }
 
 template <DType kX>

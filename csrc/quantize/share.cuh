@@ -8,8 +8,14 @@ namespace mirgemm::gpu {
 
 static_assert(Teams::kPieceSize == kPacketSize);
 
-// All loads are in flight together. What a piece lacks is zeros.
-template <bool kLastUse = false, DType kType>
+// Of a whole packet, in its row.
+__device__ inline uint32_t packet_index(const Piece& piece) {
+  return static_cast<uint32_t>(piece.col) / kPacketSize;
+}
+
+// All loads are in flight together. What a piece lacks is zeros. kPlain promises whole packets in
+// aligned rows.
+template <bool kLastUse = false, bool kPlain = false, DType kType>
 __device__ inline void load_share(Packet<kType> (&packets)[kPacketsPerThread], const Matrix& matrix,
                                   const Share& share) {
 #pragma unroll
@@ -17,7 +23,13 @@ __device__ inline void load_share(Packet<kType> (&packets)[kPacketsPerThread], c
     const Piece& piece = share.pieces[i];
     packets[i] = {};
     if (piece.count == 0) continue;
-    packets[i] = Packet<kType>::template load<kLastUse>(matrix, piece.row, piece.col, piece.count);
+    if constexpr (kPlain) {
+      const auto* row = reinterpret_cast<const Packet<kType>*>(matrix.row_data(piece.row));
+      packets[i] = Packet<kType>::template load_whole<kLastUse>(row + packet_index(piece));
+    } else {
+      packets[i] =
+          Packet<kType>::template load<kLastUse>(matrix, piece.row, piece.col, piece.count);
+    }
   }
 }
 

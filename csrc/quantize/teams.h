@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "core/divisor.h"
 #include "core/quantization.h"
 
 namespace mirgemm::gpu {
@@ -37,6 +38,7 @@ class Teams {
   constexpr Teams(const Groups& groups, bool whole_groups)
       : groups_(groups),
         grid_cols_(groups.grid_cols()),
+        grid_cols_divisor_(grid_cols_),
         row_packets_(ceil_div(groups.block_cols, kPieceSize)) {
     constexpr int kWarpThreads = 32;
     constexpr int kUsualThreads = 256;
@@ -49,6 +51,7 @@ class Teams {
       team_threads_ = fits ? static_cast<uint32_t>(round_up(wanted, kWarpThreads)) : kUsualThreads;
       block_threads_ = team_threads_;
     }
+    team_threads_divisor_ = Divisor(team_threads_);
     block_teams_ = block_threads_ / team_threads_;
     slices_ = ceil_div(wanted, team_threads_);
     teams_ = groups.count() * slices_;
@@ -88,6 +91,36 @@ class Teams {
     return share;
   }
 
+  // Whether each team takes a whole group of whole packets in one row, as for most activations.
+  [[nodiscard]] constexpr bool are_plain() const {
+    return groups_.block_rows == 1 && slices_ == 1 && groups_.block_cols % kPieceSize == 0 &&
+           groups_.cols % kPieceSize == 0 && blocks() * block_teams_ <= INT32_MAX;
+  }
+
+  // The same share for such teams. The general one takes more instructions than quantizing it.
+  [[nodiscard]] MIRGEMM_HD constexpr Share plain_share(uint32_t block, uint32_t thread) const {
+    const uint32_t place = thread / team_threads_divisor_;
+    const uint32_t member = thread - (place * team_threads_);
+    const uint32_t team = (block * block_teams_) + place;
+    const auto row = static_cast<int32_t>(team / grid_cols_divisor_);
+    const bool exists = row < groups_.rows;
+
+    Share share;
+    share.grid_row = row;
+    share.grid_col = static_cast<int32_t>(team) - (row * grid_cols_);
+    share.leads_team = share.leads_group = exists && member == 0;
+    const Groups::Span cols = groups_.cols_of(share.grid_col);
+    const uint32_t size = exists ? cols.size : 0;
+    uint32_t col = member * kPieceSize;
+    for (Piece& piece : share.pieces) {
+      piece = {.row = row,
+               .col = static_cast<int32_t>(cols.first + col),
+               .count = col < size ? kPieceSize : 0};
+      col += team_threads_ * kPieceSize;
+    }
+    return share;
+  }
+
   static constexpr int kPieceSize = 8;
 
  private:
@@ -105,8 +138,10 @@ class Teams {
 
   Groups groups_;
   int32_t grid_cols_;
+  Divisor grid_cols_divisor_;
   int32_t row_packets_;
   uint32_t team_threads_ = 0;
+  Divisor team_threads_divisor_{1};
   uint32_t block_threads_ = 0;
   uint32_t block_teams_ = 0;
   int64_t slices_ = 0;  // of one group
