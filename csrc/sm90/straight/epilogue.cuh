@@ -111,6 +111,17 @@ class Epilogue {
            (panel % kStagingPanels * kStoreWarps + member) * kPanelBytes;
   }
 
+  // A vector would tie each sum to the register bank of its partial sum. With a scale as its third
+  // operand, promotion would then wait for that bank.
+  __device__ static void store_pair(void* place, const float* values) {
+    if constexpr (C::kScalesInLoop) {
+      static_cast<volatile float*>(place)[0] = values[0];
+      static_cast<volatile float*>(place)[1] = values[1];
+    } else {
+      *static_cast<float2*>(place) = {values[0], values[1]};
+    }
+  }
+
   template <DType kOut>
   __device__ static void fill(uint8_t* staging, const Sums& sums, int panel) {
     const uint32_t lane = ptx::lane_index();
@@ -120,7 +131,7 @@ class Epilogue {
       for (int i = 0; i < Panels<kOut>::kCols / 2; i += 2) {
         const uint32_t row = lane / 4 + i / 2 % 2 * kAtomRows;
         const uint32_t byte = (i / 4 * 4 + lane % 4) * sizeof(float2);
-        *reinterpret_cast<float2*>(staging + swizzled_offset(row, byte)) = {first[i], first[i + 1]};
+        store_pair(staging + swizzled_offset(row, byte), first + i);
       }
     } else {
       const auto packed = [&](int i) { return ptx::pack<kOut>(first[i], first[i + 1]); };
@@ -202,7 +213,7 @@ class Epilogue {
         if (col + 2 * i >= params_.n) continue;
         const float* values = sums + i + half * 2;
         if constexpr (kOut == DType::f32) {
-          pairs[i] = {values[0], values[1]};
+          store_pair(pairs + i, values);
         } else {
           pairs[i] = ptx::pack<kOut>(values[0], values[1]);
         }

@@ -33,7 +33,8 @@ class Exchange {
 #pragma unroll
       for (int half = 0; half < 2; ++half, values += 4) {
         ptx::send_to_peer(index - first_slot, &half_patch(first_slot + rank_, half),
-                          {values[0], values[1], values[2], values[3]}, &shared_.exchange_full);
+                          {values[kFlip], values[1 ^ kFlip], values[2 ^ kFlip], values[3 ^ kFlip]},
+                          &shared_.exchange_full);
       }
     }
   }
@@ -59,6 +60,10 @@ class Exchange {
   }
 
  private:
+  // A vector fixes the banks of its registers. Neighbours change places in it, so that promotion
+  // does not find each sum in the same bank as its partial sum.
+  static constexpr int kFlip = C::kPromotes ? 1 : 0;
+
   __device__ uint8_t* atom(uint32_t slot) const {
     return reinterpret_cast<uint8_t*>(shared_.staging) + slot * kAtomBytes;
   }
@@ -70,6 +75,7 @@ class Exchange {
   __device__ Patch read(uint32_t slot) const {
     const float4 a = half_patch(slot, 0);
     const float4 b = half_patch(slot, 1);
+    if (kFlip == 1) return {{a.y, a.x, a.w, a.z, b.y, b.x, b.w, b.z}};
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
 
