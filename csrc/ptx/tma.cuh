@@ -16,18 +16,36 @@ struct Corner {
   int32_t coordinates[3];
 };
 
-// Starts to copy one box, which is the first thing that L2 will evict.
-__device__ inline void load_box_once(void* destination, const CUtensorMap* map, Corner corner,
-                                     uint64_t* barrier) {
+struct LoadMode {
+  bool to_pair = false;  // to the same place in both blocks of a pair, and on both their barriers
+  bool is_once = false;  // so that it is the first thing that L2 will evict
+};
+
+// Starts to copy one box. An ordinary copy has no cache hint at all: with `evict_normal`, lines
+// that many SMs read are far slower.
+template <LoadMode kMode>
+__device__ inline void load_box(void* destination, const CUtensorMap* map, Corner corner,
+                                uint64_t* barrier) {
   const auto [col, row, matrix] = corner.coordinates;
-  asm volatile(
-      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(
-          static_cast<uint32_t>(__cvta_generic_to_shared(destination))),
-      "l"(map), "r"(col), "r"(row), "r"(matrix),
-      "r"(static_cast<uint32_t>(__cvta_generic_to_shared(barrier)))
-      : "memory");
+#define MIRGEMM_LOAD_BOX(modifiers, operands)                                                 \
+  asm volatile(                                                                               \
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"             \
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers \
+      " [%0], [%1, {%2, %3, %4}], [%5]" operands                                              \
+      "; }" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(destination))),              \
+      "l"(map), "r"(col), "r"(row), "r"(matrix),                                              \
+      "r"(static_cast<uint32_t>(__cvta_generic_to_shared(barrier)))                           \
+      : "memory")
+  if constexpr (kMode.to_pair && kMode.is_once) {
+    MIRGEMM_LOAD_BOX(".multicast::cluster.L2::cache_hint", ", 0b11, policy");
+  } else if constexpr (kMode.to_pair) {
+    MIRGEMM_LOAD_BOX(".multicast::cluster", ", 0b11");
+  } else if constexpr (kMode.is_once) {
+    MIRGEMM_LOAD_BOX(".L2::cache_hint", ", policy");
+  } else {
+    MIRGEMM_LOAD_BOX("", "");
+  }
+#undef MIRGEMM_LOAD_BOX
 }
 
 // Brings a box into L2. That cannot make a later load stale.

@@ -65,6 +65,7 @@ struct Config {
   static constexpr int kSegments = kLayout.segments;
   static constexpr int kSlabCells = kLayout.slab_rows * kSlabSteps;
   static constexpr int kBands = kTileM / kPatchRows;
+  static constexpr bool kCanPair = kLayout.can_pair;
   static constexpr bool kCanSplit = kLayout.can_split;
   static constexpr bool kStagesTile = kLayout.stages_tile;
   static constexpr int kStoreRows = kLayout.store_rows;

@@ -17,7 +17,7 @@ class StageReader {
   static constexpr int kReleasingLanes =
       (C::kAligns && !is_fp8(C::kXType)) || (C::kQuantizes && C::kScalesInLoop) ? ptx::kWarpSize
                                                                                 : 1;
-  static_assert(kReleasingLanes == 1 || !C::kLayout.can_pair);
+  static_assert(kReleasingLanes == 1 || !C::kCanPair);
 
   __device__ StageReader(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : ring_(shared.stage_ring),

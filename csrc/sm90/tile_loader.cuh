@@ -16,11 +16,13 @@ namespace mirgemm::sm90 {
 template <typename C, int kRows, int kRowBytes>
 class BandLoader {
  public:
+  // Where a pair overhangs the operand, the block beyond it loads the same rows as its peer.
   __device__ BandLoader(const OperandMaps& maps, OperandForm form, uint32_t batch, uint32_t rows,
                         uint32_t first_row, bool is_shared)
       : matrix_(form.is_batched ? batch : 0),
         is_transposed_(C::kTakesTransposed && form.is_transposed) {
-    uint32_t count = first_row < rows ? min(rows - first_row, kRows) : 0;
+    if (first_row >= rows) first_row -= kRows;
+    uint32_t count = min(rows - first_row, kRows);
     if (is_transposed_) count = round_up(count, kPanelWidth);
     bytes_ = count * kRowBytes;
     map_ = count == kRows || is_transposed_ ? &maps.whole : &maps.edge;
@@ -32,27 +34,17 @@ class BandLoader {
 
   // That arrive in this block for each tile.
   __device__ uint32_t bytes() const { return bytes_; }
+  __device__ bool multicasts() const { return multicasts_; }
 
-  __device__ void load(uint8_t* tile, uint32_t k, uint64_t* full, bool is_only_read = false) const {
-    namespace cp = cuda::ptx;
-    constexpr uint16_t kBothBlocks = 0b11;
+  template <ptx::LoadMode kMode>
+  __device__ void load(uint8_t* tile, uint32_t k, uint64_t* full) const {
     for_each_box(k, [&](ptx::Corner corner, uint32_t rows_before) {
-      uint8_t* box = tile + rows_before * kRowBytes;
-      if (multicasts_) {
-        cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global, box + own_part_ * kRowBytes,
-                                 map_, corner.coordinates, full, uint16_t{kBothBlocks});
-      } else if (is_only_read) {
-        ptx::load_box_once(box, map_, corner, full);
-      } else {
-        cp::cp_async_bulk_tensor(cp::space_cluster, cp::space_global, box, map_, corner.coordinates,
-                                 full);
-      }
+      uint8_t* box = tile + ((kMode.to_pair ? own_part_ : 0) + rows_before) * kRowBytes;
+      ptx::load_box<kMode>(box, map_, corner, full);
     });
   }
 
-  __device__ void prefetch_map() const {
-    if (bytes_ > 0) ptx::prefetch_tensor_map(map_);
-  }
+  __device__ void prefetch_map() const { ptx::prefetch_tensor_map(map_); }
 
   __device__ void prefetch(uint32_t k) const {
     for_each_box(k, [&](ptx::Corner corner, uint32_t) { ptx::prefetch_box(map_, corner); });
@@ -68,7 +60,7 @@ class BandLoader {
 #pragma unroll 1
       for (uint32_t row = 0; row < own_rows_; row += kPanelWidth)
         visit({row_ + row, k, matrix_}, row);
-    } else if (bytes_ > 0) {
+    } else {
       visit({k, row_, matrix_}, 0);
     }
   }
@@ -83,23 +75,38 @@ class BandLoader {
   bool multicasts_;
 };
 
+// For an operand that other warps load.
+struct NoLoader {
+  __device__ explicit NoLoader(const auto&... /*as for BandLoader*/) {}
+  __device__ uint32_t bytes() const { return 0; }
+  __device__ bool multicasts() const { return false; }
+  template <ptx::LoadMode kMode>
+  __device__ void load(uint8_t*, uint32_t, uint64_t*) const {}
+  __device__ void prefetch_map() const {}
+  __device__ void prefetch(uint32_t) const {}
+};
+
 template <typename C>
 struct Bands {
   __device__ Bands(const Params& params, Origin origin)
       : x(params.x_maps, params.x_form, origin.batch, x_rows(params, origin), origin.row,
-          C::kSwapped && params.sharing_blocks > 1),
-        w(params.w_maps, params.w_form, C::kGrouped ? origin.expert : origin.batch,
-          C::kAligns ? 0 : params.n, origin.col, !C::kSwapped && params.sharing_blocks > 1) {}
+          C::kSwapped && is_paired(params)),
+        w(params.w_maps, params.w_form, C::kGrouped ? origin.expert : origin.batch, params.n,
+          origin.col, !C::kSwapped && is_paired(params)) {}
+
+  __device__ static bool is_paired(const Params& params) {
+    return C::kCanPair && params.sharing_blocks > 1;
+  }
 
   // Maps cannot be made for each expert's edge. So an expert gets half a tile or a whole one, with
   // whatever rows follow its own.
   __device__ static uint32_t x_rows(const Params& params, Origin origin) {
     if (C::kGrouped) return origin.row + round_up(origin.row_end - origin.row, C::kTileM / 2);
-    return C::kQuantizes ? 0 : params.m;
+    return params.m;
   }
 
-  BandLoader<C, C::kTileM, kSwizzleBytes> x;
-  BandLoader<C, C::kTileN, C::kWRowBytes> w;
+  std::conditional_t<C::kQuantizes, NoLoader, BandLoader<C, C::kTileM, kSwizzleBytes>> x;
+  std::conditional_t<C::kAligns, NoLoader, BandLoader<C, C::kTileN, C::kWRowBytes>> w;
 };
 
 // Memory would idle from the last load of the kernel before until this one may load. So the first
@@ -112,6 +119,36 @@ __device__ inline void prefetch(const Params& params, const Bands<C>& bands, Ste
   const uint32_t end = steps.first + min(steps.count, params.prefetch_steps);
 #pragma unroll 1
   for (uint32_t step = steps.first; step < end; ++step) bands.w.prefetch(step * C::kTileK);
+}
+
+// One thread among busy warps takes about eight cycles for an instruction and forty for a branch,
+// and a small tile's K step lasts only 250. So whatever can be is decided outside this loop.
+template <bool kMulticasts, bool kReadsWOnce, typename C>
+__device__ inline void load_steps(SharedMemory<C>& shared, const TileWalk<C>& walk,
+                                  const Bands<C>& bands, StepRange steps,
+                                  Cursor<C::kStages>& ring) {
+  namespace cp = cuda::ptx;
+  constexpr ptx::LoadMode kXMode{.to_pair = kMulticasts && C::kSwapped};
+  constexpr ptx::LoadMode kWMode{.to_pair = kMulticasts && !C::kSwapped, .is_once = kReadsWOnce};
+  const uint32_t end = steps.first + steps.count;
+#pragma unroll 1
+  for (uint32_t step = steps.first; step < end; ++step) {
+    auto& stage = shared.stages[ring.slot()];
+    const uint32_t k = step * C::kTileK;
+    ring.wait_until_empty();
+    walk.begin_loading(step);
+    cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared, ring.full(),
+                                  bands.x.bytes() * C::kXPanels + bands.w.bytes());
+    bands.w.template load<kWMode>(stage.w, k, ring.full());
+#pragma unroll
+    for (int panel = 0; panel < C::kXPanels; ++panel) {
+      bands.x.template load<kXMode>(stage.x[panel], k + panel * (C::kTileK / C::kXPanels),
+                                    ring.full());
+    }
+    // So few stages would not cover the latency of memory.
+    if (C::kStages == 3 && step + 2 < end) bands.w.prefetch(k + 2 * C::kTileK);
+    ring.advance();
+  }
 }
 
 // For a whole warp, of which one thread stays.
@@ -134,24 +171,12 @@ __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared)
   ptx::wait_for_earlier_kernels();
 
   while (!walk.done()) {
-#pragma unroll 1
-    for (uint32_t step = steps.first; step < steps.first + steps.count; ++step) {
-      auto& stage = shared.stages[ring.slot()];
-      ring.wait_until_empty();
-      walk.begin_loading(step);
-      cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared, ring.full(),
-                                    bands.x.bytes() * C::kXPanels + bands.w.bytes());
-      bands.w.load(stage.w, step * C::kTileK, ring.full(), params.reads_w_once);
-#pragma unroll
-      for (int panel = 0; panel < C::kXPanels; ++panel) {
-        const uint32_t k = step * C::kTileK + panel * (C::kTileK / C::kXPanels);
-        bands.x.load(stage.x[panel], k, ring.full());
-      }
-      // So few stages would not cover the latency of memory.
-      if (C::kStages == 3 && step + 2 < steps.first + steps.count) {
-        bands.w.prefetch((step + 2) * C::kTileK);
-      }
-      ring.advance();
+    if (bands.x.multicasts() || bands.w.multicasts()) {
+      params.reads_w_once ? load_steps<true, true>(shared, walk, bands, steps, ring)
+                          : load_steps<true, false>(shared, walk, bands, steps, ring);
+    } else {
+      params.reads_w_once ? load_steps<false, true>(shared, walk, bands, steps, ring)
+                          : load_steps<false, false>(shared, walk, bands, steps, ring);
     }
     walk.next();
     if (!walk.done()) bands = Bands<C>(params, walk.origin());
