@@ -36,10 +36,13 @@ class MainLoop {
   // other.
   __device__ void skip() {
     if constexpr (C::kScalesInLoop) slabs_.open();
-    for_each_step([&] {
-      __syncwarp();
-      stages_.release(stages_.slot());
-      stages_.move_to_next();
+    for_each_slab([&](uint32_t& left, uint32_t stop) {
+#pragma unroll 1
+      do {
+        __syncwarp();
+        stages_.release(stages_.slot());
+        stages_.move_to_next();
+      } while (--left > stop);
     });
   }
 
@@ -51,6 +54,14 @@ class MainLoop {
   static constexpr bool kOverlaps = C::kChunks > 1 && C::kSegments < 128;
   static constexpr int kBuffers = kOverlaps ? 2 : 1;
 
+  // A lone warpgroup has no other to hide its promotion, and registers for a second step's sums.
+  static constexpr bool kPairsSteps = C::kConsumerWarps == kGroupWarps && !C::kIsFine;
+
+  // A narrow tile's wgmmas end before the scales of several segments would arrive, so each step
+  // reads those of the next.
+  static constexpr bool kReadsAhead = C::kHasSlabs && C::kPhases > 1 && C::kTileN < C::kSegmentRows;
+  static_assert(!kReadsAhead || (kPasses == 1 && !kPairsSteps));
+
   using Partials = float[C::kRoundCols / 2];
 
   __device__ static int first_col(int pass) { return pass % C::kRounds * C::kRoundCols; }
@@ -58,7 +69,9 @@ class MainLoop {
   template <int kFirst, int kCount>
   __device__ void run_phase(Sums& sums, uint32_t phase) {
     if constexpr (kCount == 1) {
-      for_each_step([&] { step<kFirst * C::kSegmentRows / C::kPhases>(sums); });
+      for_each_slab([&](uint32_t& left, uint32_t stop) {
+        run_steps<kFirst * C::kSegmentRows / C::kPhases>(sums, left, stop);
+      });
     } else if (phase < kFirst + kCount / 2) {
       run_phase<kFirst, kCount / 2>(sums, phase);
     } else {
@@ -66,21 +79,13 @@ class MainLoop {
     }
   }
 
-  // The first slab is already open.
-  template <typename Step>
-  __device__ void for_each_step(Step step) {
+  // Calls run(steps left, those left after the slab), which counts them down. The first slab is
+  // already open.
+  template <typename Run>
+  __device__ void for_each_slab(Run run) {
 #pragma unroll 1
     for (uint32_t left = params_.split.steps();;) {
-      const uint32_t stop = C::kScalesInLoop ? left - min(left, C::kSlabSteps) : 0;
-#pragma unroll 1
-      do {
-        step();
-        // With many loops ptxas keeps their counters in slower registers, so these go round less.
-        if constexpr (C::kPhases > 1) {
-          if (--left == stop) break;
-          step();
-        }
-      } while (--left > stop);
+      run(left, C::kScalesInLoop ? left - min(left, C::kSlabSteps) : 0);
       if constexpr (C::kScalesInLoop) slabs_.close();
       if (left == 0) return;
       if constexpr (C::kScalesInLoop) slabs_.open();
@@ -89,12 +94,68 @@ class MainLoop {
 
   // The tile starts at row kOffset of its first segment.
   template <int kOffset>
-  __device__ void step(Sums& sums) {
+  __device__ void run_steps(Sums& sums, uint32_t& left, uint32_t stop) {
+    if constexpr (kPairsSteps) {
+#pragma unroll 1
+      for (; left > stop + 1; left -= 2) two_steps<kOffset>(sums);
+      if (left == stop) return;
+    }
+    StepScales<C> scales;
+    if constexpr (kReadsAhead) scales = slabs_.next();
+#pragma unroll 1
+    do {
+      step<kOffset>(sums, scales, left == stop + 1);
+      // With many loops ptxas keeps their counters in slower registers, so these go round less.
+      if constexpr (C::kPhases > 1) {
+        if (--left == stop) break;
+        step<kOffset>(sums, scales, left == stop + 1);
+      }
+    } while (--left > stop);
+  }
+
+  // The first is promoted while the second runs, with the same bits as one after the other.
+  template <int kOffset>
+  __device__ void two_steps(Sums& sums) {
+    uint32_t slots[2];
+    Partials partials[2];
+    [[maybe_unused]] StepScales<C> scales[2];
+    slots[0] = stages_.slot();
+    multiply(partials[0], 0);
+    stages_.move_to_next();
+    slots[1] = stages_.slot();
+    if constexpr (C::kHasSlabs) {
+      for (StepScales<C>& each : scales) each = slabs_.next();
+    }
+    multiply(partials[1], 0);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      [[maybe_unused]] Factors<C> factors;
+      if constexpr (C::kHasSlabs) factors = scales[i].products();
+      if (i == 1) stages_.move_to_next();
+      i == 0 ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
+      stages_.release(slots[i]);
+#pragma unroll
+      for (int at = 0; at < C::kSums; ++at) {
+        promote<kOffset>(sums, at, ptx::once_done(partials[i][at]), factors);
+      }
+    }
+  }
+
+  template <int kOffset>
+  __device__ static void promote(Sums& sums, int at, float partial, const Factors<C>& factors) {
+    if constexpr (C::kHasSlabs) {
+      sums[at] += partial * factors.values[(kOffset + at * 2) / C::kSegmentRows][at / 2 % 2];
+    } else {
+      sums[at] += partial;
+    }
+  }
+
+  template <int kOffset>
+  __device__ void step(Sums& sums, StepScales<C>& scales, bool ends_slab) {
     const uint32_t slot = stages_.slot();
     [[maybe_unused]] Factors<C> factors;
     [[maybe_unused]] fine::Factors<C, C::kRoundCols> fine_factors;
-    [[maybe_unused]] StepScales<C> scales;
-    if constexpr (C::kHasSlabs) scales = slabs_.next();
+    if constexpr (C::kHasSlabs && !kReadsAhead) scales = slabs_.next();
     Partials partials[kBuffers];
     multiply(partials[0], 0);
 #pragma unroll
@@ -108,6 +169,7 @@ class MainLoop {
         // Among the wgmmas, the products would hold them up until the scales have been read.
         if (!is_last) ptx::end_basic_block(params_.k);
         if (pass == 0) factors = scales.products();
+        if (kReadsAhead && !ends_slab) scales = slabs_.next();
       }
       ptx::wgmma_wait(partials[pass % kBuffers]);
       if (kOverlaps && !is_last) multiply(partials[(pass + 1) % kBuffers], pass + 1);
@@ -118,10 +180,8 @@ class MainLoop {
         const float partial = partials[pass % kBuffers][i];
         if constexpr (C::kIsFine) {
           fine_factors.promote(sums[at], partial, i);
-        } else if constexpr (C::kHasSlabs) {
-          sums[at] += partial * factors.values[(kOffset + at * 2) / C::kSegmentRows][i / 2 % 2];
         } else {
-          sums[at] += partial;
+          promote<kOffset>(sums, at, partial, factors);
         }
       }
       if (!kOverlaps && !is_last) multiply(partials[0], pass + 1);
