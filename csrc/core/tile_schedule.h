@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/divisor.h"
 #include "core/math.h"
 
 namespace mirgemm {
@@ -34,24 +35,49 @@ struct TileSchedule {
             .batches = static_cast<uint32_t>(batches)};
   }
 
-  // An output that fits in memory has fewer than 2^31 tiles.
-  [[nodiscard]] MIRGEMM_HD constexpr uint32_t size() const { return batches * tiles_m * tiles_n; }
-
-  // The same for an output of any size, as meta tensors can ask for.
+  // Meta tensors can ask for an output of any size.
   [[nodiscard]] constexpr int64_t count() const { return int64_t{batches} * tiles_m * tiles_n; }
+};
+
+// Finds a schedule's tiles by their index. An output that fits in memory has fewer than 2^31.
+//
+// A block can load nothing until it has found its first, so the host prepares the divisions. A
+// kernel that makes a schedule itself is better off with plain integers as `By`.
+template <typename By = Divisor>
+class TileOrder {
+ public:
+  // Of one tile or more.
+  MIRGEMM_HD constexpr explicit TileOrder(const TileSchedule& schedule)
+      : schedule_(schedule),
+        by_batch_(schedule.tiles_m * schedule.tiles_n),
+        by_band_(schedule.band_tiles * schedule.tiles_n),
+        by_height_(schedule.band_tiles),
+        by_last_height_(((schedule.tiles_m - 1) % schedule.band_tiles) + 1) {}
+
+  [[nodiscard]] MIRGEMM_HD constexpr uint32_t size() const {
+    return schedule_.batches * schedule_.tiles_m * schedule_.tiles_n;
+  }
 
   [[nodiscard]] MIRGEMM_HD constexpr TileIndex operator[](uint32_t index) const {
-    const uint32_t batch = batches > 1 ? index / (tiles_m * tiles_n) : 0;
+    const auto [tiles_m, tiles_n, band_tiles, batches] = schedule_;
+    const uint32_t batch = batches > 1 ? index / by_batch_ : 0;
     index -= batch * tiles_m * tiles_n;
-    const uint32_t band = index / (band_tiles * tiles_n);
+    const uint32_t band = index / by_band_;
     const uint32_t top = band * band_tiles;
     const uint32_t within = index - (top * tiles_n);
-    const uint32_t height = tiles_m - top < band_tiles ? tiles_m - top : band_tiles;
-    const uint32_t column = within / height;
-    return {.m = top + (within % height),
+    const bool is_last = tiles_m - top <= band_tiles;
+    const uint32_t column = within / (is_last ? by_last_height_ : by_height_);
+    return {.m = top + within - (column * (is_last ? tiles_m - top : band_tiles)),
             .n = band % 2 == 0 ? column : tiles_n - 1 - column,
             .batch = batch};
   }
+
+ private:
+  TileSchedule schedule_;
+  By by_batch_;
+  By by_band_;
+  By by_height_;
+  By by_last_height_;
 };
 
 }  // namespace mirgemm

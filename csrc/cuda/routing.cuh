@@ -66,8 +66,9 @@ class ExpertScan {
     const uint32_t begin = from_lane(row_begin_, lane);
     const uint32_t end = from_lane(row_end_, lane);
     const auto schedule = TileSchedule::cover(end - begin, n_, kTileM, kTileN);
+    const TileOrder<uint32_t> tiles(schedule);
     const TileIndex tile =
-        schedule[index - (from_lane(strips_end_, lane) - schedule.tiles_m) * tiles_n];
+        tiles[index - (from_lane(strips_end_, lane) - schedule.tiles_m) * tiles_n];
     return {.row = begin + tile.m * kTileM,
             .col = tile.n * kTileN,
             .expert = next_expert_ - ptx::kWarpSize + lane,

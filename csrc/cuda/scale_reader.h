@@ -103,9 +103,10 @@ class ScaleReader {
     return decode(fetch(expert, row, col));
   }
 
-  // Four bytes, from a cell that is aligned to them.
-  __device__ uint32_t fetch_word(Place place) const {
-    return *reinterpret_cast<const uint32_t*>(address(data_, place));
+  // Several neighbours in a row as they are stored, from a cell that is aligned to all of them.
+  template <typename Cells>
+  __device__ Cells fetch_as(Place place) const {
+    return *reinterpret_cast<const Cells*>(address(data_, place));
   }
 
   // Into L2.
@@ -115,10 +116,14 @@ class ScaleReader {
 #endif
 
  private:
-  MIRGEMM_HD const uint8_t* address(const uint8_t* grid, Place place) const {
-    const uint32_t row = place.row < last_row_ ? place.row : last_row_;
-    return grid + (place.col / block_cols_ * col_bytes_) + (row / block_rows_ * row_bytes_);
+#ifdef __CUDACC__
+  __device__ const uint8_t* address(const uint8_t* grid, Place place) const {
+    const uint8_t* column = grid + place.col / block_cols_ * col_bytes_;
+    asm("" : "+l"(column));  // or `grid` would be added last, once for each cell
+    __builtin_assume(__isGlobal(column));
+    return column + min(place.row, last_row_) / block_rows_ * row_bytes_;
   }
+#endif
 
   const uint8_t* data_;
   int64_t row_bytes_;

@@ -13,10 +13,10 @@ constexpr int kLinesAtOnce = kThreads / kSide;
 
 template <typename Element>
 __global__ void __launch_bounds__(kThreads)
-    transpose_kernel(const Operand from, const Operand to, const TileSchedule schedule) {
+    transpose_kernel(const Operand from, const Operand to, const TileOrder<> tiles) {
   __shared__ Element square[kSide][kSide + 4 / sizeof(Element)];  // padded by one bank
   ptx::let_next_kernel_start();
-  const TileIndex tile = schedule[blockIdx.x];
+  const TileIndex tile = tiles[blockIdx.x];
   const Matrix source = from.values_of(tile.batch);
   const Matrix target = to.values_of(tile.batch);
   const int64_t top = tile.m * kSide;
@@ -59,12 +59,13 @@ void transpose(const Operand& from, const Operand& to, int64_t batches, const De
                Runtime& runtime) {
   const Matrix& matrix = from.values;
   const auto schedule = TileSchedule::cover(matrix.rows, matrix.cols, kSide, kSide, batches);
+  const TileOrder tiles(schedule);
   const LaunchShape shape{
-      .blocks = schedule.count(), .threads = kThreads, .starts_early = device.runs_sm90};
+      .blocks = tiles.size(), .threads = kThreads, .starts_early = device.runs_sm90};
   switch (bytes_of(matrix.dtype)) {
-    case 1: return launch<transpose_kernel<uint8_t>>(shape, runtime, from, to, schedule);
-    case 2: return launch<transpose_kernel<uint16_t>>(shape, runtime, from, to, schedule);
-    default: return launch<transpose_kernel<uint32_t>>(shape, runtime, from, to, schedule);
+    case 1: return launch<transpose_kernel<uint8_t>>(shape, runtime, from, to, tiles);
+    case 2: return launch<transpose_kernel<uint16_t>>(shape, runtime, from, to, tiles);
+    default: return launch<transpose_kernel<uint32_t>>(shape, runtime, from, to, tiles);
   }
 }
 

@@ -16,7 +16,7 @@ struct Params {
         m(static_cast<uint32_t>(problem.m())),
         n(static_cast<uint32_t>(problem.n())),
         k(static_cast<uint32_t>(problem.k())),
-        schedule(plan.schedule),
+        tiles(plan.schedule),
         routing(problem.routing),
         scales(problem),
         x_is_aligned(x.has_aligned_rows()),
@@ -33,7 +33,7 @@ struct Params {
   uint32_t m;
   uint32_t n;
   uint32_t k;
-  TileSchedule schedule;
+  TileOrder<> tiles;
   Routing routing;
   gpu::Scales scales;
   bool x_is_aligned;

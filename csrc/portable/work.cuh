@@ -13,7 +13,7 @@ using gpu::Origin;
 template <typename C>
 __device__ inline Origin start_block(const Params& params) {
   if (!is_fp8(C::kWType) || !params.routing.exists()) {
-    const TileIndex tile = params.schedule[blockIdx.x];
+    const TileIndex tile = params.tiles[blockIdx.x];
     return {.row = tile.m * C::kTileM,
             .col = tile.n * C::kTileN,
             .batch = tile.batch,

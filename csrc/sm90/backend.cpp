@@ -85,17 +85,27 @@ struct SlabMap {
   SlabOrder order = SlabOrder::row_major;
 };
 
+// In each row, and for each `cols` of its values.
+bool has_a_float_for(const ScaleGrid& grid, int cols) {
+  return grid.dtype == DType::f32 && grid.block_rows == 1 && grid.block_cols == cols;
+}
+
+// Of an operand with scales in each row.
+Matrix cells_of(const Operand& operand) {
+  const ScaleGrid& grid = operand.scale;
+  return {.data = grid.data,
+          .dtype = grid.dtype,
+          .rows = operand.values.rows,
+          .cols = ceil_div(operand.values.cols, grid.block_cols),
+          .row_stride = grid.row_stride,
+          .col_stride = grid.col_stride};
+}
+
 // TMA can fetch the scales of x if there is a float32 for each row and K step, in aligned rows or
 // in aligned columns. A box must start on a vector boundary, which in a column an expert may not.
 SlabMap map_x_scales(const Problem& problem, const Tile& tile) {
-  const ScaleGrid& grid = problem.x.scale;
-  if (grid.dtype != DType::f32 || grid.block_rows != 1 || grid.block_cols != tile.k) return {};
-  const Matrix cells{.data = grid.data,
-                     .dtype = grid.dtype,
-                     .rows = problem.m(),
-                     .cols = ceil_div(problem.k(), tile.k),
-                     .row_stride = grid.row_stride,
-                     .col_stride = grid.col_stride};
+  if (!has_a_float_for(problem.x.scale, tile.k)) return {};
+  const Matrix cells = cells_of(problem.x);
   if (cells.has_aligned_rows()) {
     return {.map = map_plain_tiles({.first = cells}, tile.m, kSlabSteps)};
   }
@@ -104,12 +114,22 @@ SlabMap map_x_scales(const Problem& problem, const Tile& tile) {
           .order = SlabOrder::step_major};
 }
 
-bool has_a_word_for_each_step(const Operand& operand, const Tile& tile) {
+bool has_vectors(const Operand& x, const Kernel& kernel) {
+  if (!kernel.is_fine() || !x.scale.varies_along_k()) return false;
+  if (!has_a_float_for(x.scale, kernel.chunk_k())) return false;
+  const Matrix cells = cells_of(x);
+  return cells.has_aligned_rows() && cells.cols * bytes_of(cells.dtype) % kVectorBytes == 0;
+}
+
+StepWord step_word_of(const Operand& operand, const Tile& tile) {
   constexpr int kWordBytes = 4;
   const ScaleGrid& grid = operand.scale;
-  return grid.dtype == DType::e8m0 && !grid.divides && grid.block_cols == tile.k / kWordBytes &&
-         operand.values.cols % tile.k == 0 && grid.col_stride == 1 &&
-         grid.row_stride % kWordBytes == 0 && is_aligned(grid.data, kWordBytes);
+  if (!grid.varies_along_k() || grid.divides) return StepWord::none;
+  if (grid.dtype == DType::f32 && grid.block_cols % tile.k == 0) return StepWord::one_f32;
+  const bool is_packed = grid.dtype == DType::e8m0 && grid.block_cols == tile.k / kWordBytes &&
+                         operand.values.cols % tile.k == 0 && grid.col_stride == 1 &&
+                         grid.row_stride % kWordBytes == 0 && is_aligned(grid.data, kWordBytes);
+  return is_packed ? StepWord::four_e8m0 : StepWord::none;
 }
 
 // About what memory could deliver between one kernel's last load and the next one's first. Where
@@ -164,13 +184,14 @@ void multiply(const Problem& problem, const Plan& plan, Runtime& runtime) {
       .w_form = form_of(problem.w),
       .y_has_map = y_map.has_value(),
       .x_scale_has_map = x_scales.map.has_value(),
+      .x_scale_has_vectors = has_vectors(problem.x, kernel),
       .x_slab_order = x_scales.order,
-      .w_scales_are_packed = has_a_word_for_each_step(problem.w, tile),
+      .w_step_word = step_word_of(problem.w, tile),
       .m = static_cast<uint32_t>(problem.m()),
       .n = static_cast<uint32_t>(problem.n()),
       .k = static_cast<uint32_t>(problem.k()),
       .split = KSplit(static_cast<uint32_t>(ceil_div(problem.k(), tile.k)), candidate.split_k),
-      .schedule = plan.schedule,
+      .tiles = TileOrder(plan.schedule),
       .routing = problem.routing,
       .tickets = deals_on_demand(plan) ? gpu::new_counter(runtime) : nullptr,
       .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),

@@ -159,14 +159,4 @@ __device__ inline StepRange own_steps(const Params& params) {
   return params.split[params.split.parts() > 1 ? cuda::ptx::get_sreg_cluster_ctarank() : 0];
 }
 
-// Where K is split, waits until the other blocks of the cluster have set up. The producer
-// prefetches first. Only warps that use cluster addresses need this, but racecheck holds them until
-// all have come.
-template <typename C>
-__device__ inline void meet_peers(const Params& params) {
-  if (!C::kCanSplit || params.split.parts() == 1) return;
-  __syncwarp();
-  cuda::ptx::barrier_cluster_wait();
-}
-
 }  // namespace mirgemm::sm90

@@ -56,29 +56,39 @@ template <typename C>
 inline constexpr int kConsumerRegisters =
     (512 - kProducerRegisters<C> - kHelperRegisters<C>) / (C::kConsumerWarps / kGroupWarps) / 8 * 8;
 
+// For one thread.
 template <typename C>
-__device__ inline void set_up(const Params& params, SharedMemory<C>& shared) {
+__device__ inline void init_barriers(const Params& params, SharedMemory<C>& shared) {
   namespace cp = cuda::ptx;
-  if (threadIdx.x == 0) {
-    constexpr int kReadingWarps = C::kTeamWarps + (C::kSplits ? kSplitterWarps : 0);
-    constexpr int kTeamThreads = C::kTeamWarps * ptx::kWarpSize;
-    constexpr int kWalkingThreads = 1 + C::kScaleThreads + C::kConsumerThreads;
-    constexpr int kFillingWarps = C::kAligns ? kAlignerWarps : (C::kQuantizes ? 1 : 0);
-    shared.stage_ring.init(1 + kFillingWarps * ptx::kWarpSize,
-                           kReadingWarps * StageReader<C>::kReleasingLanes * params.sharing_blocks);
-    if (C::kScalesInLoop) shared.slab_ring.init(C::kScaleThreads, C::kConsumerThreads);
-    if (C::kSplits) shared.part_ring.init(floats::kSplitterThreads, C::kConsumerThreads);
-    if (C::kGrouped) shared.origin_ring.init(ptx::kWarpSize, kWalkingThreads);
-    if (C::kAlternates) shared.turn_ring.init(kTeamThreads, kTeamThreads);
-    shared.epilogue_ring.init(C::kScaleThreads, kTeamThreads);
-    cp::mbarrier_init(C::kGrouped ? &shared.tile_wanted : &shared.exchange_full, 1);
-    cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
+  constexpr int kReadingWarps = C::kTeamWarps + (C::kSplits ? kSplitterWarps : 0);
+  constexpr int kTeamThreads = C::kTeamWarps * ptx::kWarpSize;
+  constexpr int kWalkingThreads = 1 + C::kScaleThreads + C::kConsumerThreads;
+  constexpr int kFillingWarps = C::kAligns ? kAlignerWarps : (C::kQuantizes ? 1 : 0);
+  shared.stage_ring.init(1 + kFillingWarps * ptx::kWarpSize,
+                         kReadingWarps * StageReader<C>::kReleasingLanes * params.sharing_blocks);
+  if (C::kScalesInLoop) shared.slab_ring.init(C::kScaleThreads, C::kConsumerThreads);
+  if (C::kSplits) shared.part_ring.init(floats::kSplitterThreads, C::kConsumerThreads);
+  if (C::kGrouped) shared.origin_ring.init(ptx::kWarpSize, kWalkingThreads);
+  if (C::kAlternates) shared.turn_ring.init(kTeamThreads, kTeamThreads);
+  shared.epilogue_ring.init(C::kScaleThreads, kTeamThreads);
+  cp::mbarrier_init(C::kGrouped ? &shared.tile_wanted : &shared.exchange_full, 1);
+  cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
+}
+
+// The loading warps prefetch while the barriers are made, and while the cluster meets.
+template <typename C>
+__device__ inline void set_up(const Params& params, SharedMemory<C>& shared, uint32_t warp) {
+  namespace cp = cuda::ptx;
+  const bool has_peers = params.sharing_blocks * params.split.parts() > 1;
+  if (threadIdx.x == kProducerWarps * ptx::kWarpSize) init_barriers(params, shared);
+  if (has_peers) cp::barrier_cluster_arrive(cp::sem_relaxed);
+  if (warp == 0) {
+    prefetch_tiles(params, shared);
+  } else if (warp < kProducerWarps) {
+    if constexpr (C::kIsFine) fine::prefetch_cells(params, shared, threadIdx.x - ptx::kWarpSize);
   }
   __syncthreads();
-
-  // A pair signals each other from the start. Where K is split, see meet_peers.
-  if (params.sharing_blocks * params.split.parts() > 1) cp::barrier_cluster_arrive(cp::sem_relaxed);
-  if (params.sharing_blocks > 1) cp::barrier_cluster_wait();
+  if (has_peers) cp::barrier_cluster_wait();
 }
 
 template <typename C>
@@ -113,9 +123,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   // Left to itself, the compiler would read a special register for this address inside the K loop.
   const uint32_t address = ptx::uniform(__cvta_generic_to_shared(shared_bytes));
   auto& shared = *static_cast<SharedMemory<C>*>(__cvta_shared_to_generic(address));
-  set_up(params, shared);
   const uint32_t warp = ptx::warp_index();
-  if (warp > 0) meet_peers<C>(params);
+  set_up(params, shared, warp);
 
   constexpr bool kMovesRegisters = C::kConsumerWarps > kGroupWarps;
   static_assert(!kMovesRegisters || (C::kBlocksPerSm == 1 && !C::kQuantizes));
@@ -128,7 +137,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
       ptx::wait_for_earlier_kernels();
       if constexpr (C::kGrouped) schedule_tiles(params, shared);
     } else if (warp > 0) {
-      if constexpr (C::kIsFine) fine::prefetch_cells(params, shared, threadIdx.x - ptx::kWarpSize);
       ptx::wait_for_earlier_kernels();
       load_scales(params, shared, threadIdx.x - ptx::kWarpSize);
     } else {

@@ -15,6 +15,9 @@ namespace mirgemm::sm90 {
 // row-major. A swapped kernel's is step-major.
 enum class SlabOrder : uint8_t { row_major, step_major };
 
+// How one aligned word holds all the scales of a row in a K step, if it does.
+enum class StepWord : uint8_t { none, one_f32, four_e8m0 };
+
 // Each exists only if the operand has such a tile. A transposed operand has only `whole`, for a
 // panel.
 struct OperandMaps {
@@ -36,14 +39,15 @@ struct Params {
   OperandForm w_form;
   bool y_has_map;
   bool x_scale_has_map;
+  bool x_scale_has_vectors;  // as fine::VectorPlates needs them
   SlabOrder x_slab_order;
-  bool w_scales_are_packed;  // as fine::PackedPlates needs them
+  StepWord w_step_word;
 
   uint32_t m;
   uint32_t n;
   uint32_t k;
   KSplit split;
-  TileSchedule schedule;
+  TileOrder<> tiles;
   Routing routing;
   uint32_t* tickets;        // see schedule_tiles; may be null
   uint32_t sharing_blocks;  // 2 in a pair, and else 1

@@ -105,6 +105,11 @@ struct Bands {
     return params.m;
   }
 
+  __device__ void prefetch_maps() const {
+    x.prefetch_map();
+    w.prefetch_map();
+  }
+
   std::conditional_t<C::kQuantizes, NoLoader, BandLoader<C, C::kTileM, kSwizzleBytes>> x;
   std::conditional_t<C::kAligns, NoLoader, BandLoader<C, C::kTileN, C::kWRowBytes>> w;
 };
@@ -112,13 +117,21 @@ struct Bands {
 // Memory would idle from the last load of the kernel before until this one may load. So the first
 // weights go to L2 meanwhile, which is safe even if that kernel is still writing them.
 template <typename C>
-__device__ inline void prefetch(const Params& params, const Bands<C>& bands, StepRange steps) {
+__device__ inline void prefetch_tiles(const Params& params, SharedMemory<C>& shared) {
   if (!ptx::elect_one()) return;
-  bands.x.prefetch_map();
-  bands.w.prefetch_map();
-  const uint32_t end = steps.first + min(steps.count, params.prefetch_steps);
+  if constexpr (C::kGrouped) {
+    // Which weights come first is not known yet, but their maps are.
+    for (const uint32_t rows : {C::kTileM / 2, C::kTileM}) {
+      Bands<C>(params, {.row_end = rows}).prefetch_maps();
+    }
+  } else {
+    const Bands<C> bands(params, DenseWalk<C>(params, shared).origin());
+    bands.prefetch_maps();
+    const StepRange steps = own_steps<C>(params);
+    const uint32_t end = steps.first + min(steps.count, params.prefetch_steps);
 #pragma unroll 1
-  for (uint32_t step = steps.first; step < end; ++step) bands.w.prefetch(step * C::kTileK);
+    for (uint32_t step = steps.first; step < end; ++step) bands.w.prefetch(step * C::kTileK);
+  }
 }
 
 // One thread among busy warps takes about eight cycles for an instruction and forty for a branch,
@@ -157,16 +170,8 @@ __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared)
   namespace cp = cuda::ptx;
   const StepRange steps = own_steps<C>(params);
   Cursor ring(shared.stage_ring);
-  if constexpr (C::kGrouped) {
-    // Which weights come first is not known yet, but their maps are.
-    for (const uint32_t rows : {C::kTileM / 2, C::kTileM}) {
-      prefetch(params, Bands<C>(params, {.row_end = rows}), {});
-    }
-  }
   TileWalk<C> walk(params, shared);
   Bands<C> bands(params, walk.origin());
-  if constexpr (!C::kGrouped) prefetch(params, bands, steps);
-  meet_peers<C>(params);
   if (!ptx::elect_one()) return;
   ptx::wait_for_earlier_kernels();
 

@@ -12,7 +12,7 @@ class DenseWalk {
  public:
   __device__ DenseWalk(const Params& params, SharedMemory<C>& /*shared*/) : params_(params) {}
 
-  __device__ bool done() const { return index_ >= params_.schedule.size(); }
+  __device__ bool done() const { return index_ >= params_.tiles.size(); }
   __device__ void next() { index_ += cuda::ptx::get_sreg_nclusterid_x(); }
   __device__ void begin_loading(uint32_t /*step*/) const {}
 
@@ -20,7 +20,7 @@ class DenseWalk {
   // lies beyond it: that block still loads its half of the operand that they share, and stores
   // nothing.
   __device__ Origin origin() const {
-    TileIndex tile = params_.schedule[index_];
+    TileIndex tile = params_.tiles[index_];
     uint32_t& own = C::kSwapped ? tile.n : tile.m;
     if (params_.sharing_blocks > 1) own = own * 2 + cuda::ptx::get_sreg_cluster_ctarank();
     return {.row = tile.m * C::kTileM,

@@ -7,32 +7,37 @@
 #include "expect.h"
 
 using mirgemm::TileIndex;
+using mirgemm::TileOrder;
 using mirgemm::TileSchedule;
 
 namespace {
 
-void visits_each_tile_once(int64_t m, int64_t n, int tile_m, int tile_n) {
-  const TileSchedule schedule = TileSchedule::cover(m, n, tile_m, tile_n);
+void visits_each_tile_once(int64_t m, int64_t n, int tile_m, int tile_n, int batches = 1) {
+  const TileSchedule schedule = TileSchedule::cover(m, n, tile_m, tile_n, batches);
+  const TileOrder tiles(schedule);
+  const TileOrder<uint32_t> plain_tiles(schedule);
   EXPECT(int64_t{schedule.tiles_m} * tile_m >= m && (schedule.tiles_m - int64_t{1}) * tile_m < m);
   EXPECT(int64_t{schedule.tiles_n} * tile_n >= n && (schedule.tiles_n - int64_t{1}) * tile_n < n);
-  std::vector<uint8_t> visits(schedule.size());
-  for (uint32_t index = 0; index < schedule.size(); ++index) {
-    const TileIndex tile = schedule[index];
-    EXPECT(tile.m < schedule.tiles_m && tile.n < schedule.tiles_n);
-    ++visits[(tile.m * schedule.tiles_n) + tile.n];
+  std::vector<uint8_t> visits(tiles.size());
+  for (uint32_t index = 0; index < tiles.size(); ++index) {
+    const TileIndex tile = tiles[index];
+    EXPECT(tile.m < schedule.tiles_m && tile.n < schedule.tiles_n && tile.batch < schedule.batches);
+    const TileIndex plain = plain_tiles[index];
+    EXPECT(plain.m == tile.m && plain.n == tile.n && plain.batch == tile.batch);
+    ++visits[(((tile.batch * schedule.tiles_m) + tile.m) * schedule.tiles_n) + tile.n];
   }
   EXPECT(std::ranges::count(visits, 1) == std::ssize(visits));
 }
 
 void a_wave_shares_its_operands() {
   constexpr uint32_t kWave = 128;
-  const TileSchedule schedule = TileSchedule::cover(16384, 16384, 128, 256);
-  for (uint32_t first = 0; first < schedule.size(); first += kWave) {
+  const TileOrder tiles(TileSchedule::cover(16384, 16384, 128, 256));
+  for (uint32_t first = 0; first < tiles.size(); first += kWave) {
     std::set<uint32_t> rows;
     std::set<uint32_t> cols;
     for (uint32_t index = first; index < first + kWave; ++index) {
-      rows.insert(schedule[index].m);
-      cols.insert(schedule[index].n);
+      rows.insert(tiles[index].m);
+      cols.insert(tiles[index].n);
     }
     EXPECT(rows.size() == 16 && cols.size() == 8);
   }
@@ -40,10 +45,11 @@ void a_wave_shares_its_operands() {
 
 void a_band_starts_where_the_last_one_ended() {
   const TileSchedule schedule = TileSchedule::cover(6000, 5000, 128, 192);
+  const TileOrder tiles(schedule);
   const uint32_t band = schedule.band_tiles * schedule.tiles_n;
-  EXPECT(band < schedule.size());
-  for (uint32_t first = band; first < schedule.size(); first += band) {
-    EXPECT(schedule[first].n == schedule[first - 1].n);
+  EXPECT(band < tiles.size());
+  for (uint32_t first = band; first < tiles.size(); first += band) {
+    EXPECT(tiles[first].n == tiles[first - 1].n);
   }
 }
 
@@ -53,6 +59,7 @@ int main() {
   for (const int64_t m : {1, 127, 128, 129, 777, 2048, 2049, 4100, 6145, 40001}) {
     for (const int64_t n : {1, 64, 2112, 50257}) {
       for (const int tile_m : {16, 64, 128, 256}) visits_each_tile_once(m, n, tile_m, 176);
+      visits_each_tile_once(m, n, 128, 64, /*batches=*/3);
     }
   }
   visits_each_tile_once(INT32_MAX, 1, 256, 64);

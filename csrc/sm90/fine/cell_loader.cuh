@@ -17,71 +17,72 @@ __device__ inline uint32_t line_of(uint32_t group, int i) {
   return group * kPlateLines + ptx::lane_index() % 4 * 2 + i / 2 % 2 + i % 2 * (kPlateLines / 2);
 }
 
-// The plates of one operand that a warp fetches for a slab. All are on their way at once.
+// The plates of one operand that a warp fetches for a slab. All are on their way at once. It takes
+// whole groups, whose plates share most of the work on their addresses.
 template <typename C, int kGroups, int kLineRows>
 class Plates {
  public:
   __device__ Plates(const gpu::ScaleReader& scales, uint32_t first_row, uint32_t first_k,
                     uint32_t last_k, uint32_t warp)
-      : scales_(scales), warp_(warp) {
-    const uint32_t lane = ptx::lane_index();
-    cells_ = scales.fetch_each<kCount * kLaneLines>(/*expert=*/0, [&](int i) {
-      const uint32_t plate = min(plate_of(i / kLaneLines), kGroups * kDepth - 1);
-      const uint32_t line = line_of(plate / kDepth, i);
-      const uint32_t chunk = plate % kDepth * kPlateChunks + lane / 4;
+      : scales_(scales), first_group_(warp * kOwnGroups) {
+    if (first_group_ >= kGroups) return;
+    cells_ = scales.fetch_each<kCells>(/*expert=*/0, [&](int i) {
+      const int plate = i / kLaneLines;
+      const uint32_t line = line_of(min(first_group_ + plate / kDepth, kGroups - 1), i);
+      const uint32_t chunk = plate % kDepth * kPlateChunks + ptx::lane_index() / 4;
       return gpu::Place{first_row + line * kLineRows, min(first_k + chunk * C::kChunkK, last_k)};
     });
   }
 
   // `groups` are the operand's, in a free slot.
   __device__ void store(float* groups) const {
-    float values[kCount * kLaneLines];
+    if (first_group_ >= kGroups) return;
+    float values[kCells];
     scales_.decode(cells_, values);
+    float4* first = reinterpret_cast<float4*>(groups) + first_group_ * kDepth * ptx::kWarpSize;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float* own = values + i * kLaneLines;
-      if (plate_of(i) >= kGroups * kDepth) break;
-      reinterpret_cast<float4*>(groups)[plate_of(i) * ptx::kWarpSize + ptx::lane_index()] = {
-          own[0], own[1], own[2], own[3]};
+    for (int plate = 0; plate < kOwnGroups * kDepth; ++plate) {
+      if (first_group_ + plate / kDepth >= kGroups) break;
+      const float* own = values + plate * kLaneLines;
+      first[plate * ptx::kWarpSize + ptx::lane_index()] = {own[0], own[1], own[2], own[3]};
     }
   }
 
  private:
   static constexpr int kDepth = C::kSlabChunks / kPlateChunks;
-  static constexpr int kCount = ceil_div(kGroups * kDepth, C::kScaleWarps);
-
-  __device__ uint32_t plate_of(int turn) const { return warp_ * kCount + turn; }
+  static constexpr int kOwnGroups = ceil_div(kGroups, C::kScaleWarps);
+  static constexpr int kCells = kOwnGroups * kDepth * kLaneLines;
 
   const gpu::ScaleReader& scales_;
-  uint32_t warp_;
-  gpu::RawCells<kCount * kLaneLines> cells_;
+  uint32_t first_group_;
+  gpu::RawCells<kCells> cells_;
 };
 
-// The same for the weights of MXFP8, in a slab of 8 steps. One word holds a step's four scales, so
-// a quarter of the loads will do, which a short kernel would otherwise have to wait for.
-template <typename C>
-class PackedPlates {
+// The same for a slab of 8 steps, where one word has all that a line of w needs in a step. A
+// quarter of the loads will then do, which a short kernel would otherwise have to wait for.
+template <typename C, StepWord kWord>
+class StepPlates {
  public:
-  __device__ PackedPlates(const gpu::ScaleReader& scales, uint32_t first_row, uint32_t first_k,
-                          uint32_t last_k, uint32_t warp)
-      : first_group_(warp * kCount) {
-    const uint32_t k = min(first_k + ptx::lane_index() / 4 * C::kTileK, last_k + 1 - C::kTileK);
+  __device__ StepPlates(const gpu::ScaleReader& scales, uint32_t first_row, uint32_t first_k,
+                        uint32_t last_k, uint32_t warp)
+      : first_group_(warp * kOwnGroups) {
+    if (first_group_ >= C::kWGroups) return;
+    const uint32_t k =
+        min(first_k + ptx::lane_index() / 4 * C::kTileK, last_k / C::kTileK * C::kTileK);
 #pragma unroll
-    for (int i = 0; i < kCount * kLaneLines; ++i) {
+    for (int i = 0; i < kOwnGroups * kLaneLines; ++i) {
       const uint32_t group = min(first_group_ + i / kLaneLines, C::kWGroups - 1);
-      words_[i] = scales.fetch_word({first_row + line_of(group, i), k});
+      words_[i] = scales.fetch_as<uint32_t>({first_row + line_of(group, i), k});
     }
   }
 
   __device__ void store(float* groups) const {
     const uint32_t lane = ptx::lane_index();
 #pragma unroll
-    for (int i = 0; i < kCount && first_group_ + i < C::kWGroups; ++i) {
+    for (int i = 0; i < kOwnGroups && first_group_ + i < C::kWGroups; ++i) {
 #pragma unroll
       for (int chunk = 0; chunk < C::kChunks; ++chunk) {
-        const auto value = [&](int line) {
-          return decode_e8m0(words_[i * kLaneLines + line] >> (8 * chunk) & 0xFF);
-        };
+        const auto value = [&](int line) { return decode(words_[i * kLaneLines + line], chunk); };
         const uint32_t place = (first_group_ + i) * C::kSlabChunks + lane / 4 * C::kChunks + chunk;
         reinterpret_cast<float4*>(groups)[place * 4 + lane % 4] = {value(0), value(1), value(2),
                                                                    value(3)};
@@ -90,10 +91,59 @@ class PackedPlates {
   }
 
  private:
-  static constexpr int kCount = ceil_div(C::kWGroups, C::kScaleWarps);
+  static constexpr int kOwnGroups = ceil_div(C::kWGroups, C::kScaleWarps);
+
+  __device__ static float decode(uint32_t word, int chunk) {
+    return kWord == StepWord::one_f32 ? __uint_as_float(word)
+                                      : decode_e8m0(word >> (8 * chunk) & 0xFF);
+  }
 
   uint32_t first_group_;
-  uint32_t words_[kCount * kLaneLines];
+  uint32_t words_[kOwnGroups * kLaneLines];
+};
+
+// The same for x, where a vector holds the float32 scales of four chunks. The multiplications that
+// find a cell would otherwise take a tenth of the time from promotion.
+template <typename C>
+class VectorPlates {
+ public:
+  __device__ VectorPlates(const gpu::ScaleReader& scales, uint32_t first_row, uint32_t first_k,
+                          uint32_t last_k, uint32_t warp)
+      : first_group_(warp * kOwnGroups) {
+    constexpr uint32_t kVectorK = kVectorChunks * C::kChunkK;
+    if (first_group_ >= C::kXGroups) return;
+#pragma unroll
+    for (int plate = 0; plate < kOwnGroups * kDepth; ++plate) {
+      const uint32_t row = first_row + (first_group_ + plate / kDepth) * kPlateLines + line();
+      const uint32_t k = first_k + (plate % kDepth * kPlateChunks + first_chunk()) * C::kChunkK;
+      vectors_[plate] = scales.fetch_as<float4>({row, min(k, last_k / kVectorK * kVectorK)});
+    }
+  }
+
+  __device__ void store(float* groups) const {
+    float* own = groups + (first_group_ * C::kSlabChunks + first_chunk()) * kPlateLines +
+                 line() % (kPlateLines / 2) * 2 + line() / (kPlateLines / 2);
+#pragma unroll
+    for (int plate = 0; plate < kOwnGroups * kDepth; ++plate, own += kPlateChunks * kPlateLines) {
+      if (first_group_ + plate / kDepth >= C::kXGroups) break;
+      const float values[]{vectors_[plate].x, vectors_[plate].y, vectors_[plate].z,
+                           vectors_[plate].w};
+#pragma unroll
+      for (int chunk = 0; chunk < kVectorChunks; ++chunk) own[chunk * kPlateLines] = values[chunk];
+    }
+  }
+
+ private:
+  static constexpr int kDepth = C::kSlabChunks / kPlateChunks;
+  static constexpr int kOwnGroups = ceil_div(C::kXGroups, C::kScaleWarps);
+  static constexpr int kVectorChunks = kVectorBytes / sizeof(float);
+
+  // This lane's, in a plate.
+  __device__ static uint32_t line() { return ptx::lane_index() / 2; }
+  __device__ static uint32_t first_chunk() { return ptx::lane_index() % 2 * kVectorChunks; }
+
+  uint32_t first_group_;
+  float4 vectors_[kOwnGroups * kDepth];
 };
 
 // The first two slabs of w go to L2, as the tile loader has the first weights do.
@@ -121,20 +171,30 @@ __device__ inline void load_slab(const Params& params, Origin origin, uint32_t f
                                  const Cursor<kSlabSlots>& ring) {
   const gpu::Scales& scales = params.scales;
   const uint32_t k = first_step * C::kTileK;
+  auto& slab = shared.cells[ring.slot()];
+  const auto fill_x = [&](const auto& x) {
+    ring.wait_until_empty();
+    x.store(slab[C::kWGroups][0]);
+  };
   const auto fill = [&](const auto& w) {
-    auto& slab = shared.cells[ring.slot()];
-    if constexpr (C::kXGroups > 0) {
-      const Plates<C, C::kXGroups, 1> x(scales.x_loop, origin.row, k, params.k - 1, warp);
+    // The last warp has the fewest groups of w, and so gets the first of x.
+    [[maybe_unused]] const uint32_t x_warp = C::kScaleWarps - 1 - warp;
+    if constexpr (C::kXGroups == 0) {
       ring.wait_until_empty();
-      x.store(slab[C::kWGroups][0]);
+    } else if (params.x_scale_has_vectors) {
+      fill_x(VectorPlates<C>(scales.x_loop, origin.row, k, params.k - 1, x_warp));
     } else {
-      ring.wait_until_empty();
+      fill_x(Plates<C, C::kXGroups, 1>(scales.x_loop, origin.row, k, params.k - 1, x_warp));
     }
     w.store(slab[0][0]);
   };
   if constexpr (C::kSegmentRows == 1 && C::kChunks == 4 && C::kSlabSteps == 8) {
-    if (params.w_scales_are_packed) {
-      return fill(PackedPlates<C>(scales.w_loop, origin.col, k, params.k - 1, warp));
+    using enum StepWord;
+    if (params.w_step_word == four_e8m0) {
+      return fill(StepPlates<C, four_e8m0>(scales.w_loop, origin.col, k, params.k - 1, warp));
+    }
+    if (params.w_step_word == one_f32) {
+      return fill(StepPlates<C, one_f32>(scales.w_loop, origin.col, k, params.k - 1, warp));
     }
   }
   fill(Plates<C, C::kWGroups, C::kSegmentRows>(scales.w_loop, origin.col, k, params.k - 1, warp));
