@@ -67,7 +67,7 @@ def _aligned_scales():
 
 
 def _small_blocks():
-    """Either side of a chunk, a K step and a slab. Whole steps of e8m0 are fetched as words."""
+    """Either side of a chunk, a K step and a slab. Some grids are fetched as words or vectors."""
     draw = random.Random(0).choice
     forms = (128, 128), (1, 128), (64, 64), (32, 32), (1, 32)
     return [
@@ -76,6 +76,8 @@ def _small_blocks():
             (1, 70, 40),
             (16, 129, 1024),
             (33, 64, 1152),
+            (140, 150, 1000),
+            (131, 70, 1500),
             (150, 270, 2400),
             (9, 200, 2560),
         )

@@ -102,8 +102,8 @@ class StepPlates {
   uint32_t words_[kOwnGroups * kLaneLines];
 };
 
-// The same for x, where a vector holds the float32 scales of four chunks. The multiplications that
-// find a cell would otherwise take a tenth of the time from promotion.
+// The same for the many rows of a straight tile's x, where a vector holds the float32 scales of
+// four chunks. Finding a cell takes multiplications, for which promotion has to wait.
 template <typename C>
 class VectorPlates {
  public:
@@ -181,7 +181,7 @@ __device__ inline void load_slab(const Params& params, Origin origin, uint32_t f
     [[maybe_unused]] const uint32_t x_warp = C::kScaleWarps - 1 - warp;
     if constexpr (C::kXGroups == 0) {
       ring.wait_until_empty();
-    } else if (params.x_scale_has_vectors) {
+    } else if (!C::kSwapped && params.x_scale_has_vectors) {
       fill_x(VectorPlates<C>(scales.x_loop, origin.row, k, params.k - 1, x_warp));
     } else {
       fill_x(Plates<C, C::kXGroups, 1>(scales.x_loop, origin.row, k, params.k - 1, x_warp));
