@@ -19,6 +19,7 @@ Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
   // NOLINTBEGIN(modernize-use-designated-initializers): a table
   if (!layout.is_swapped) {
     if (is_alone) return is_scaled ? Pace{80, 2.24} : Pace{76, 2.2};
+    if (layout.orders_bursts) return {62, 4.2};
     if (is_scaled) return layout.rounds > 1 ? Pace{107, 4.2} : Pace{76, 4.2};
     if (kernel.alternates) return {32, 4.03};
     return kernel.is_fast ? Pace{10, 4.15} : Pace{20, 4.2};

@@ -51,6 +51,17 @@ __device__ inline void sync_warpgroup(uint32_t group) {
   asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
 }
 
+// Warpgroups 0 and 1 can also hold each other up, with the barriers that follow those of three.
+inline constexpr uint32_t kFirstPairBarrier = 4;
+
+__device__ inline void wait_for_other_warpgroup(uint32_t own_group) {
+  asm volatile("bar.sync %0, 256;" ::"r"(kFirstPairBarrier + own_group) : "memory");
+}
+
+__device__ inline void signal_warpgroup(uint32_t other_group) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(kFirstPairBarrier + other_group) : "memory");
+}
+
 template <int kRegisters>
 __device__ inline void shrink_registers_to() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

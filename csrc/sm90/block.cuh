@@ -54,6 +54,8 @@ struct Config {
   static constexpr bool kPromotes = kLayout.promotes;
   static constexpr int kRounds = kLayout.rounds;
   static constexpr int kRoundCols = kLayout.sum_cols / kRounds;
+  static constexpr int kBurstSteps = kLayout.burst_steps;
+  static constexpr bool kOrdersBursts = kLayout.orders_bursts;
   static constexpr int kChunkK = kKernels[kId].chunk_k();
   static constexpr int kChunks = kTileK / kChunkK;
   static constexpr int kXGroups = kLayout.x_groups;

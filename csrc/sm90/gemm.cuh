@@ -91,8 +91,10 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared, uin
   if (has_peers) cp::barrier_cluster_wait();
 }
 
+// A call would serialize the wgmmas, and the longest main loops are beyond what nvcc would inline.
 template <typename C>
-__device__ inline void consume(const Params& params, SharedMemory<C>& shared, uint32_t warp) {
+__device__ __forceinline__ void consume(const Params& params, SharedMemory<C>& shared,
+                                        uint32_t warp) {
   using Fp8Loop = std::conditional_t<C::kSwapped, swapped::MainLoop<C>, straight::MainLoop<C>>;
   using FloatLoop = std::conditional_t<C::kSplits, floats::SplitLoop<C>, DirectLoop<C>>;
   using MainLoop = std::conditional_t<is_fp8(C::kWType) && !C::kIsFast, Fp8Loop, FloatLoop>;

@@ -71,6 +71,8 @@ struct Layout {
         promotes((is_fp8(kernel.x) && !kernel.is_fast) || kernel.scaling == Scaling::k_loop ||
                  kernel.splits),
         rounds(promotes && sum_cols > kWidestRound ? 2 : 1),
+        burst_steps(burst_steps_of(kernel)),
+        orders_bursts(burst_steps > 1 && consumer_warps > kGroupWarps && kernel.scales_in_loop()),
         segment_rows(segment_rows_of(kernel)),
         phases(std::max(segment_rows / std::gcd(kernel.tile.n, segment_rows), 1)),
         segments(ceil_div(segment_rows - (segment_rows / phases) + kernel.tile.n, segment_rows)),
@@ -119,6 +121,10 @@ struct Layout {
   bool promotes;
   int rounds;
 
+  // Steps of a straight kernel that overlap, and whether its warpgroups start them in turn.
+  int burst_steps;
+  bool orders_bursts;
+
   // Rows of w that share a scale in the K loop. A tile can start at this many places in a segment,
   // and reaches into at most this many segments.
   int segment_rows;
@@ -147,6 +153,15 @@ struct Layout {
   static constexpr int kWidestRound = 192;
   static constexpr int kMostStages = 12;
   static constexpr int kFloatBytes = 4;
+
+  // Bursts need registers for the sums of two steps. Among the tiles that have them, these gain.
+  [[nodiscard]] constexpr int burst_steps_of(const Kernel& kernel) const {
+    if (is_swapped || !is_fp8(kernel.w) || !promotes) return 1;
+    if (kernel.is_fine() || kernel.aligns || kernel.grouped) return 1;
+    if (consumer_warps == kGroupWarps) return 4;
+    if (kernel.scales_in_loop()) return sum_cols >= 96 && sum_cols <= 136 ? 2 : 1;
+    return sum_cols <= 96 ? 4 : 1;
+  }
 
   // Each segment costs two multiplications in each K step, so a straight tile has at most three.
   static constexpr int segment_rows_of(const Kernel& kernel) {

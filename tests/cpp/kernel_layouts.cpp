@@ -23,6 +23,10 @@ void keeps_the_rules_of_tma_and_wgmma(const Candidate& candidate) {
   EXPECT(layout.sum_cols % (layout.rounds * sm90::kAtomRows) == 0);
   EXPECT(layout.rounds == 1 || !layout.is_swapped);
 
+  // No slab ends within a burst. A warpgroup that passes over a routed tile would miss its turns.
+  EXPECT(sm90::kSlabSteps % layout.burst_steps == 0);
+  EXPECT(!layout.orders_bursts || (!kernel.grouped && layout.consumer_warps == 8));
+
   // Wherever a tile starts, that is one of its phases, and its segments reach to its end.
   EXPECT(128 % layout.segment_rows == 0);
   for (int col = 0; col < 128 * kernel.tile.n; col += kernel.tile.n) {

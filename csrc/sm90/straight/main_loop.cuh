@@ -6,11 +6,13 @@
 //
 // While one warpgroup promotes, the other has the tensor cores, and promotion alone takes nearly
 // all of that time. Everything else (barriers, scales, addresses) therefore happens while the
-// warpgroup's own wgmmas run.
+// warpgroup's own wgmmas run. A narrow tile's pass is too short to hide all of that, but leaves
+// registers for a second one's sums. So it takes its steps in bursts.
 #pragma once
 
 #include "sm90/fine/cell_reader.cuh"
 #include "sm90/stage_reader.cuh"
+#include "sm90/straight/burst_order.cuh"
 #include "sm90/straight/slab_reader.cuh"
 
 namespace mirgemm::sm90::straight {
@@ -21,11 +23,14 @@ class MainLoop {
   using Sums = float[C::kSums];  // laid out as ptx::wgmma's
 
   __device__ MainLoop(const Params& params, SharedMemory<C>& shared, uint32_t warp)
-      : params_(params), slabs_(params, shared, warp), stages_(params, shared, warp) {}
+      : params_(params),
+        slabs_(params, shared, warp),
+        stages_(params, shared, warp),
+        order_(warp) {}
 
   // Adds the next tile's products to `sums`. Which sums share a scale must be known to the
   // compiler, so each phase has a loop of its own.
-  __device__ void run(Sums& sums) {
+  __device__ __forceinline__ void run(Sums& sums) {
     if constexpr (C::kScalesInLoop) slabs_.open();
     uint32_t phase = 0;
     if constexpr (C::kPhases > 1) phase = slabs_.phase();
@@ -54,20 +59,12 @@ class MainLoop {
   static constexpr bool kOverlaps = C::kChunks > 1 && C::kSegments < 128;
   static constexpr int kBuffers = kOverlaps ? 2 : 1;
 
-  // A lone warpgroup has no other to hide its promotion, and registers for a second step's sums.
-  static constexpr bool kPairsSteps = C::kConsumerWarps == kGroupWarps && !C::kIsFine;
-
-  // A narrow tile's wgmmas end before the scales of several segments would arrive, so each step
-  // reads those of the next.
-  static constexpr bool kReadsAhead = C::kHasSlabs && C::kPhases > 1 && C::kTileN < C::kSegmentRows;
-  static_assert(!kReadsAhead || (kPasses == 1 && !kPairsSteps));
-
   using Partials = float[C::kRoundCols / 2];
 
   __device__ static int first_col(int pass) { return pass % C::kRounds * C::kRoundCols; }
 
   template <int kFirst, int kCount>
-  __device__ void run_phase(Sums& sums, uint32_t phase) {
+  __device__ __forceinline__ void run_phase(Sums& sums, uint32_t phase) {
     if constexpr (kCount == 1) {
       for_each_slab([&](uint32_t& left, uint32_t stop) {
         run_steps<kFirst * C::kSegmentRows / C::kPhases>(sums, left, stop);
@@ -95,48 +92,49 @@ class MainLoop {
   // The tile starts at row kOffset of its first segment.
   template <int kOffset>
   __device__ void run_steps(Sums& sums, uint32_t& left, uint32_t stop) {
-    if constexpr (kPairsSteps) {
+    if constexpr (C::kBurstSteps > 1) {
 #pragma unroll 1
-      for (; left > stop + 1; left -= 2) two_steps<kOffset>(sums);
+      for (; left >= stop + C::kBurstSteps; left -= C::kBurstSteps) burst<kOffset>(sums);
       if (left == stop) return;
     }
-    StepScales<C> scales;
-    if constexpr (kReadsAhead) scales = slabs_.next();
 #pragma unroll 1
     do {
-      step<kOffset>(sums, scales, left == stop + 1);
+      step<kOffset>(sums);
       // With many loops ptxas keeps their counters in slower registers, so these go round less.
-      if constexpr (C::kPhases > 1) {
+      if constexpr (C::kPhases > 1 && C::kBurstSteps == 1) {
         if (--left == stop) break;
-        step<kOffset>(sums, scales, left == stop + 1);
+        step<kOffset>(sums);
       }
     } while (--left > stop);
   }
 
-  // The first is promoted while the second runs, with the same bits as one after the other.
+  // Each step is promoted while the next one runs, with the same bits as one after the other. No
+  // wgmma may be under way where a loop goes round, so the last is waited for.
   template <int kOffset>
-  __device__ void two_steps(Sums& sums) {
-    uint32_t slots[2];
+  __device__ void burst(Sums& sums) {
+    static_assert(kPasses == 1 && !C::kIsFine);
+    uint32_t slots[2]{stages_.slot()};
     Partials partials[2];
-    [[maybe_unused]] StepScales<C> scales[2];
-    slots[0] = stages_.slot();
+    order_.take();
     multiply(partials[0], 0);
-    stages_.move_to_next();
-    slots[1] = stages_.slot();
-    if constexpr (C::kHasSlabs) {
-      for (StepScales<C>& each : scales) each = slabs_.next();
-    }
-    multiply(partials[1], 0);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < C::kBurstSteps; ++i) {
+      const int to_come = C::kBurstSteps - 1 - i;
+      [[maybe_unused]] StepScales<C> scales;
       [[maybe_unused]] Factors<C> factors;
-      if constexpr (C::kHasSlabs) factors = scales[i].products();
-      if (i == 1) stages_.move_to_next();
-      i == 0 ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
-      stages_.release(slots[i]);
+      if constexpr (C::kHasSlabs) scales = slabs_.next();
+      stages_.move_to_next();
+      if (to_come > 0) {
+        slots[(i + 1) % 2] = stages_.slot();
+        multiply(partials[(i + 1) % 2], 0);
+      }
+      if (to_come == 1) order_.pass();
+      if constexpr (C::kHasSlabs) factors = scales.products();
+      to_come > 0 ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
+      stages_.release(slots[i % 2]);
 #pragma unroll
       for (int at = 0; at < C::kSums; ++at) {
-        promote<kOffset>(sums, at, ptx::once_done(partials[i][at]), factors);
+        promote<kOffset>(sums, at, ptx::once_done(partials[i % 2][at]), factors);
       }
     }
   }
@@ -151,11 +149,12 @@ class MainLoop {
   }
 
   template <int kOffset>
-  __device__ void step(Sums& sums, StepScales<C>& scales, bool ends_slab) {
+  __device__ void step(Sums& sums) {
     const uint32_t slot = stages_.slot();
+    [[maybe_unused]] StepScales<C> scales;
     [[maybe_unused]] Factors<C> factors;
     [[maybe_unused]] fine::Factors<C, C::kRoundCols> fine_factors;
-    if constexpr (C::kHasSlabs && !kReadsAhead) scales = slabs_.next();
+    if constexpr (C::kHasSlabs) scales = slabs_.next();
     Partials partials[kBuffers];
     multiply(partials[0], 0);
 #pragma unroll
@@ -169,7 +168,6 @@ class MainLoop {
         // Among the wgmmas, the products would hold them up until the scales have been read.
         if (!is_last) ptx::end_basic_block(params_.k);
         if (pass == 0) factors = scales.products();
-        if (kReadsAhead && !ends_slab) scales = slabs_.next();
       }
       ptx::wgmma_wait(partials[pass % kBuffers]);
       if (kOverlaps && !is_last) multiply(partials[(pass + 1) % kBuffers], pass + 1);
@@ -204,6 +202,7 @@ class MainLoop {
   const Params& params_;
   std::conditional_t<C::kIsFine, fine::CellReader<C>, SlabReader<C>> slabs_;
   StageReader<C> stages_;
+  BurstOrder<C> order_;
 };
 
 }  // namespace mirgemm::sm90::straight
