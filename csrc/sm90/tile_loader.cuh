@@ -164,15 +164,17 @@ __device__ inline void load_steps(SharedMemory<C>& shared, const TileWalk<C>& wa
   }
 }
 
-// For a whole warp, of which one thread stays.
+// For a whole warp, of which one thread stays. Only that one may read a routed origin, as the
+// scheduler waits for no other before it overwrites the slot.
 template <typename C>
 __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared) {
   namespace cp = cuda::ptx;
+  if (C::kGrouped && !ptx::elect_one()) return;
   const StepRange steps = own_steps<C>(params);
   Cursor ring(shared.stage_ring);
   TileWalk<C> walk(params, shared);
   Bands<C> bands(params, walk.origin());
-  if (!ptx::elect_one()) return;
+  if (!C::kGrouped && !ptx::elect_one()) return;
   ptx::wait_for_earlier_kernels();
 
   while (!walk.done()) {
