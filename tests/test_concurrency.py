@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import mirgemm
+from mirgemm import _kernels
 from support.cases import BLOCKS, Case
 from support.checks import assert_same_bits
 from support.data import BF16, F32, bits, normal
@@ -20,6 +21,10 @@ from support.tiled import TiledCase
 CALLS = {
     "rows": (Case(300, 520, 1040, bias=F32), "none"),
     "blocks": (Case(300, 520, 1040, **BLOCKS), "none"),
+    "pairs of blocks": (Case(1024, 2112, 1040, **BLOCKS), "none"),
+    "small blocks": (Case(300, 520, 1024, x_scale=(1, 32), w_scale=(32, 32)), "none"),
+    "odd blocks": (Case(40, 72, 300, w_scale=(3, 5)), "none"),
+    "transposed w": (Case(300, 520, 1040, w_layout="transposed"), "none"),
     "few rows": (Case(2, 64, 8192, **BLOCKS), "none"),
     "weight-only": (Case(4, 520, 1040, x=BF16, **BLOCKS), "none"),
     "one token": (Case(1, 520, 4096, x=BF16), "token"),
@@ -72,6 +77,16 @@ def everything(arguments):
     """Three operators, each reading what the last has just written."""
     q, scale = mirgemm.quantize(product(arguments), per_tensor=True)
     return mirgemm.dequantize(q, scale)
+
+
+def test_the_calls_reach_every_gpu_family():
+    chosen = {
+        _kernels.plan(**case.arguments("meta"), op=case.op, target="h100").kernel
+        for case, act_quant in CALLS.values()
+        if act_quant == "none"
+    }
+    on_gpu = [kernel for kernel in _kernels.catalogue() if not kernel.family.startswith("cpu")]
+    assert {k.family for k in on_gpu if k.name in chosen} == {k.family for k in on_gpu}
 
 
 def test_works_as_the_first_call_of_a_thread(device, draw):

@@ -93,7 +93,7 @@ struct alignas(kVectorBytes) EpilogueData {
   float x_scales[C::kTileM];
   float w_scales[C::kTileN];
   float bias[C::kTileN];
-  Origin origin;  // worked out by the scale warps, which have the time to divide
+  Origin origin;  // worked out by the scale warps
 };
 
 template <typename C>

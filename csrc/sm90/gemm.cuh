@@ -25,7 +25,8 @@
 //   turn      the tensor cores          full: first warpgroup    empty: second warpgroup
 //
 // and staging memory for the epilogue. The rings run on across tiles, so the next tile loads during
-// an epilogue.
+// an epilogue. Two named barriers order the warpgroups of some narrow tiles
+// (straight/burst_order.cuh).
 #pragma once
 
 #include "cuda/launch.cuh"

@@ -184,6 +184,6 @@ def many_tiles(device):
         cases += [Case(2100, 2104, 1280, scale_dtype=E8M0, x_scale=(1, 32), w_scale=(1, 32))]
         cases += [
             Case(2100, 2104, 1101, w_layout="contiguous"),
-            Case(2100, 2104, 900, **_FINE_BLOCKS),
+            *(Case(2100, 2104, k, **_FINE_BLOCKS) for k in (900, 1000)),
         ]
     return cases
