@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-import huggingface_hub
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,6 +18,7 @@ import mirgemm
 from benchmarks import headline
 from mirgemm._cli import main
 from support.cases import Case
+from support.hub import serve
 from support.language_models import llama
 
 ROOT = Path(__file__).parents[1]
@@ -64,7 +64,7 @@ COMMANDS = [line for block in BLOCKS if block.language == "sh" for line in block
 def folder(tmp_path, monkeypatch):
     """The working folder. Its small model also stands in for each one on the hub."""
     llama().save_pretrained(model := tmp_path / "my-model")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: model)
+    serve(monkeypatch, model, tmp_path / "0123abcd")
     monkeypatch.chdir(tmp_path)
 
 

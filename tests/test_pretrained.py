@@ -1,11 +1,9 @@
-"""`from_pretrained` and `mirgemm convert`, from folders and from the hub."""
+"""`from_pretrained` and `mirgemm convert`, from folders."""
 
 import json
-import os
 import signal
 import sys
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -353,39 +351,6 @@ def test_convert_names_what_its_source_lacks(source, tmp_path, capsys):
     assert "config.json: is missing" in failure_of(capsys, source, tmp_path / "fp8")
 
 
-@pytest.fixture
-def snapshot(source, tmp_path, monkeypatch):
-    """Stands in for the hub, which has `source` as some/model. Holds what has been fetched."""
-    (folder := tmp_path / "0123abcd").mkdir()
-
-    def download(name, *, revision, allow_patterns, ignore_patterns):
-        if (name, revision) not in (("some/model", "v2"), ("some/model", folder.name)):
-            raise OSError("404 Client Error.\nRepository Not Found")
-        for file in huggingface_hub.utils.filter_repo_objects(
-            file_bytes(source), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
-        ):
-            if not (folder / file).exists():
-                (folder / file).symlink_to(source / file)
-        return str(folder)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return folder
-
-
-def test_only_what_is_needed_comes_from_the_hub(snapshot, source, tmp_path):
-    needed = set(file_bytes(source))
-    for name in "consolidated.safetensors", "pytorch_model.bin":
-        (source / name).write_text("the same weights again")
-    model = mirgemm.from_pretrained("some/model", recipe="row", revision="v2")
-    assert set(file_bytes(snapshot)) == {name for name in needed if "tokenizer" not in name}
-    convert("some/model", tmp_path / "fp8", "--revision", "v2")
-    assert set(file_bytes(snapshot)) == needed
-    assert not any(path.is_symlink() for path in (tmp_path / "fp8").iterdir())
-    assert_same_state(mirgemm.from_pretrained(tmp_path / "fp8"), model)
-    with pytest.raises(OSError, match=r"other/model is not a folder, .* hub: 404 .* Not Found"):
-        mirgemm.from_pretrained("other/model")
-
-
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_converted_layers_take_at_most_051_of_bf16(recipe, tmp_path):
     """With SmolLM2-135M's sizes. Its rows are short, so its row scales weigh the most."""
@@ -404,15 +369,3 @@ def test_converted_layers_take_at_most_051_of_bf16(recipe, tmp_path):
     )
     assert len(names) == 8
     assert after <= 0.51 * before
-
-
-@pytest.mark.skipif("MIRGEMM_REQUIRE_GPU" in os.environ, reason="GPU machines may be offline")
-def test_a_real_model_from_the_hub_knows_a_capital():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    except OSError:
-        pytest.skip("needs the hub")
-    model = mirgemm.from_pretrained(name, recipe="block")
-    prompt = tokenizer("The capital of France is", return_tensors="pt")
-    assert tokenizer.decode(model.generate(**prompt, max_new_tokens=1)[0, -1]) == " Paris"
