@@ -14,8 +14,9 @@ FOLDER = ROOT / "build" / "sanitized"
 
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 FILES = """
-    fuzz kernels grouped_kernels tiled_kernels quantize act_quant fp8_mm errors concurrency
-    planner explain grouped_explain tiled_explain
+    ops/test_fuzz.py ops/test_quantize.py ops/test_act_quant.py ops/test_fp8_mm.py
+    ops/test_errors.py ops/test_concurrency.py plan
+    kernels/test_kernels.py kernels/test_grouped_kernels.py kernels/test_tiled_kernels.py
 """
 
 
@@ -46,7 +47,7 @@ def test_the_sanitizers_find_nothing():
         "PYTHONPATH": str(FOLDER),
         "CUDA_VISIBLE_DEVICES": "",
     }
-    files = [f"tests/test_{name}.py" for name in FILES.split()]
+    files = [f"tests/{name}" for name in FILES.split()]
     # A report ends the process, and would be lost with a captured file descriptor.
     options = ["--capture=sys", "-q", "-m", "not cuda", "-o", "pythonpath=."]
     command = [sys.executable, "-m", "pytest", *options, *files]

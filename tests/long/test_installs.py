@@ -12,7 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 TESTS = os.environ.get("TESTS", "tests").split()
-SOURCE_TESTS = ("build_support", "cpp", "typing")  # are not about the package
+# These are not about the package.
+SOURCE_TESTS = ("project/test_build_support.py", "kernels/test_cpp.py", "project/test_typing.py")
 
 MAIN_JOB = """
 import sys, torch, transformers, mirgemm
@@ -85,5 +86,5 @@ def test_one_wheel_passes_the_cpu_tests(torch, wheel, clone, home):
     tree = shutil.copytree(
         clone, home / "tree", ignore=shutil.ignore_patterns("torch_ext", "build")
     )
-    ignored = [f"--ignore=tests/test_{name}.py" for name in SOURCE_TESTS]
+    ignored = [f"--ignore=tests/{name}" for name in SOURCE_TESTS]
     run(home / "bin/python", "-m", "pytest", "-q", "-m", "not cuda", *ignored, *TESTS, cwd=tree)

@@ -15,7 +15,7 @@ import torch
 
 import mirgemm
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PASSING = sorted(ROOT.glob("typing_tests/pass/*.py"))
 FAILING = sorted(ROOT.glob("typing_tests/fail/*.py"))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parent
-CSRC = TESTS.parent / "csrc"
+CSRC = TESTS.parents[1] / "csrc"
 
 # What a program needs besides headers.
 COSTS = ["plan/cpu_cost", "plan/gpu_cost", "plan/kernel_cost", "cpu/tiling"]

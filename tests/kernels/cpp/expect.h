@@ -1,4 +1,4 @@
-// All that these tests need of a framework. Each file is a program that tests/test_cpp.py runs.
+// All that these tests need of a framework. Each file is a program that test_cpp.py runs.
 #pragma once
 
 #include <cstdio>
