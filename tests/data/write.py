@@ -66,7 +66,7 @@ def language_model(model_type, **options):
 
 
 def mixture(model_type, **options):
-    count = "num_experts" if model_type in ("qwen2_moe", "hunyuan_v1_moe") else "num_local_experts"
+    count = "num_experts" if model_type in ("qwen2_moe", "afmoe") else "num_local_experts"
     return language_model(model_type, **{count: EXPERTS}, num_experts_per_tok=EXPERTS, **options)
 
 
@@ -76,6 +76,7 @@ def write_pretrained():
     mirgemm.quantize_model(mixed.model.layers[0].self_attn, "weight_only")
     tied = converted(language_model("llama", tie_word_embeddings=True), "row")
     shared_expert = {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 24}
+    linear_router = {"moe_intermediate_size": 24, "num_dense_layers": 0, "head_dim": 8}
     models = {
         "llama_block": converted(language_model("llama", intermediate_size=WIDE), "block"),
         "llama_row": converted(language_model("llama"), "row"),
@@ -87,7 +88,7 @@ def write_pretrained():
         "mixtral_block": converted(mixture("mixtral", intermediate_size=WIDE), "block"),
         "qwen2_moe_row": converted(mixture("qwen2_moe", **shared_expert), "row"),
         "granitemoe_stacks": converted(mixture("granitemoe", intermediate_size=128), "block"),
-        "hunyuan_router": converted(mixture("hunyuan_v1_moe", moe_topk=2, head_dim=8), "tensor"),
+        "afmoe_router": converted(mixture("afmoe", **linear_router), "tensor"),
     }
     for name, model in models.items():
         mirgemm.save_checkpoint(model, record(f"pretrained/{name}", model, token_pairs()))
@@ -98,7 +99,7 @@ def write_pretrained():
         command(["convert", source, str(target), "--recipe", "row"])
         record("pretrained/mixtral_convert", mirgemm.from_pretrained(target), token_pairs())
 
-    for name, recipe in ("llama_row", "row"), ("hunyuan_router", "tensor"):
+    for name, recipe in ("llama_row", "row"), ("afmoe_router", "tensor"):
         path = record(f"pretrained_states/{name}.pt", models[name], token_pairs(), recipe=recipe)
         torch.save(models[name].state_dict(), path)
 
