@@ -108,11 +108,11 @@ def test_only_the_element_count_of_a_bias_or_a_single_scale_matters():
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 200), (5, 0, 200), (5, 3, 0), (0, 0, 0)], ids=str)
-def test_empty_sizes_give_zeros_without_the_bias(shape):
+def test_an_empty_sum_gives_the_bias(shape):
     m, n, _ = shape
     for forms, dtype in product(RECIPES, (BF16, E4M3)):
         y = mirgemm.scaled_mm(*operands(*shape, forms), torch.ones(n), out_dtype=dtype)
-        assert_same_bits(y, torch.zeros(m, n, dtype=dtype))
+        assert_same_bits(y, torch.ones(m, n, dtype=dtype))
 
 
 @pytest.mark.parametrize(("fast", "accum"), [(False, "precise"), (True, "fast")])
@@ -121,8 +121,8 @@ def test_use_fast_accum_selects_the_mode(monkeypatch, fast, accum):
     assert mirgemm.scaled_mm(*operands(2, 2, 2), out_dtype=F32, use_fast_accum=fast) == accum
 
 
-@pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
-def test_scale_result_has_no_effect(dtype):
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_scale_result_leaves_a_float_result_alone_as_in_pytorch(dtype):
     arguments = operands(4, 6, 32)
     y = mirgemm.scaled_mm(*arguments, scale_result=torch.tensor(0.5), out_dtype=dtype)
     assert_same_bits(y, mirgemm.scaled_mm(*arguments, out_dtype=dtype))
@@ -134,6 +134,26 @@ class TestFp8Result:
         arguments = operands(64, 64, 48, device=device, dtypes=(dtype, E4M3))
         expected = mirgemm.scaled_mm(*arguments, out_dtype=F32).to(dtype)
         assert_same_bits(mirgemm.scaled_mm(*arguments), expected)
+
+    @pytest.mark.parametrize("shape", [(), (1,), (1, 1, 1)], ids=str)
+    def test_is_multiplied_by_scale_result_after_the_bias(self, device, dtype, shape):
+        factor = torch.full(shape, 0.3, device=device)
+        for forms in RECIPES:
+            arguments = *operands(8, 24, 256, forms, device), normal(24, F32, device)
+            expected = (mirgemm.scaled_mm(*arguments, out_dtype=F32) * 0.3).to(dtype)
+            assert_same_bits(mirgemm.scaled_mm(*arguments, factor, dtype), expected)
+            out = torch.empty(0, dtype=dtype, device=device)
+            assert_same_bits(mirgemm.scaled_mm(*arguments, factor, out=out), expected)
+
+    @pytest.mark.parametrize("compiled", [False, True])
+    @pytest.mark.usefixtures("fresh_compiler")
+    def test_saturates_only_after_scale_result(self, device, dtype, compiled):
+        a = torch.tensor([[1], [-448]], device=device).to(E4M3)
+        scale, factor = (torch.tensor(value, device=device) for value in (2.0**16, 2.0**-24))
+        run = mirgemm.scaled_mm
+        run = torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run
+        y = run(a, a[:1], scale, scale, scale_result=factor, out_dtype=dtype)
+        assert y.float().flatten().tolist() == [256, -torch.finfo(dtype).max]
 
     def test_saturates_and_keeps_nan(self, device, dtype):
         a = torch.tensor([[1], [-1], [0], [math.inf], [-math.inf], [math.nan]]).to(E5M2).to(device)

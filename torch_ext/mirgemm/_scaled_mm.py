@@ -30,15 +30,16 @@ def scaled_mm(
 ) -> Tensor:
     """Computes ``(input * scale_a) @ (mat2 * scale_b) + bias``, as ``torch._scaled_mm`` does.
 
-    It follows PyTorch 2.11 on an H100, but takes any size, layout and device.
+    It follows PyTorch on an H100, but takes any size, layout and device.
 
     Args:
         input: FP8, ``[M, K]``.
         mat2: FP8, ``[K, N]``. Column-major is fastest.
         scale_a: Float32. One element, ``[M, 1]``, or a grid of 1×128 or 128×128 blocks.
         scale_b: Float32. One element, ``[1, N]``, or a grid of 128×1 or 128×128 blocks.
-        bias: Float, with N elements. As in PyTorch, it is left out if K is 0.
-        scale_result: One float32 element. As in PyTorch 2.11, it has no effect.
+        bias: Float, with N elements.
+        scale_result: One float32 element that multiplies an FP8 result before it is rounded. As
+            in PyTorch, a float result is not scaled.
         out_dtype: Float, or FP8, which saturates. By default that of ``out``, or else of ``input``.
         use_fast_accum: Allow running sums to stay in the tensor cores.
         out: A tensor to copy the result to, which is resized if need be.
@@ -50,7 +51,7 @@ def scaled_mm(
         fp8_mm, input, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out
     )
     if dtype in FP8_TYPES:
-        y = _saturate(y, dtype)
+        y = _saturate(y if scale_result is None else y * scale_result.reshape(()), dtype)
     return y if out is None else _copy_out(y, out)
 
 
@@ -85,8 +86,7 @@ def run_as_fp8_mm(
         mat2.t(),
         scale_a,
         scale_b.t() if scale_b.dim() == 2 else scale_b,
-        # PyTorch returns zeros for an empty sum, where fp8_mm would return the bias.
-        None if bias is None or k == 0 else bias.flatten(),
+        None if bias is None else bias.flatten(),
         x_block=x_block,
         w_block=w_block,
         out_dtype=torch.float32 if dtype in FP8_TYPES else dtype,
