@@ -22,12 +22,6 @@ from support.poison import poisoned
 SMALL = Case(9, 200, 300, x=BF16, out=BF16, bias=BF16)
 FORMS = [None, "tensor", "row", (128, 128), (1, 32), (32, 32), (7, 5), (1000, 1000)]
 
-STALE_DUAL_LEVEL = pytest.mark.xfail(
-    reason="Dynamo's graph enters forward mode without setting forward_ad._current_level",
-    raises=AssertionError,
-    strict=True,
-)
-
 
 def weight_of(arguments):
     """W in float64."""
@@ -242,9 +236,7 @@ class TestOtherModes:
         )
         torch.testing.assert_close(actual, expected)
 
-    @pytest.mark.parametrize(
-        "backend", [None, "aot_eager", pytest.param("eager", marks=STALE_DUAL_LEVEL)]
-    )
+    @pytest.mark.parametrize("backend", [None, "aot_eager", "eager"])
     @pytest.mark.usefixtures("fresh_compiler")
     def test_dual_tensors(self, backend):
         ours, plain, x, bias = product()

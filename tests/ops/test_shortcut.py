@@ -13,6 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mirgemm
+from mirgemm._autograd import forward_mode
 from support.checks import assert_same_bits
 from support.data import E4M3, F32, normal
 from support.samples import PUBLIC, SAMPLES, tensor_names
@@ -33,6 +34,11 @@ def python_frames(function, arguments):
     return entered
 
 
+@pytest.fixture(autouse=True)
+def _no_tangent_was_traced(monkeypatch):
+    monkeypatch.setattr(forward_mode, "was_traced", False)
+
+
 @pytest.fixture
 def operands():
     return normal((3, 32), F32, "cpu"), normal((8, 32), E4M3, "cpu")
@@ -50,6 +56,18 @@ def test_a_call_without_gradients_enters_one_frame_as_any_operator_does(device, 
         assert python_frames(packet, arguments) == ["call"]
         assert python_frames(packet.default, arguments) == ["call"]
         assert python_frames(getattr(mirgemm, name), arguments) == [name, "call"]
+
+
+@pytest.mark.parametrize(
+    "mode", [contextlib.nullcontext, torch.inference_mode, torch._C._AutoDispatchBelowAutograd]
+)
+def test_a_traced_tangent_leaves_other_calls_their_shortcut(operands, mode):
+    forward_mode.was_traced = True
+    x, w = operands
+    with torch.inference_mode():
+        w = w.clone()
+    with mode():
+        assert "kernel" not in python_frames(FP8_MM, {"x": x, "w": w})
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-Operator: TypeAlias = "torch._ops.OpOverload[..., Any]"
+from mirgemm import _torch_private
+
+Operator: TypeAlias = _torch_private.Operator
 
 _LIBRARY = Path(__file__).with_name("_C.abi3.so")
 _OLDEST_TORCH = (2, 11)
@@ -36,19 +38,21 @@ library = torch.library.Library("mirgemm", "FRAGMENT")
 def tensor_operators() -> dict[str, Operator]:
     """The operators defined so far that return tensors, private ones too, by name."""
     found = {}
-    for qualified in sorted(torch._C._dispatch_get_all_op_names()):
+    for qualified in sorted(_torch_private.operator_names()):
         namespace, _, name = qualified.partition("::")
         if namespace == "mirgemm":
             packet, _, overload = name.partition(".")
             operator = getattr(getattr(ops, packet), overload or "default")
-            if any("Tensor" in str(result.type) for result in operator._schema.returns):
+            results = _torch_private.schema_of(operator).returns
+            if any("Tensor" in str(result.type) for result in results):
                 found[name] = operator
     return found
 
 
 @functools.cache
 def _defaults(operator: Operator) -> dict[str, Any]:
-    return {parameter.name: parameter.default_value for parameter in operator._schema.arguments}
+    parameters = _torch_private.schema_of(operator).arguments
+    return {parameter.name: parameter.default_value for parameter in parameters}
 
 
 def named_arguments(

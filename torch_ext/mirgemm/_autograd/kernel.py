@@ -11,11 +11,10 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import Node
 
+from mirgemm import _torch_private
+from mirgemm._autograd import forward_mode
 from mirgemm._autograd.refusal import refuse
 from mirgemm._fakes.checks import FLOAT_TYPES
 from mirgemm._library import Operator, library, named_arguments
@@ -48,7 +47,7 @@ class _Record:
     def __init__(
         self, operator: Operator, call: Call, derivatives: Mapping[str, Derivative]
     ) -> None:
-        self.name = operator._opname
+        self.name = operator.overloadpacket.__name__
         self.inputs = {
             name: TensorType(value.shape, value.dtype)
             for name, value in call.items()
@@ -81,14 +80,12 @@ class _Record:
 def _is_wanted(node: Node) -> bool:
     """Whether the running backward pass, which may be for chosen inputs only, goes on to a node."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        return bool(_torch_private.will_execute_node(node))
     except RuntimeError:  # as for a leaf that torch.autograd.grad was asked about
         return True
 
 
-# The dispatcher calls the kernel once for each level of torch.func, as it does PyTorch's own.
-# torch.autograd.Function would try to walk those levels itself.
-class MirgemmOperator(_SingleLevelFunction):
+class MirgemmOperator(_torch_private.SingleLevelFunction):
     apply: Callable[..., Results]
 
     @staticmethod
@@ -127,11 +124,12 @@ class MirgemmOperator(_SingleLevelFunction):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Results:
         record: _Record = ctx.record
+        forward_mode.note_tangents()
         terms = []
         # Forward mode is off in here, and an outer jvp would take the result for a constant.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with _torch_private.forward_grad_enabled(True):
             # With their own tangents, the saved tensors would give each term a tangent too.
-            call = record.call([torch._unpack_dual(saved, 0)[0] for saved in ctx.saved_tensors])
+            call = record.call([_torch_private.unpack_dual(t, 0)[0] for t in ctx.saved_tensors])
             for name, tangent in zip(record.inputs, tangents[2:], strict=True):
                 if tangent is None:
                     continue
@@ -142,13 +140,9 @@ class MirgemmOperator(_SingleLevelFunction):
 
 
 def _may_differentiate(args: Sequence[object]) -> bool:
-    return (
-        (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
-        or forward_ad._current_level >= 0
-        # A graph that Dynamo captured enters forward mode without setting that level.
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+    if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in args):
+        return True
+    return forward_mode.may_have_tangents(*args)
 
 
 def register(operator: Operator, derivatives: Mapping[str, Derivative]) -> None:
@@ -156,23 +150,24 @@ def register(operator: Operator, derivatives: Mapping[str, Derivative]) -> None:
 
     def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> Results:
         def redispatch() -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return operator.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+            rest = keys & _torch_private.KEYS_BELOW_AUTOGRAD
+            with _torch_private.below_autograd():
+                return operator.redispatch(rest, *args, **kwargs)
 
         if not _may_differentiate(args):
             return cast(Results, redispatch())
-        backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        backward, forward = torch.is_grad_enabled(), _torch_private.is_forward_grad_enabled()
 
         def run() -> Any:
             # apply() turns both modes off, which would hide the call from outer torch.func levels.
             # It restores them afterwards.
-            torch._C._set_grad_enabled(backward_mode)
-            torch._C._set_fwd_grad_enabled(forward_mode)
+            torch.set_grad_enabled(backward)
+            _torch_private.set_forward_grad_enabled(forward)
             return redispatch()
 
         call = named_arguments(operator, args, kwargs)
         record = _Record(operator, call, derivatives)
-        with enable_single_level_autograd_function():
+        with _torch_private.allow_single_level_function():
             return MirgemmOperator.apply(record, run, *map(call.get, record.inputs))
 
     library.impl(operator, kernel, "Autograd", with_keyset=True)

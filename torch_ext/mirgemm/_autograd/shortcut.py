@@ -13,40 +13,41 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch._C import _has_torch_function, _has_torch_function_unary, is_grad_enabled
-from torch.autograd import forward_ad
+from torch import is_grad_enabled
+from torch.overrides import has_torch_function, has_torch_function_unary
 
+from mirgemm._autograd import forward_mode
 from mirgemm._library import Operator
+from mirgemm._torch_private import (
+    TRACING_KEYS,
+    direct_call,
+    dual_level,
+    keep_from_dynamo,
+    schema_of,
+)
 
 _twins = torch.library.Library("_mirgemm", "IMPL")
 
 _ALLOCATION_FAILED = "mirgemm: could not allocate"
 
-# At these keys something traces or transforms a call, and must see the real operator. The twin
-# hands the call back, so that the dispatcher does for free what would take Python several checks.
-_HANDED_BACK = (
-    "PythonDispatcher",
-    "PreDispatch",
-    "FuncTorchDynamicLayerFrontMode",
-    "PythonTLSSnapshot",
-    "Batched",
-    "Tracer",
-    "Functionalize",
-    "Python",
-    "CompositeExplicitAutograd",  # every device but CPU and CUDA
-)
+# Whatever traces or transforms a call must see the real operator. At its keys the twin hands the
+# call back, so that the dispatcher does for free what would take Python several checks. The last
+# key stands for every device but CPU and CUDA.
+_HANDED_BACK = (*TRACING_KEYS, "CompositeExplicitAutograd")
 
 
 def _make_call(twin: Operator, ordinary: Callable[..., object]) -> Callable[..., object]:
     # This entry does not search for __torch_function__ again, which pays for the checks below.
-    direct = partial(torch._C._dispatch_call_boxed, twin._handle)
-    tensors = {entry.name for entry in twin._schema.arguments if "Tensor" in str(entry.type)}
+    direct = direct_call(twin)
+    tensors = {entry.name for entry in schema_of(twin).arguments if "Tensor" in str(entry.type)}
 
     # One flat function, as each helper would add a tenth of a microsecond.
     def call(self: object, /, *args: object, **kwargs: object) -> object:
         try:
             # Tangents flow under no_grad too.
-            if forward_ad._current_level >= 0 or _has_torch_function(args):
+            if dual_level() >= 0 or has_torch_function(args):
+                return ordinary(self, *args, **kwargs)
+            if forward_mode.was_traced and forward_mode.may_have_tangents(*args, *kwargs.values()):
                 return ordinary(self, *args, **kwargs)
             if with_grad := is_grad_enabled():
                 for value in args:
@@ -56,7 +57,7 @@ def _make_call(twin: Operator, ordinary: Callable[..., object]) -> Callable[...,
                 return direct(*args)
             for name in kwargs:
                 if name in tensors and (
-                    _has_torch_function_unary(value := kwargs[name])
+                    has_torch_function_unary(value := kwargs[name])
                     or (with_grad and getattr(value, "requires_grad", False))
                 ):
                     return ordinary(self, *args, **kwargs)
@@ -67,9 +68,7 @@ def _make_call(twin: Operator, ordinary: Callable[..., object]) -> Callable[...,
             raise
 
     # Where Dynamo has left a caller to run eagerly, it would try to compile this frame instead.
-    eval_frame = torch._C._dynamo.eval_frame
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(call.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    keep_from_dynamo(call)
     return call
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from mirgemm._torch_private import check
+
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 SCALE_TYPES = (*FLOAT_TYPES, torch.float8_e8m0fnu)
@@ -26,7 +28,7 @@ def fail(message: str) -> NoReturn:
 
 def require(condition: bool, message: Callable[[], str]) -> None:
     """Checks a condition on sizes, at run time if they depend on data."""
-    torch._check(condition, lambda: f"mirgemm: {message()}")
+    check(condition, lambda: f"mirgemm: {message()}")
 
 
 def one_of(choices: Sequence[str]) -> str:

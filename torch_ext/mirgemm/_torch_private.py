@@ -1,0 +1,173 @@
+"""Every private name of PyTorch's that mirgemm uses, each with the reason why no public one serves.
+
+Any release of PyTorch may move these. A name that results depend on then fails the import. One
+that only saves time leaves the package working, and fails tests/ops/test_torch_private.py or
+tests/ops/test_shortcut.py.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import nn
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+# The paths of those that only save time, and that this release of PyTorch lacks.
+MOVED: list[str] = []
+
+
+def _optional(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        MOVED.append(path)
+        return None
+
+
+# Operators
+
+# torch.ops gives objects of this class, but does not export it.
+Operator: TypeAlias = "torch._ops.OpOverload[..., Any]"
+
+# dir() of a namespace in torch.ops shows only the operators that have been looked up.
+operator_names = torch._C._dispatch_get_all_op_names
+
+
+def schema_of(operator: Operator) -> torch.FunctionSchema:
+    """Nothing public gives an operator's argument names, types and defaults."""
+    return operator._schema
+
+
+# An `if` on a size that depends on data cannot be traced. This leaves the check to run time.
+check = torch._check
+# Checks a tensor's value without reading it, so it also takes fake tensors.
+assert_async = torch._assert_async
+
+
+# Autograd. torch.library.register_autograd drops tangents and fails under torch.func, so the
+# operators have an autograd kernel of their own, made of the parts that PyTorch's are made of.
+
+# The dispatcher calls a kernel once for each level of torch.func. torch.autograd.Function would
+# walk those levels again. Its base class does not, but may be applied only inside this context.
+SingleLevelFunction = _SingleLevelFunction
+allow_single_level_function = enable_single_level_autograd_function
+
+# A kernel passes a call on with the first, and inside the second, so as not to be entered again.
+KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+below_autograd = torch._C._AutoDispatchBelowAutograd
+# Whether this thread is inside that context, or in inference mode.
+is_below_autograd: Callable[[], bool] = partial(
+    torch._C._dispatch_tls_is_dispatch_key_excluded, torch.DispatchKey.AutogradFunctionality
+)
+
+# ctx.needs_input_grad does not say whether this backward pass was asked for that input.
+will_execute_node = torch._C._will_engine_execute_node
+
+# Forward mode's is_grad_enabled and set_grad_enabled. Function.apply turns it off.
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+set_forward_grad_enabled = torch._C._set_fwd_grad_enabled
+forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+
+# The level of forward_ad.dual_level(), or -1 outside it. As a partial, it enters no Python frame.
+dual_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
+# Takes 1 microsecond, where forward_ad.unpack_dual takes 3.
+unpack_dual = torch._unpack_dual
+
+# Whether a transform of torch.func is running. debug_unwrap knows only of one tensor's wrappers.
+is_transforming = torch._C._are_functorch_transforms_active
+# How many dispatch modes are active, such as the one in which a compiler traces fake tensors.
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+# The shortcut past the autograd kernel. Its caller expects any of these to raise if it has moved.
+
+# The dispatch keys at which something traces or transforms a call.
+TRACING_KEYS = (
+    "PythonDispatcher",
+    "PreDispatch",
+    "FuncTorchDynamicLayerFrontMode",
+    "PythonTLSSnapshot",
+    "Batched",
+    "Tracer",
+    "Functionalize",
+    "Python",
+)
+
+
+def direct_call(operator: Operator) -> Callable[..., object]:
+    """Unlike the operator's own call, it enters no Python frame and seeks no __torch_function__."""
+    return partial(torch._C._dispatch_call_boxed, operator._handle)
+
+
+def keep_from_dynamo(function: Callable[..., object]) -> None:
+    """torch.compiler.disable would import Dynamo, and wrap the function in another."""
+    eval_frame = torch._C._dynamo.eval_frame
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+# torch.compile. A public custom pass would change Inductor's settings for the whole process, so
+# products come apart as they are functionalized. Each of these three is None if it has moved.
+
+FunctionalTensor = _optional("torch._subclasses.functional_tensor:FunctionalTensor")
+FunctionalTensorMode = _optional("torch._subclasses.functional_tensor:FunctionalTensorMode")
+# From a traced tensor to its node in the graph.
+get_proxy_slot = _optional("torch.fx.experimental.proxy_tensor:get_proxy_slot")
+
+# What Tensor.to is in a traced graph.
+TO_COPY = torch.ops.aten._to_copy.default
+
+# In a node's meta, this has Inductor store the value. No public call asks for that at no cost.
+STORE_HINT = "inductor_realize_to_strides"
+
+
+def mark_constant(function: _Function) -> _Function:
+    """As torch.compiler.assume_constant_result, which would import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+# Modules
+
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+
+# The keys under which a module's pickled state holds its tensors.
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+
+# The children in which torch.compile and checkpoint_wrapper hold the module that they wrap.
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Hooks can be added and removed in public, but not listed."""
+    return any(getattr(module, hooks) for hooks in _HOOKS)
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's own table. named_children gives a child that has two names only once."""
+    return module._modules
+
+
+def member_names(module: nn.Module) -> set[str]:
+    """Of its parameters, buffers and children. The public iterators omit those that are None."""
+    return {*module._parameters, *module._buffers, *module._modules}
+
+
+def rebind_compiled(wrapper: nn.Module) -> None:
+    """Has torch.compile's wrapper call the child that it holds now, not the one it was given."""
+    wrapper._initialize()  # type: ignore[operator]
