@@ -125,7 +125,7 @@ def test_an_fp8_layer_stays_and_keeps_its_storage_if_it_can(recipe, in_place, de
 
 def test_a_float_weight_cannot_go_into_an_fp8_layer(tmp_path):
     DEEPSEEK.write(tmp_path)
-    mirgemm.quantize_model(model := Net())
+    mirgemm.quantize_model(model := Net(), include="head")
     with refused(model, r"head\.weight is a plain torch\.float32 tensor, but .* is FP8"):
         mirgemm.load_checkpoint(model, tmp_path)
 

@@ -367,5 +367,5 @@ def test_converted_layers_take_at_most_051_of_bf16(recipe, tmp_path):
         )
         for each in (model, original)
     )
-    assert len(names) == 8
+    assert len(names) == 7
     assert after <= 0.51 * before

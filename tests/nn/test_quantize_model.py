@@ -58,10 +58,10 @@ def test_each_float_weight_is_freed_before_the_next_is_quantized(monkeypatch):
 def test_skip_takes_globs_or_one_glob():
     def left(skip):
         block = nn.ModuleDict({"up": linear(), "down": linear()})
-        return quantize_model(nn.ModuleDict({"mlp": block, "head": linear()}), skip=skip).left
+        return quantize_model(nn.ModuleDict({"mlp": block, "hat": linear()}), skip=skip).left
 
-    assert left("head") == {"head": "it matches 'head' in skip"}
-    assert list(left(iter(["*.up", "h*"]))) == ["mlp.up", "head"]
+    assert left("hat") == {"hat": "it matches 'hat' in skip"}
+    assert list(left(iter(["*.up", "h*"]))) == ["mlp.up", "hat"]
     with pytest.warns(UserWarning, match="'mlp' in skip matches no layer"):
         assert left(["mlp"]) == {}
 
@@ -194,7 +194,7 @@ def test_layers_that_an_unnamed_read_can_reach_are_left(forward, left):
     model.block = nn.Module()
     model.block.inner = nn.ModuleList([linear()])
     reason = "Model may read its weight through a variable or an index"
-    assert quantize_model(model).left == dict.fromkeys(left, reason)
+    assert quantize_model(model, include="head").left == dict.fromkeys(left, reason)
 
 
 def test_a_model_that_is_itself_a_layer_is_left():
@@ -253,7 +253,7 @@ def test_the_report_folds_layers_that_differ_in_an_index():
     ("family", "sizes", "left"),
     [
         ("gpt2", {"n_embd": 64, "n_layer": 1, "n_head": 2}, {"lm_head"}),
-        ("llama", {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}, set()),
+        ("llama", {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}, {"lm_head"}),
         ("falcon", {"hidden_size": 284, "num_hidden_layers": 1}, {"lm_head"}),
         ("t5", {"d_model": 64, "d_ff": 96, "num_layers": 1}, {"wo", "lm_head"}),
     ],

@@ -19,7 +19,7 @@ def folder(tmp_path):
 def test_the_demo_compares_the_two_models(folder, device, capsys):
     demo.main(["--model", folder, "--device", device, "--recipe", "block", "--tokens", "8"])
     output = capsys.readouterr().out
-    assert "Converted 15 of 15 layers" in output
+    assert "Converted 14 of 15 layers" in output
     sizes = re.findall(r"^\w+ +([\d,]+) +[\d.]+$", output, re.MULTILINE)
     before, after = (int(size.replace(",", "")) for size in sizes)
     assert after < 0.6 * before

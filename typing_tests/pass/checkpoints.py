@@ -17,6 +17,7 @@ assert_type(mirgemm.load_checkpoint(model, Path("folder"), device=0), mirgemm.Co
 assert_type(mirgemm.save_checkpoint(model, Path("model.safetensors")), None)
 
 assert_type(mirgemm.from_pretrained("some/model", revision="main"), PreTrainedModel)
+assert_type(mirgemm.from_pretrained("some/model", recipe="row", include=["*"]), PreTrainedModel)
 assert_type(
     mirgemm.from_pretrained(
         Path("folder"), device="cuda", recipe="block", skip=["lm_head"], dtype=torch.bfloat16

@@ -16,6 +16,7 @@ from mirgemm._checkpoint.slots import Slot
 from mirgemm._checkpoint.wrappers import unwrapped
 from mirgemm.nn._report import ConversionReport, report_of
 from mirgemm.nn._save_guard import guard_saving
+from mirgemm.nn._state_dicts import follow_state_dicts
 
 
 def load_checkpoint(
@@ -61,6 +62,7 @@ def carry_out(plan: Plan, model: nn.Module, device: torch.device) -> ConversionR
     # and would keep a float weight alive.
     while plan.fills:
         plan.fills.popleft().run(device)
+    follow_state_dicts(model, (swap.name for swap in plan.swaps), plan.recipe)
     swapped = {swap.name: swap.run(model, device) for swap in plan.swaps}
     ties.forget_broken(model)
     guard_saving(model)

@@ -81,6 +81,10 @@ class Plan:
     left: dict[str, str]  # why each layer without a swap stays float
     unused: list[str]  # stored tensors of modules that the model does not have
     untied: dict[str, str]  # tensors that the config ties to others, but the checkpoint does not
+    recipe: Recipe | None
+
+    def layers(self) -> list[str]:
+        return [*(swap.name for swap in self.swaps), *self.left]
 
     def dequantized(self) -> list[str]:
         """The FP8 tensors that will be floats, by the model's names."""
@@ -92,10 +96,11 @@ def plan_for(
     files: Files,
     recipe: Recipe | None = None,
     skip: Sequence[str] = (),
+    include: Sequence[str] = (),
     *,
     lenient: bool = False,
 ) -> Plan:
-    """With a recipe, float weights are quantized but for those that `skip` matches.
+    """With a recipe, float weights are quantized as by `quantize_model`.
 
     `lenient` is for a model that was built from the checkpoint's config. As in transformers, the
     checkpoint may then hold float modules that the model lacks, and the model loses the ties
@@ -113,13 +118,15 @@ def plan_for(
         slots = {name: slot for slot in every_slot for name in slot.names}
     ties.join_declared(model, slots, entries)
 
-    # Each kind of layer takes what is its own. The rest has to match one to one.
-    obstacles = survey(model, skip, loading=True)
+    # Without a recipe, a head or router that is stored as FP8 is used as stored, like any layer.
+    obstacles = survey(model, skip, include if recipe else ["*"], loading=True)
     if format.title == own.TITLE:
         sources = {**entries, **stacks}
         for name, obstacle in obstacles.items():
             if obstacle and _was_swapped(model, name, sources, slots):
                 obstacles[name] = None
+
+    # Each kind of layer takes what is its own. The rest has to match one to one.
     of_experts = {k: why for k, why in obstacles.items() if stacks_experts(model.get_submodule(k))}
     of_linears = {name: why for name, why in obstacles.items() if name not in of_experts}
     swaps, left = linear.claim(model, entries, slots, of_linears, recipe)
@@ -139,9 +146,8 @@ def plan_for(
     if missing:
         names = listed([slot.names[0] for slot in missing])
         raise fault(files.path, f"tensors that the model needs are missing: {names}")
-    return Plan(
-        swaps + more_swaps, deque(fills.values()), unstored, left | more_left, unused, untied
-    )
+    swaps, left = swaps + more_swaps, left | more_left
+    return Plan(swaps, deque(fills.values()), unstored, left, unused, untied, recipe)
 
 
 def _entries_in(source: Entry | Stacked) -> list[Entry]:

@@ -14,7 +14,7 @@ from mirgemm._checkpoint.load import carry_out, real_device
 from mirgemm._checkpoint.plan import plan_for
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype
 from mirgemm.nn._scheme import Recipe, scheme_of
-from mirgemm.nn._survey import idle_globs
+from mirgemm.nn._survey import as_globs, idle_globs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -26,6 +26,7 @@ def from_pretrained(
     device: torch.device | str | int | None = None,
     recipe: Recipe | None = None,
     skip: str | Iterable[str] = (),
+    include: str | Iterable[str] = (),
     dtype: torch.dtype | None = None,
     revision: str | None = None,
     attn_implementation: str | None = None,
@@ -38,7 +39,8 @@ def from_pretrained(
         name_or_path: A folder, or a name on the Hugging Face hub.
         device: By default, PyTorch's default device.
         recipe: How to quantize a float checkpoint. An FP8 one is used as stored, and takes none.
-        skip: With ``recipe``, globs for the full names of layers to leave, such as ``"lm_head"``.
+        skip: With ``recipe``, globs for the full names of layers to leave, such as ``"*.mlp.*"``.
+        include: With ``recipe``, globs for heads, routers and gates to convert. ``skip`` wins.
         dtype: That of activations and of the tensors that stay float. By default, the config's.
         revision: A branch, tag or commit on the hub.
         attn_implementation: As in transformers, such as ``"eager"`` or ``"sdpa"``.
@@ -47,21 +49,23 @@ def from_pretrained(
         An instance of the class that the config names, in evaluation mode.
     """
     require("from_pretrained", "transformers", "safetensors")
-    device, globs = real_device(device), [skip] if isinstance(skip, str) else list(skip)
+    device, skip, include = real_device(device), as_globs(skip), as_globs(include)
     if recipe is not None:
         scheme_of(recipe)
-    elif globs:
-        raise ValueError("mirgemm: skip needs a recipe, as an FP8 checkpoint is used as stored")
+    elif skip or include:
+        given = "skip" if skip else "include"
+        raise ValueError(f"mirgemm: {given} needs a recipe, as an FP8 checkpoint is used as stored")
     if dtype is not None:
         check_dtype("dtype", dtype, FLOAT_TYPES)
 
     with open_files(locate(name_or_path, revision)) as files:
         model = skeleton_of(files, dtype, attn_implementation)
-        plan = plan_for(model, files, recipe, globs, lenient=True)
+        plan = plan_for(model, files, recipe, skip, include, lenient=True)
         if recipe is None and not any(t.dtype in FP8_TYPES for t in files.tensors.values()):
             raise fault(files.path, 'has no FP8 layer: pass a recipe, such as recipe="row"')
-        for glob in idle_globs(globs, plan.left):
-            warn(f"{glob!r} in skip matches no layer")
+        for argument, globs in ("skip", skip), ("include", include):
+            for glob in idle_globs(globs, plan.layers()):
+                warn(f"{glob!r} in {argument} matches no layer")
         for name, source in plan.untied.items():
             warn(f"the config ties {name} to {source}, but their values differ: they stay apart")
         if plan.unused:

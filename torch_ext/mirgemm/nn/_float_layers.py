@@ -39,6 +39,14 @@ def weight_of(layer: nn.Module) -> Tensor:
     return weight.detach().T if is_transposed(layer) else weight.detach()
 
 
+def shape_of(layer: nn.Module) -> tuple[int, int]:
+    """A linear layer's N and K. Unlike its weight, these are there even if it is lazy or packed."""
+    sizes = vars(layer)
+    if is_transposed(layer):
+        return sizes["nf"], sizes["nx"]
+    return sizes["out_features"], sizes["in_features"]
+
+
 def bias_of(layer: nn.Module) -> Tensor | None:
     return layer.bias if isinstance(layer.bias, Tensor) else None
 

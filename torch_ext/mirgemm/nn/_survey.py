@@ -13,6 +13,7 @@ from mirgemm.nn import _float_experts, _float_layers
 from mirgemm.nn._float_experts import STACKS, stacks_experts
 from mirgemm.nn._float_layers import linear_class
 from mirgemm.nn._module import Fp8Module
+from mirgemm.nn._roles import roles_in
 from mirgemm.nn._ties import tied_tensors
 from mirgemm.nn._weight_reads import weight_read
 
@@ -40,7 +41,11 @@ _EXPERTS = _Kind(STACKS, "act_fn", _float_experts.oddities, "Fp8Experts.from_exp
 
 
 def survey(
-    model: nn.Module, skip: Iterable[str] = (), *, loading: bool = False
+    model: nn.Module,
+    skip: Sequence[str] = (),
+    include: Sequence[str] = (),
+    *,
+    loading: bool = False,
 ) -> dict[str, str | None]:
     """Maps each layer's name to the reason to leave it, or to None if there is none.
 
@@ -48,8 +53,7 @@ def survey(
     lets each be freed as soon as it is swapped. With `loading`, values will come from elsewhere,
     so a layer may lack them, or be FP8 already.
     """
-    globs = list(skip)
-    ties = tied_tensors(model)
+    ties, roles = tied_tensors(model), roles_in(model)
     needs_values = not loading and not all(parameter.is_meta for parameter in model.parameters())
 
     def obstacles(layer: nn.Module, names: Sequence[str]) -> Iterator[str]:
@@ -57,9 +61,8 @@ def survey(
             if not loading:
                 yield "it is FP8 already"
             return
-        for glob in globs:
-            if any(fnmatchcase(name, glob) for name in names):
-                yield f"it matches {glob!r} in skip"
+        for glob in _matching(skip, names):
+            yield f"it matches {glob!r} in skip"
         kind = _EXPERTS if stacks_experts(layer) else _LINEAR
         yield from _obstacles_around(model, names, kind)
         yield from _obstacles_within(layer, kind)
@@ -68,13 +71,23 @@ def survey(
                 yield f"its {weight} is tied to {tie}"
             if needs_values and getattr(layer, weight).is_meta:
                 yield f"its {weight} is on the meta device, unlike others"
+        if layer in roles and not _matching(include, names):
+            yield f"it is {roles[layer]}, and not in include"
 
     return {names[0]: next(obstacles(layer, names), None) for layer, names in _layers(model)}
 
 
-def idle_globs(skip: Iterable[str], layers: Collection[str]) -> list[str]:
+def as_globs(globs: str | Iterable[str]) -> list[str]:
+    return [globs] if isinstance(globs, str) else list(globs)
+
+
+def idle_globs(globs: Iterable[str], layers: Collection[str]) -> list[str]:
     """Those that match none of the layers' names, and so are probably mistyped."""
-    return [glob for glob in skip if not any(fnmatchcase(name, glob) for name in layers)]
+    return [glob for glob in globs if not _matching([glob], layers)]
+
+
+def _matching(globs: Iterable[str], names: Collection[str]) -> list[str]:
+    return [glob for glob in globs if any(fnmatchcase(name, glob) for name in names)]
 
 
 def has_hooks(layer: nn.Module) -> bool:

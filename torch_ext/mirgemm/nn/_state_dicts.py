@@ -1,0 +1,84 @@
+"""Lets a converted model load the state dict of one in which other layers were converted.
+
+Which layers are FP8 depends on ``skip`` and ``include``, and on the release. Left to itself,
+PyTorch would copy a stored FP8 head into a float one without its scale.
+"""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES
+from mirgemm.nn._float_layers import linear_class
+from mirgemm.nn._linear import Fp8Linear
+from mirgemm.nn._scheme import Recipe
+from mirgemm.nn._survey import survey
+from mirgemm.nn._swapping import swap_back, swap_layer
+
+LOAD_HOOKS = "_load_state_dict_pre_hooks"
+
+
+def follow_state_dicts(model: nn.Module, swapping: Iterable[str], recipe: Recipe | None) -> None:
+    """From now on, loading makes each linear layer FP8 or float, as it is stored.
+
+    Call it before the layers in `swapping` are swapped.
+    """
+    if not any(model.children()):
+        return
+    hooks = getattr(model, LOAD_HOOKS)
+    if not isinstance(hooks, _Hooks):
+        follower = _Follower(recipe, set())
+        setattr(model, LOAD_HOOKS, hooks := _Hooks(hooks))
+        hooks.follower, hooks.key = follower, model.register_load_state_dict_pre_hook(follower).id
+    hooks.follower.recipe = recipe or hooks.follower.recipe
+    hooks.follower.were_linear |= {
+        name for name in swapping if linear_class(model.get_submodule(name)) is nn.Linear
+    }
+
+
+@dataclass(eq=False)
+class _Follower:
+    recipe: Recipe | None
+    were_linear: set[str]  # a Conv1D's weight is stored the other way round
+
+    def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        errors: list[str] = rest[-1]
+        dtypes = {key: value.dtype for key, value in state.items() if isinstance(value, Tensor)}
+        if set(FP8_TYPES).isdisjoint(dtypes.values()):
+            return  # a float model's state, which FP8 layers refuse
+        obstacles = None
+        for name, layer in list(model.named_modules()):
+            key = f"{prefix}{name}.weight"
+            dtype, has_scale = dtypes.get(key), f"{key}_scale" in dtypes
+            if isinstance(layer, Fp8Linear):
+                fits = name in self.were_linear and dtype in FLOAT_TYPES and not has_scale
+                if fits and state[key].shape == layer.weight.shape:
+                    swap_back(model, name, layer, dtypes[key])
+            elif linear_class(layer) and dtype in FP8_TYPES and has_scale:
+                obstacles = obstacles or survey(model, include=["*"])
+                if obstacles[name] is None and self.recipe:
+                    self.were_linear |= {name} if linear_class(layer) is nn.Linear else set()
+                    swap_layer(model, name, self.recipe)
+                else:
+                    why = obstacles[name] or "it was loaded as a float one"
+                    errors.append(f"mirgemm: {key} is FP8, but the layer is not: {why}")
+                    del state[key]
+
+
+class _Hooks(OrderedDict[int, Any]):
+    """A model's hooks. Its pickles leave ours out, as they may name nothing private."""
+
+    follower: _Follower
+    key: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ([item for item in self.items() if item[0] != self.key],)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Hooks":
+        hooks = _Hooks(copy.deepcopy(dict(self), memo))
+        vars(hooks).update(copy.deepcopy(vars(self), memo))
+        return hooks
