@@ -1,6 +1,6 @@
 """Random operands, in each form that a contender wants them, and their exact products."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,9 @@ from torch import Tensor
 
 import mirgemm
 from mirgemm import _kernels
+
+# A small weight would need thousands of copies, each with a call to capture and to replay.
+_MOST_COPIES = 256
 
 
 def _at_offset(values: Tensor, offset: int) -> Tensor:
@@ -91,10 +94,15 @@ class Weights:
         self._rotation_bytes = rotation_bytes
         self._copies: dict[Form, list[Stored]] = {}
 
+    @property
+    def outgrows_cache(self) -> bool:
+        """Whether the copies fill the rotation in every form. If not, the cache must be emptied."""
+        return self.source.numel() * _MOST_COPIES >= self._rotation_bytes
+
     def copies(self, form: Form) -> list[Stored]:
         if form not in self._copies:
             first = form.store(self.source)
-            count = -(-self._rotation_bytes // first.values.nbytes)
+            count = min(-(-self._rotation_bytes // first.values.nbytes), _MOST_COPIES)
             self._copies[form] = [first, *(first.clone() for _ in range(count - 1))]
         return self._copies[form]
 
@@ -122,12 +130,16 @@ class Operands:
     def exact_product(self, x: Stored, w: Stored) -> Tensor:
         return x.exact() @ w.exact().t()
 
-    def product_error(self, x_form: Form, w_form: Form, y: Tensor) -> float:
-        """How far ``y`` is from the float64 product of the stored values."""
-        if (x_form, w_form) not in self._products:
+    def reference(self, x_form: Form, w_form: Form) -> Tensor:
+        """The float64 product of the stored values. It is the same for either layout of scales."""
+        key = replace(x_form, m_major=False), w_form
+        if key not in self._products:
             x, w = self.x(x_form), self.weights.copies(w_form)[0]
-            self._products[x_form, w_form] = self.exact_product(x, w)
-        return relative_error(y, self._products[x_form, w_form])
+            self._products[key] = self.exact_product(x, w)
+        return self._products[key]
+
+    def product_error(self, x_form: Form, w_form: Form, y: Tensor) -> float:
+        return relative_error(y, self.reference(x_form, w_form))
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:

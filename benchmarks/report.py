@@ -55,7 +55,6 @@ def report(
 
     failures = [result for result in every_result if result.is_failure]
     for failure in failures[:_FAILURES_PRINTED]:
-        where = f"{failure.case.suite} {failure.case} {failure.contender}"
-        print(f"{failure.status.upper()}: {where} ({failure.kernel}): {failure.message}")
+        print(failure.describe_failure())
     print(f"{len(every_result)} results, {len(failures)} of them failures, are in {folder}")
     print("", *summaries, sep="\n\n")

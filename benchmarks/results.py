@@ -1,8 +1,9 @@
 """Measurements, and the ratios that are drawn from them."""
 
+import json
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal, TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -46,6 +47,18 @@ class Result:
     def rate(self) -> float:
         """Bytes per microsecond where bytes are counted, and otherwise calls."""
         return (self.bytes_moved or 1) / self.microseconds
+
+    def describe_failure(self) -> str:
+        where = f"{self.case.suite} {self.case} {self.contender}"
+        return f"{self.status.upper()}: {where} ({self.kernel}): {self.message}"
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Result":
+        fields = json.loads(text)
+        return cls(**fields | {"case": Case(**fields["case"])})
 
 
 @dataclass(frozen=True)
@@ -97,9 +110,13 @@ class Baseline:
             return None
         return result.rate / self._rates[result.case]
 
+    def speeds(self, results: Iterable[Result]) -> dict[Result, float]:
+        """In the cases that both ran."""
+        return {result: speed for result in results if (speed := self.speed(result)) is not None}
+
     def mean_speed(self, results: Iterable[Result]) -> float | None:
         """The geometric mean over the cases that both ran."""
-        speeds = [speed for speed in map(self.speed, results) if speed is not None]
+        speeds = self.speeds(results).values()
         return statistics.geometric_mean(speeds) if speeds else None
 
 

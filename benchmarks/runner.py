@@ -1,21 +1,23 @@
 """Runs a suite: prepares each contender, times them together, and checks what they returned."""
 
-import itertools
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from benchmarks import grouped, tiled
 from benchmarks.contender import Contender, OnDevice, Work
+from benchmarks.contention import Holder
 from benchmarks.operands import Operands, Weights
-from benchmarks.results import Case, Result, Screening, group_by
+from benchmarks.results import Case, Result, Screening
 from benchmarks.screening import screen
-from benchmarks.suites import Suite
-from benchmarks.timing import Timing, time_host, time_together
+from benchmarks.suites import Shape, Suite
+from benchmarks.timing import Conditions, Timing, time_host, time_together
 
 
 @dataclass(frozen=True)
@@ -26,35 +28,50 @@ class Method:
     apart: bool = False  # calls do not follow each other directly
 
 
-def run_suite(suite: Suite, method: Method) -> Iterator[tuple[list[Result], list[Screening]]]:
-    """Yields what was measured for one case at a time."""
-    device = torch.device(suite.device)
-    for mode, shape in itertools.product(suite.tiled_modes, suite.tiled_shapes):
-        case, pair = shape.case(suite.name, mode), tiled.Pair(shape, tiled.MODES[mode], device)
-        contenders, screenings = _line_up(suite, case, pair, method)
-        yield run_case(case, contenders, pair, method), screenings
-    by_weights = group_by(suite.grouped_shapes, lambda shape: (shape.experts, shape.n, shape.k))
-    for (experts, n, k), shapes in by_weights.items():
-        weights = Weights(n, k, device, method.rotation_bytes, experts)
-        for routing in shapes:
-            case = routing.case(suite.name, suite.band(routing.mean_rows))
-            routed = grouped.Routed(routing.mean_rows, weights)
-            contenders, screenings = _line_up(suite, case, routed, method)
-            yield run_case(case, contenders, routed, method), screenings
-    for n, k in suite.shapes:
-        weights = Weights(n, k, device, method.rotation_bytes)
-        for m, grad_mode in itertools.product(suite.rows, suite.grad_modes or [None]):
-            band = f"{suite.band(m)} {grad_mode}" if grad_mode else suite.band(m)
-            case = Case(suite.name, band, m, n, k, grad_mode)
-            with getattr(torch, grad_mode)() if grad_mode else nullcontext():
-                operands = Operands(m, weights)
+def run_suites(
+    suites: Sequence[Suite], method: Method, pause: Callable[[], None] | None = None
+) -> Iterator[tuple[Suite, list[Result], list[Screening]]]:
+    """Yields what was measured for one case at a time. ``pause`` is that of ``Conditions``."""
+    torch.manual_seed(0)
+    for suite in suites:
+        device = torch.device(suite.device)
+        holder = Holder() if suite.is_contended and device.type == "cuda" else None
+        operands_of = _maker_of_operands(device, method)
+        for case, shape in tqdm(suite.cases().items(), suite.name, disable=None):
+            with getattr(torch, case.grad_mode)() if case.grad_mode else nullcontext():
+                operands = operands_of(case, shape)
+                is_cached = isinstance(operands, Operands) and not operands.weights.outgrows_cache
+                conditions = Conditions(method.rotation_bytes * is_cached, holder, pause)
                 contenders, screenings = _line_up(suite, case, operands, method)
-                results = run_case(case, contenders, operands, method)
-            yield results, screenings
+                results = run_case(case, contenders, operands, method, conditions)
+            if holder:
+                holder.check()
+            yield suite, results, screenings
+
+
+def _maker_of_operands(device: torch.device, method: Method) -> Callable[[Case, Shape], OnDevice]:
+    """Cases that follow each other share their weight, with its copies in every form."""
+
+    @functools.lru_cache(maxsize=1)
+    def weights(n: int, k: int, experts: int | None = None) -> Weights:
+        return Weights(n, k, device, method.rotation_bytes, experts)
+
+    def operands_of(case: Case, shape: Shape) -> OnDevice:
+        if isinstance(shape, tiled.Shape):
+            return tiled.Pair(shape, tiled.MODES[case.band], device)
+        if isinstance(shape, grouped.Shape):
+            return grouped.Routed(shape, weights(shape.n, shape.k, shape.experts))
+        return Operands(shape.m, weights(shape.n, shape.k))
+
+    return operands_of
 
 
 def run_case(
-    case: Case, contenders: Sequence[Contender], operands: OnDevice, method: Method
+    case: Case,
+    contenders: Sequence[Contender],
+    operands: OnDevice,
+    method: Method,
+    conditions: Conditions,
 ) -> list[Result]:
     results: dict[Contender, Result] = {}
     ready: dict[Contender, Work] = {}
@@ -68,7 +85,7 @@ def run_case(
             )
 
     timer = time_host if case.grad_mode else time_together
-    timings = timer(list(ready.values()), operands.device, method.rounds)
+    timings = timer(list(ready.values()), operands.device, method.rounds, conditions)
     for (contender, work), timing in zip(ready.items(), timings, strict=True):
         results[contender] = _judge(case, contender, work, timing)
     return [results[contender] for contender in contenders]

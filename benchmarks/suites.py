@@ -1,13 +1,21 @@
 """The suites: which shapes, which contenders, and against what."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 
-from benchmarks import conversions, experts, grouped, layers, peers, tiled
+from benchmarks import conversions, draws, experts, grouped, layers, peers, tiled
+from benchmarks.bars import Bar
 from benchmarks.contender import Contender
+from benchmarks.draws import Layer
 from benchmarks.operands import BF16, BLOCK, FLOAT32, GROUP, GROUP_M_MAJOR, ROW, TENSOR, Form
 from benchmarks.products import Product
+from benchmarks.results import Case
+
+Shape: TypeAlias = Layer | tiled.Shape | grouped.Shape
 
 
 @dataclass(frozen=True)
@@ -23,15 +31,36 @@ class Suite:
     band_per_m: bool = False
     candidates: str | None = None  # a glob: each product is screened on every kernel that matches
     grad_modes: tuple[str, ...] = ()  # if any: the host's time is measured, under each of these
-    # tiled_mm's cases, instead of shapes and rows. Each mode is a band.
+    is_contended: bool = False  # another stream holds some SMs throughout each sample
+    bars: tuple[Bar, ...] = ()
+    # Instead of shapes and rows: fp8_mm's cases one by one; tiled_mm's, with a band for each mode;
+    # or fp8_grouped_mm's.
+    listed: tuple[Layer, ...] = ()
     tiled_shapes: tuple[tiled.Shape, ...] = ()
-    tiled_modes: tuple[str, ...] = tuple(tiled.MODES)
-    grouped_shapes: tuple[grouped.Shape, ...] = ()  # fp8_grouped_mm's cases, likewise
+    grouped_shapes: tuple[grouped.Shape, ...] = ()
+    # The command line's choice among the cases.
+    only_bands: tuple[str, ...] = ()
+    every: int = 1
 
-    @property
-    def case_count(self) -> int:
-        fp8_cases = len(self.shapes) * len(self.rows) * max(len(self.grad_modes), 1)
-        return fp8_cases + len(self.tiled_shapes) * len(self.tiled_modes) + len(self.grouped_shapes)
+    def cases(self) -> dict[Case, Shape]:
+        """Those that share a weight follow each other."""
+        wanted = [
+            (replace(case, band=f"{case.band} {mode}", grad_mode=mode) if mode else case, shape)
+            for case, shape in self._all_cases()
+            if not self.only_bands or case.band in self.only_bands
+            for mode in self.grad_modes or [None]
+        ]
+        return dict(wanted[:: self.every])
+
+    def _all_cases(self) -> Iterator[tuple[Case, Shape]]:
+        for mode, shape in itertools.product(tiled.MODES, self.tiled_shapes):
+            yield shape.case(self.name, mode), shape
+        for routed in self.grouped_shapes:
+            yield routed.case(self.name, self.band(routed.mean_rows)), routed
+        grid = (Layer(m, n, k) for n, k in self.shapes for m in self.rows)
+        for layer in (*grid, *self.listed):
+            m, n, k, note = layer
+            yield Case(self.name, self.band(m), m, n, k, note=note), layer
 
     def band(self, m: int) -> str:
         if m == 0:
@@ -50,26 +79,25 @@ _DENSE_ROWS = (1, 16, 64, 256, 1024, 4096)
 # Qwen2.5-7B's up and down projections, a fused QKV of Qwen3-30B-A3B, and that of Llama-3.1-70B,
 # whole and as one of eight shards.
 _OTHER_MODELS = ((18944, 3584), (3584, 18944), (5120, 2048), (10240, 8192), (1280, 8192))
+# Phi-3-mini's fused QKV, Qwen2.5-14B's down projection and Gemma-3-27B's up projection.
+_MORE_MODELS = ((9216, 3072), (5120, 13824), (21504, 5376))
 
 _TOKEN = Product("token", BF16, ROW, act_quant="token", x_as_multiplied=ROW)
+_GROUP = Product("group", BF16, BLOCK, act_quant="group", x_as_multiplied=GROUP)
+_ROW = Product("row", ROW, ROW)
 _BLOCK = Product("block", GROUP, BLOCK)
+_WEIGHT_ONLY_ROW = Product("weight_only_row", BF16, ROW)
 _WEIGHT_ONLY_BLOCK = Product("weight_only_block", BF16, BLOCK)
-_AS_GIVEN = (
-    Product("row", ROW, ROW),
-    _BLOCK,
-    Product("weight_only_row", BF16, ROW),
-    _WEIGHT_ONLY_BLOCK,
-)
-_COMMON_PRODUCTS = (
-    *_AS_GIVEN,
-    _TOKEN,
-    Product("group", BF16, BLOCK, act_quant="group", x_as_multiplied=GROUP),
-)
+_AS_GIVEN = (_ROW, _BLOCK, _WEIGHT_ONLY_ROW, _WEIGHT_ONLY_BLOCK)
+_COMMON_PRODUCTS = (*_AS_GIVEN, _TOKEN, _GROUP)
 _DENSE_PRODUCTS = (
     Product("tensor", TENSOR, TENSOR),
     *_COMMON_PRODUCTS,
     Product("block_m_major", GROUP_M_MAJOR, BLOCK),
     Product("row_fast", ROW, ROW, accum="fast"),
+)
+_FP8_X_BAR = Bar(
+    "worst case", ("tensor", "row", "row_fast", "block", "block_m_major"), "ruler", 0.92
 )
 
 _FINE_SHAPES = ((6144, 4096), (4096, 4096))
@@ -130,6 +158,47 @@ _ALL = (
         baselines=(peers.RULER, peers.BF16),
         products=_DENSE_PRODUCTS,
         others=peers.FP8,
+        bars=(_FP8_X_BAR,),
+    ),
+    Suite(
+        "other",
+        shapes=_OTHER_MODELS + _MORE_MODELS,
+        rows=(3, 24, 100, 300, 777, 3000),
+        baselines=(peers.RULER, peers.BF16),
+        products=_DENSE_PRODUCTS,
+        on_request=peers.FP8,
+        bars=(
+            Bar("geometric mean", ("row",), "ruler", 1.04, only="prefill"),
+            Bar("geometric mean", ("block",), "ruler", 0.99, only="prefill"),
+            Bar("geometric mean", ("block_m_major",), "ruler", 0.99, only="prefill"),
+            _FP8_X_BAR,
+        ),
+    ),
+    Suite(
+        "sweep",
+        shapes=(),
+        rows=(),
+        listed=draws.draw(200, seed=0),
+        baselines=(peers.BF16,),
+        products=(_TOKEN, _GROUP, _WEIGHT_ONLY_ROW, _WEIGHT_ONLY_BLOCK),
+        bars=(
+            Bar("geometric mean", ("token",), "bf16", 1.40),
+            Bar("geometric mean", ("group",), "bf16", 1.33),
+            Bar("share slower", ("token",), "bf16", 0.08),
+            Bar("share slower", ("group",), "bf16", 0.08),
+            Bar("worst case", ("token", "group"), "bf16", 0.80),
+            Bar("worst case", ("weight_only_row", "weight_only_block"), "bf16", 0.80),
+        ),
+    ),
+    Suite(
+        "contended",
+        shapes=(),
+        rows=(),
+        listed=(Layer(4096, 4096, 4096), Layer(4096, 28672, 4096), Layer(8192, 7168, 2048)),
+        baselines=(peers.RULER,),
+        products=(_ROW, _BLOCK),
+        is_contended=True,
+        bars=(Bar("worst case", ("row", "block"), "ruler", 0.95),),
     ),
     Suite(
         "odd",
@@ -138,6 +207,7 @@ _ALL = (
         baselines=(peers.BF16, peers.PADDED_RULER),
         products=(_TOKEN,),
         others=(peers.RULER,),
+        bars=(Bar("worst case", ("token",), "bf16", 0.95),),
     ),
     Suite(
         "fine",
@@ -164,10 +234,41 @@ _ALL = (
             conversions.dequantize("dequantize_128x128", BLOCK),
         ),
     ),
-    replace(_GROUPED, others=(grouped.TORCH_ROW,)),
+    replace(
+        _GROUPED,
+        others=(grouped.TORCH_ROW,),
+        bars=(
+            Bar("geometric mean", ("row",), "bf16", 2.05),
+            Bar("geometric mean", ("block",), "bf16", 2.05),
+            Bar("worst case", ("row", "block"), "bf16", 1.75),
+        ),
+    ),
+    replace(
+        _GROUPED,
+        name="skewed",
+        grouped_shapes=grouped.SKEWED_SHAPES,
+        products=(_ROW, _BLOCK, _TOKEN, _GROUP),
+        bars=(
+            Bar("worst case", ("row", "block"), "bf16", 1.0),
+            Bar("worst case", ("token", "group"), "bf16", 1.0),
+        ),
+    ),
     replace(_GROUPED, name="grouped_candidates", candidates="sm90_*"),
-    _TILED,
-    replace(_TILED, name="tiled_shapes", tiled_shapes=tiled.OTHER_SHAPES),
+    replace(
+        _TILED,
+        bars=(
+            Bar("geometric mean", ("tiled_mm",), "matmul", 2.0, only="fp32"),
+            Bar("worst case", ("tiled_mm",), "matmul", 1.5, only="512×512×512 fp32"),
+            Bar("geometric mean", ("tiled_mm",), "matmul", 0.95, only="tf32"),
+            Bar("geometric mean", ("tiled_mm",), "matmul", 0.95, only="bf16"),
+        ),
+    ),
+    replace(
+        _TILED,
+        name="tiled_shapes",
+        tiled_shapes=tiled.OTHER_SHAPES,
+        bars=(Bar("worst case", ("tiled_mm",), "matmul", 0.95, only="256×256×32768 bf16"),),
+    ),
     replace(
         _TILED,
         name="tiled_candidates",
@@ -225,7 +326,7 @@ _ALL = (
         candidates="sm90_*",
     ),
     Suite(
-        "sweep",
+        "planner",
         shapes=_OTHER_MODELS,
         rows=(3, 24, 100, 300, 777),
         baselines=(peers.RULER,),

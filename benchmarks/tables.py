@@ -1,25 +1,38 @@
 """One suite's results as Markdown tables."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from benchmarks import grouped, tiled
+from benchmarks import bars
+from benchmarks.markdown import ratio, table
 from benchmarks.results import Baseline, Choice, Result, choices, group_by
-from benchmarks.suites import Suite
+from benchmarks.suites import SUITES, Suite
 
 _WORST_CHOICES_LISTED = 10
 
 
 def summary(suite: Suite, results: Sequence[Result]) -> str:
-    """Geometric means for each band."""
+    """An overview, and then the figures that the suite's bars name."""
+    parts = [_overview(suite, results)]
+    if suite.bars:
+        if not suite.tiled_shapes:
+            baseline = Baseline(suite.baselines[0].name, results)
+            parts.append(bars.extremes(suite.name, results, baseline))
+        whole = SUITES[suite.name].cases()
+        parts.append(bars.verdicts(suite.name, suite.bars, whole, results))
+    return "\n\n".join(parts)
+
+
+def _overview(suite: Suite, results: Sequence[Result]) -> str:
+    """Geometric means for each band, or every case where there are few."""
     baselines = [Baseline(baseline.name, results) for baseline in suite.baselines]
     if suite.candidates is not None:
         picks = choices(results)
         return f"{_choice_summary(suite, picks, baselines[0])}\n\n{_worst_choices(suite, picks)}"
     if suite.tiled_shapes:
         return _tiled_summary(suite, results, baselines[0])
-    if suite.grouped_shapes:
-        return _grouped_summary(suite, results, baselines[0])
+    if suite.grouped_shapes or suite.is_contended:
+        return details(suite, results)
     cell = _microseconds_and_means if suite.grad_modes else _means
     bands = list(dict.fromkeys(result.case.band for result in results))
     rows = []
@@ -30,7 +43,7 @@ def summary(suite: Suite, results: Sequence[Result]) -> str:
     caption = f"{suite.name}: {figures} against {' / '.join(each.name for each in baselines)}"
     if any(result.status != "ok" for result in results):
         caption += " (*: without the cases that it refused or got wrong)"
-    return _table(caption, ["", *bands], rows)
+    return table(caption, ["", *bands], rows)
 
 
 def details(suite: Suite, results: Sequence[Result]) -> str:
@@ -39,7 +52,7 @@ def details(suite: Suite, results: Sequence[Result]) -> str:
     if suite.candidates is not None:
         return _candidate_details(suite, results, baseline)
     by_case = group_by(results, lambda result: result.case)
-    return _table(
+    return table(
         f"{suite.name}: µs, and speed against {baseline.name}",
         ["case", *dict.fromkeys(result.contender for result in results)],
         ([str(case), *(_cell(r, baseline) for r in own)] for case, own in by_case.items()),
@@ -47,7 +60,7 @@ def details(suite: Suite, results: Sequence[Result]) -> str:
 
 
 def _tiled_summary(suite: Suite, results: Sequence[Result], baseline: Baseline) -> str:
-    """Every case, as there are few, and then the bars if the cases are theirs."""
+    """Every case, as there are few."""
     peers = {result.case: result for result in results if result.contender == baseline.name}
     ours = [result for result in results if result.contender != baseline.name]
 
@@ -56,71 +69,16 @@ def _tiled_summary(suite: Suite, results: Sequence[Result], baseline: Baseline) 
         return [
             str(result.case),
             " / ".join(f"{r.microseconds:.1f}" if r.status == "ok" else r.status for r in pair),
-            _ratio(baseline.speed(result)),
+            ratio(baseline.speed(result)),
             " / ".join("-" if r.error is None else f"{r.error:.1e}" for r in pair),
             result.kernel or "",
         ]
 
-    def bar_row(bar: tiled.Bar) -> list[str]:
-        cases = {tiled.Shape(size, size, size).case(suite.name, bar.mode) for size in bar.sizes}
-        own = [result for result in ours if result.case in cases and baseline.speed(result)]
-        speed = baseline.mean_speed(own) if len(own) == len(cases) else None
-        return [
-            bar.mode,
-            ", ".join(map(str, bar.sizes)),
-            _ratio(speed),
-            f"{bar.speed:.2f}",
-            _verdict(speed, bar.speed),
-        ]
-
-    cases = _table(
+    return table(
         f"{suite.name}: tiled_mm / {baseline.name}",
         ["case", "µs", "speed", "relative error", "kernel"],
         map(case_row, ours),
     )
-    if suite.tiled_shapes != tiled.CUBES:
-        return cases
-    bars = _table(
-        f"{suite.name}: geometric means, and the bars for an H100",
-        ["mode", "cubes", "speed", "bar", ""],
-        map(bar_row, tiled.BARS),
-    )
-    return f"{cases}\n\n{bars}"
-
-
-def _grouped_summary(suite: Suite, results: Sequence[Result], baseline: Baseline) -> str:
-    """Every case, as there are few. A bar is judged only on all of its cases."""
-
-    def row(contender: str, own: Sequence[Result]) -> list[str]:
-        speeds = [speed for speed in map(baseline.speed, own) if speed is not None]
-        mean, least = baseline.mean_speed(own), min(speeds, default=None)
-        is_whole = suite.grouped_shapes == grouped.SHAPES and len(speeds) == len(grouped.SHAPES)
-
-        def judged(speed: float | None, bar: float) -> str:
-            if contender not in grouped.BARRED_PRODUCTS:
-                return ""
-            return f"{bar:.2f}: {_verdict(speed if is_whole else None, bar)}"
-
-        return [
-            contender,
-            _ratio(mean),
-            judged(mean, grouped.MEAN_BAR),
-            _ratio(least),
-            judged(least, grouped.EVERY_CASE_BAR),
-        ]
-
-    means = _table(
-        f"{suite.name}: speed against {baseline.name}, and the bars for an H100",
-        ["", "geometric mean", "bar", "worst case", "bar"],
-        (row(*entry) for entry in group_by(results, lambda result: result.contender).items()),
-    )
-    return f"{details(suite, results)}\n\n{means}"
-
-
-def _verdict(speed: float | None, bar: float) -> str:
-    if speed is None:
-        return "not measured"
-    return "met" if speed >= bar else "missed"
 
 
 def _choice_summary(suite: Suite, picks: Sequence[Choice], baseline: Baseline) -> str:
@@ -129,8 +87,8 @@ def _choice_summary(suite: Suite, picks: Sequence[Choice], baseline: Baseline) -
         return [
             product,
             band,
-            _ratio(baseline.mean_speed(choice.chosen for choice in group)),
-            _ratio(baseline.mean_speed(choice.best for choice in group)),
+            ratio(baseline.mean_speed(choice.chosen for choice in group)),
+            ratio(baseline.mean_speed(choice.best for choice in group)),
             f"{statistics.geometric_mean(choice.loss for choice in group) - 1:.1%}",
             f"{worst.loss - 1:.1%} at {worst.chosen.case}",
         ]
@@ -144,7 +102,7 @@ def _choice_summary(suite: Suite, picks: Sequence[Choice], baseline: Baseline) -
     by_product = group_by(picks, lambda choice: choice.product)
     if len(by_product) > 1:
         by_product["all"] = list(picks)
-    return _table(
+    return table(
         f"{suite.name}: the planner's choice and the best kernel, as speed against {baseline.name}",
         ["", "band", "choice", "best", "mean loss", "worst loss"],
         (cells for product, own in by_product.items() for cells in rows(product, own)),
@@ -157,7 +115,7 @@ def _worst_choices(suite: Suite, picks: Sequence[Choice]) -> str:
         return [str(choice.chosen.case), choice.product, f"{choice.loss - 1:.1%}", *kernels]
 
     worst = sorted((choice for choice in picks if choice.loss > 1), key=lambda choice: -choice.loss)
-    return _table(
+    return table(
         f"{suite.name}: the worst choices",
         ["case", "product", "loss", "choice (µs)", "best (µs)"],
         map(row, worst[:_WORST_CHOICES_LISTED]),
@@ -178,7 +136,7 @@ def _candidate_details(suite: Suite, results: Sequence[Result], baseline: Baseli
             " ".join(marks),
         ]
 
-    return _table(
+    return table(
         f"{suite.name}: µs, and speed against {baseline.name}",
         ["case", "candidate", "measured", "estimated cycles", ""],
         map(row, results),
@@ -186,7 +144,7 @@ def _candidate_details(suite: Suite, results: Sequence[Result], baseline: Baseli
 
 
 def _means(results: Sequence[Result], baselines: Sequence[Baseline]) -> str:
-    means = " / ".join(_ratio(baseline.mean_speed(results)) for baseline in baselines)
+    means = " / ".join(ratio(baseline.mean_speed(results)) for baseline in baselines)
     return means if all(result.status == "ok" for result in results) else f"{means} *"
 
 
@@ -200,19 +158,4 @@ def _cell(result: Result, baseline: Baseline) -> str:
     if result.status != "ok":
         return result.status
     bandwidth = f", {result.rate / 1e3:.0f} GB/s" if result.bytes_moved else ""
-    return f"{result.microseconds:.1f} ({_ratio(baseline.speed(result))}{bandwidth})"
-
-
-def _ratio(speed: float | None) -> str:
-    return "-" if speed is None else f"{speed:.3f}"
-
-
-def _table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Columns are padded, as the same text goes to the terminal."""
-    body = list(rows)
-    widths = [max(3, *map(len, column)) for column in zip(header, *body, strict=True)]
-    lines = (
-        "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
-        for row in (header, ["-" * width for width in widths], *body)
-    )
-    return "\n".join([caption, "", *lines])
+    return f"{result.microseconds:.1f} ({ratio(baseline.speed(result))}{bandwidth})"

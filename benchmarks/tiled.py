@@ -45,22 +45,7 @@ class Shape(NamedTuple):
         return Case(suite, mode, self.m, self.n, self.k, note=" ".join([*notes, mode]))
 
 
-class Bar(NamedTuple):
-    """The least speed against torch.matmul on an H100, as a geometric mean over cubes."""
-
-    mode: str
-    sizes: tuple[int, ...]
-    speed: float
-
-
-_SIDES = (512, 1024, 2048, 4096)
-CUBES = tuple(Shape(side, side, side) for side in _SIDES)
-BARS = (
-    Bar("fp32", _SIDES, 2.0),
-    Bar("fp32", (512,), 1.5),
-    Bar("tf32", _SIDES, 0.95),
-    Bar("bf16", _SIDES, 0.95),
-)
+CUBES = tuple(Shape(side, side, side) for side in (512, 1024, 2048, 4096))
 OTHER_SHAPES = (
     *(Shape(side, side, side, layout="a @ b") for side in (1024, 4096)),
     *(Shape(side, side, side, layout="a.mT @ b") for side in (1024, 4096)),

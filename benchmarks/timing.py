@@ -7,13 +7,14 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import torch
 
 from benchmarks.contender import Call, Work
+from benchmarks.contention import Holder
 
 # Gives a sample's seconds per call, once the device has finished.
 _Reading: TypeAlias = Callable[[], float]
@@ -26,11 +27,24 @@ _CPU_SAMPLE_SECONDS = 20e-3
 _HOST_BATCH_CALLS = 100
 _HOST_SAMPLE_BATCHES = 5
 
+_LEAST_FREE_SHARE = 0.6  # of a GPU's memory
+
 
 @dataclass(frozen=True)
 class Timing:
     seconds: float  # for one call: the median of the rounds
     rerun: Call  # runs what was timed once more; the result holds until any other rerun
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What goes on around a case's samples."""
+
+    # Read before each sample on a GPU, where a weight's copies alone would stay in its cache.
+    eviction_bytes: int = 0
+    holder: Holder | None = None
+    # Called on an idle device before each round and after the last, to let another process have it.
+    pause: Callable[[], None] | None = None
 
 
 class _Sampler(Protocol):
@@ -39,17 +53,21 @@ class _Sampler(Protocol):
     def run(self) -> Any: ...
 
 
-def time_together(works: Sequence[Work], device: torch.device, rounds: int) -> list[Timing]:
+def time_together(
+    works: Sequence[Work], device: torch.device, rounds: int, conditions: Conditions
+) -> list[Timing]:
     """Times what the device does. Each work's samples rotate through its calls."""
     if device.type != "cuda":
-        return _run_rounds([_WallClock(work) for work in works], rounds)
+        return _run_rounds([_WallClock(work) for work in works], rounds, conditions)
     with _ready_to_capture() as pool:
-        return _run_rounds([_GraphReplay(work, pool) for work in works], rounds)
+        return _run_rounds([_GraphReplay(w, pool, conditions) for w in works], rounds, conditions)
 
 
-def time_host(works: Sequence[Work], device: torch.device, rounds: int) -> list[Timing]:
+def time_host(
+    works: Sequence[Work], device: torch.device, rounds: int, conditions: Conditions
+) -> list[Timing]:
     """Times how long an eager call holds the host. On a CPU, that includes the product."""
-    return _run_rounds([_HostBatches(work, device) for work in works], rounds)
+    return _run_rounds([_HostBatches(work, device) for work in works], rounds, conditions)
 
 
 def time_briefly(
@@ -93,15 +111,26 @@ def time_briefly(
     return [statistics.median_low(own) / calls_each for own in zip(*samples, strict=True)]
 
 
-def _run_rounds(samplers: Sequence[_Sampler], rounds: int) -> list[Timing]:
+def _run_rounds(samplers: Sequence[_Sampler], rounds: int, conditions: Conditions) -> list[Timing]:
+    def pause() -> None:
+        if conditions.pause:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            conditions.pause()
+
+    pause()
     for sampler in samplers:
         sampler.sample()  # brings the clocks to where this load holds them
     # A hungry kernel slows the next one, so nobody keeps the same neighbour. Nothing is read
     # until the end, so a GPU never waits for the host.
     readings: dict[_Sampler, list[_Reading]] = {sampler: [] for sampler in samplers}
     for _ in range(rounds):
+        pause()
+        if conditions.pause and samplers:
+            random.choice(samplers).sample()  # the first after a pause does wait, and is not read
         for sampler in random.sample(samplers, len(samplers)):
             readings[sampler].append(sampler.sample())
+    pause()
     return [
         Timing(statistics.median(read() for read in readings[sampler]), sampler.run)
         for sampler in samplers
@@ -152,7 +181,8 @@ class _HostBatches(_WallClock):
 class _GraphReplay:
     """A CUDA graph of whole passes through the calls, which leaves the host's time out."""
 
-    def __init__(self, work: Work, pool: Any) -> None:
+    def __init__(self, work: Work, pool: Any, conditions: Conditions) -> None:
+        self._conditions = conditions
         # The trial graph is kept too: destroying one may free a cuBLAS workspace that others use.
         self._graphs: list[torch.cuda.CUDAGraph] = []
         calls = work.calls
@@ -160,15 +190,18 @@ class _GraphReplay:
             calls[0]()  # libraries make their workspace for this stream outside the capture
             self._capture(calls, pool)
             self._graphs[-1].replay()  # a first replay also uploads the graph
+            if conditions.eviction_bytes:
+                return  # a second pass would find the weights cached
             pass_seconds = self.sample()() * len(calls)
             if pass_seconds < _GPU_SAMPLE_SECONDS:
                 self._capture([*calls] * math.ceil(_GPU_SAMPLE_SECONDS / pass_seconds), pool)
 
     def sample(self) -> _Reading:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        self._graphs[-1].replay()
-        end.record()
+        with self._set_up():
+            start.record()
+            self._graphs[-1].replay()
+            end.record()
 
         def read() -> float:
             end.synchronize()
@@ -180,8 +213,15 @@ class _GraphReplay:
         # The graphs share memory, so a right answer that is already there may be another's.
         for tensor in self._output if isinstance(self._output, tuple) else [self._output]:
             tensor.view(-1).view(torch.uint8).fill_(0xFF)  # NaN, in every float type
-        self._graphs[-1].replay()
+        with self._set_up():
+            self._graphs[-1].replay()
         return self._output
+
+    def _set_up(self) -> AbstractContextManager[None]:
+        if self._conditions.eviction_bytes:
+            _ballast(self._conditions.eviction_bytes).sum()  # a write would leave dirty lines
+        holder = self._conditions.holder
+        return holder.holding() if holder else nullcontext()
 
     def _capture(self, calls: Sequence[Call], pool: Any) -> None:
         with _captured(pool) as graph:
@@ -194,9 +234,12 @@ class _GraphReplay:
 @contextmanager
 def _ready_to_capture() -> Iterator[Any]:
     """Moves to a stream that can be captured, and yields a memory pool for the graphs."""
-    # Memory of earlier graphs cannot be reclaimed during a capture.
     torch.cuda.synchronize()
-    torch.cuda.empty_cache()
+    # Memory of earlier graphs cannot be reclaimed during a capture. Freeing it for every case, and
+    # allocating it anew, would take longer than a small case's samples.
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    if free_bytes < total_bytes * _LEAST_FREE_SHARE:
+        torch.cuda.empty_cache()
     with torch.cuda.stream(_capture_stream()):
         yield torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
@@ -211,6 +254,11 @@ def _captured(pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
         yield graph
     finally:
         graph.capture_end()
+
+
+@functools.cache
+def _ballast(size_bytes: int) -> torch.Tensor:
+    return torch.ones(size_bytes // 4, device="cuda")
 
 
 @functools.cache

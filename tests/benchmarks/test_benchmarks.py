@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 import mirgemm
-from benchmarks import peers, screening, tables, timing
+from benchmarks import peers, runner, screening, tables, timing
 from benchmarks.__main__ import main
 from benchmarks.contender import Contender, Work
 from benchmarks.operands import BF16, BLOCK, GROUP, GROUP_M_MAJOR, ROW, Operands, Weights
@@ -22,6 +22,7 @@ from benchmarks.products import Product
 from benchmarks.results import Case, Result
 from benchmarks.runner import Method, run_case
 from benchmarks.suites import SUITES
+from benchmarks.timing import Conditions
 from mirgemm import _kernels
 
 CPU = torch.device("cpu")
@@ -67,9 +68,11 @@ def test_candidates_are_forced_in_turn_and_one_is_the_choice(tmp_path: Path) -> 
     assert choice["estimated_cycles"] == min(result["estimated_cycles"] for result in ours)
 
 
-def test_the_sweep_screens_every_candidate_and_times_a_few(device: str, tmp_path: Path) -> None:
+def test_the_planner_suite_screens_every_candidate_and_times_a_few(
+    device: str, tmp_path: Path
+) -> None:
     filters = ["--m", "3", "--contender", "block", "--finalists", "1"]
-    status, results = run(tmp_path, "sweep", "--device", device, *filters)
+    status, results = run(tmp_path, "planner", "--device", device, *filters)
     (screened,) = json.loads((tmp_path / "results.json").read_text())["screenings"]
     operands = Operands(3, Weights(384, 512, torch.device(device), rotation_bytes=1))
     x, w = operands.x(GROUP), operands.weights.copies(BLOCK)[0]
@@ -88,13 +91,13 @@ def test_the_sweep_screens_every_candidate_and_times_a_few(device: str, tmp_path
     }
 
 
-def test_the_sweep_shares_no_shape_and_no_m_with_the_dense_suite() -> None:
-    assert not set(SUITES["sweep"].shapes) & set(SUITES["dense"].shapes)
-    assert not set(SUITES["sweep"].rows) & set(SUITES["dense"].rows)
+def test_the_planner_suite_shares_no_shape_and_no_m_with_the_dense_suite() -> None:
+    assert not set(SUITES["planner"].shapes) & set(SUITES["dense"].shapes)
+    assert not set(SUITES["planner"].rows) & set(SUITES["dense"].rows)
 
 
 def test_a_glob_that_matches_no_kernel_leaves_the_baseline(tmp_path: Path) -> None:
-    _, results = run(tmp_path, "sweep", "--device", "cpu", "--m", "3", "--kernel", "nothing")
+    _, results = run(tmp_path, "planner", "--device", "cpu", "--m", "3", "--kernel", "nothing")
     assert [result["contender"] for result in results] == ["ruler"]
 
 
@@ -106,7 +109,7 @@ def test_a_candidate_runs_on_its_own_kernel_and_is_not_planned_again(
     operands = Operands(3, Weights(64, 64, CPU, rotation_bytes=1))
     candidates = Product("row", ROW, ROW).candidates("*", operands)
     monkeypatch.delattr(_kernels, "plan")
-    timings = timing.time_together([c.warm_up(operands) for c in candidates], CPU, rounds=1)
+    timings = timing.time_together([c.warm_up(operands) for c in candidates], CPU, 1, Conditions())
     assert [f"row/{each.rerun()}" for each in timings] == [c.name for c in candidates]
 
 
@@ -174,7 +177,7 @@ def test_the_host_suite_calls_as_a_user_does(
     assert seen == {(False, False, "act_quant"), (True, True, "act_quant")}
 
 
-@pytest.mark.parametrize("suite", ["dense", "sweep"])
+@pytest.mark.parametrize("suite", ["dense", "planner"])
 def test_apart_puts_a_kernel_before_every_call_and_is_recorded(
     suite: str, device: str, tmp_path: Path
 ) -> None:
@@ -197,7 +200,7 @@ def test_apart_puts_a_kernel_before_every_call_and_is_recorded(
     assert json.loads((tmp_path / "results.json").read_text())["setup"]["apart"] is True
 
 
-@pytest.mark.parametrize("suite", ["cpu", "host", "sweep"])
+@pytest.mark.parametrize("suite", ["cpu", "host", "planner"])
 def test_a_wrong_product_fails_the_run(
     suite: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
 ) -> None:
@@ -234,7 +237,7 @@ def test_a_peer_may_refuse_or_be_wrong(device: str) -> None:
     contenders = [Contender(f.__name__, f, is_peer=True) for f in (refuse, give_nan)]
     operands = Operands(8, Weights(64, 64, torch.device(device), rotation_bytes=1))
     case = Case("dense", "decode", 8, 64, 64)
-    results = run_case(case, [*contenders, peers.BF16], operands, Method(rounds=1))
+    results = run_case(case, [*contenders, peers.BF16], operands, Method(rounds=1), Conditions())
     assert [result.status for result in results] == ["refused", "wrong", "ok"]
     assert results[0].message == "M is too small"
     assert not any(result.is_failure for result in results)
@@ -244,6 +247,47 @@ def test_copies_of_a_weight_fill_the_rotation() -> None:
     weights = Weights(10, 100, CPU, rotation_bytes=4500)
     assert len({copy.values.data_ptr() for copy in weights.copies(ROW)}) == 5
     assert len({copy.values.data_ptr() for copy in weights.copies(BF16)}) == 3
+
+
+def test_a_small_weight_has_fewer_copies_and_is_evicted_instead(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    assert len(Weights(10, 100, CPU, rotation_bytes=10**6).copies(ROW)) == 256
+    evicted = []
+
+    def spy(*arguments: Any) -> list[timing.Timing]:
+        evicted.append(arguments[-1].eviction_bytes)
+        return timing.time_together(*arguments)
+
+    monkeypatch.setattr(runner, "time_together", spy)
+    shapes = ["--shape", "61x64", "62x64", "--m", "1", "--rotate-mb", "1"]
+    assert main(["cpu", *shapes, "--rounds", "1", "--out", str(tmp_path)]) == 0
+    assert evicted == [10**6, 0]
+
+
+def test_every_nth_case_is_kept_and_peers_can_be_left_out(tmp_path: Path) -> None:
+    _, results = run(tmp_path, "dense", "--device", "cpu", "--every", "3", "--no-peers")
+    assert {result["case"]["m"] for result in results} == {1, 256}
+    assert {result["contender"] for result in results if result["is_peer"]} == {"ruler", "bf16"}
+
+
+def test_results_are_written_as_they_come_and_outlast_an_interrupt(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    journal = []
+
+    def interrupted(case: Case, *arguments: Any) -> list[Result]:
+        if case.m > 1:
+            journal.extend((tmp_path / "unfinished.jsonl").read_text().splitlines())
+            raise KeyboardInterrupt
+        return run_case(case, *arguments)
+
+    monkeypatch.setattr(runner, "run_case", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, "cpu")
+    assert len(journal) == 4
+    reported = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert reported == [json.loads(line) for line in journal]
 
 
 def test_m_major_scales_differ_only_in_layout() -> None:
@@ -293,7 +337,7 @@ def test_candidate_summary_says_how_far_the_choice_is_from_the_best() -> None:
         timed(1, "block/a", 11, kernel="a", is_choice=True),
         timed(1, "block/c", 10, kernel="c"),
     ]
-    summary = tables.summary(SUITES["sweep"], results)
+    summary = tables.summary(SUITES["planner"], results)
     assert cells(summary) == [
         ["row", "decode", "1.000", "1.100", "10.0%", "21.0% at 2×64×64"],
         ["block", "decode", "1.000", "1.100", "10.0%", "10.0% at 1×64×64"],

@@ -5,9 +5,8 @@ import json
 import pytest
 
 import mirgemm
-from benchmarks import grouped, tables, timing
+from benchmarks import grouped, timing
 from benchmarks.__main__ import main
-from benchmarks.results import Result
 from benchmarks.suites import SUITES
 
 TINY = ["--experts", "5", "--m", "7", "--shape", "256x384", "--rounds", "1", "--rotate-mb", "1"]
@@ -54,20 +53,35 @@ def test_a_row_with_the_wrong_expert_fails_the_run(run, monkeypatch):
     assert [r["contender"] for r in results if r["status"] == "wrong"] == ["row"]
 
 
-@pytest.mark.parametrize(
-    ("times", "cells"),
-    [
-        ([1] * 6, ["4.000", "2.05: met", "4.000", "1.75: met"]),
-        ([2] * 6, ["2.000", "2.05: missed", "2.000", "1.75: met"]),
-        ([1] * 5 + [4], ["3.175", "2.05: met", "1.000", "1.75: missed"]),
-        ([1] * 5, ["4.000", "2.05: not measured", "4.000", "1.75: not measured"]),
-    ],
-)
-def test_the_bars_are_judged_on_all_cases(times, cells):
-    results = [
-        Result(shape.case("grouped", "any"), name, "ok", microseconds=time, error=0)
-        for shape, ours in zip(grouped.SHAPES, times, strict=False)
-        for name, time in (("bf16", 4), ("row", ours))
-    ]
-    last_row = tables.summary(SUITES["grouped"], results).splitlines()[-1]
-    assert [cell.strip() for cell in last_row.split("|")[1:-1]] == ["row", *cells]
+def test_the_skewed_suite_runs_each_routing(run, device):
+    status, results = run("skewed", "--device", device)
+    assert status == 0
+    assert {result["status"] for result in results} == {"ok"}
+    assert {result["case"]["band"] for result in results} == {"zipf", "one", "eighth"}
+
+
+def test_rows_past_the_last_offset_must_be_zero(run, monkeypatch):
+    multiply = mirgemm.fp8_grouped_mm
+
+    def unwritten(*arguments):
+        y = multiply(*arguments)
+        y[-1] = 1
+        return y
+
+    monkeypatch.setattr(mirgemm, "fp8_grouped_mm", unwritten)
+    status, results = run("skewed", "--device", "cpu", "--band", "eighth", "--contender", "row")
+    assert status == 1
+    assert [(r["contender"], r["status"]) for r in results] == [("row", "wrong"), ("bf16", "ok")]
+
+
+def test_each_routing_deals_rows_as_it_says():
+    def sizes(routing):
+        return grouped.Shape(8, 4096, 1, 1, routing).sizes().sort(descending=True).values.tolist()
+
+    assert sizes("even") == pytest.approx([4096] * 8, rel=0.05)
+    assert sizes("one") == [32768] + [0] * 7
+    assert sum(sizes("eighth")) == 4096
+    assert sizes("eighth") == pytest.approx([512] * 8, rel=0.15)
+    zipf = sizes("zipf")
+    assert sum(zipf) == 32768
+    assert zipf == pytest.approx([zipf[0] / rank for rank in range(1, 9)], rel=0.1)

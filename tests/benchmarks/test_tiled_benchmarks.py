@@ -66,10 +66,10 @@ def test_a_bar_is_judged_only_on_all_its_cubes():
         for shape, ours in zip(tiled.CUBES, own, strict=False)
         for name, time in (("tiled_mm", ours), ("matmul", 3))
     ]
-    rows = tables.summary(SUITES["tiled"], results).splitlines()[-len(tiled.BARS) :]
-    assert [[cell.strip() for cell in row.split("|")[3:-1]] for row in rows] == [
+    rows = tables.summary(SUITES["tiled"], results).splitlines()[-len(SUITES["tiled"].bars) :]
+    assert [[cell.strip() for cell in row.split("|")[5:-1]] for row in rows] == [
         ["1.000", "2.00", "missed"],
-        ["3.000", "1.50", "met"],
+        ["3.000 at 512×512×512 fp32", "1.50", "met"],
         ["1.000", "0.95", "met"],
-        ["-", "0.95", "not measured"],
+        ["3.000", "0.95", "incomplete"],
     ]
