@@ -48,11 +48,7 @@ def _parser(prog: str, description: str) -> argparse.ArgumentParser:
         help=f"or a glob: {', '.join(SUITES)}",
     )
     add("--out", type=Path, default=Path("results"), help="the folder to write (%(default)s)")
-    add(
-        "--band",
-        nargs="+",
-        help="keep these bands: decode, mid, prefill, or such as M=16, fp32, zipf",
-    )
+    add("--band", nargs="+", help="keep these bands, such as decode, prefill, M=16, fp32 or zipf")
     add("--contender", nargs="+", metavar="GLOB", help="keep these contenders, and the baselines")
     add("--no-peers", action="store_true", help="leave out the peers that are no baselines")
     add("--every", type=_positive, default=1, metavar="N", help="keep every Nth case")

@@ -1,7 +1,7 @@
 """Finds out cheaply whether a call's tensors may carry forward-mode tangents.
 
 ``forward_ad.dual_level()`` leaves a mark that is quick to read. A graph that Dynamo has captured
-enters the level without leaving it, and then only the tensors can tell, at a microsecond each.
+enters forward mode with no such mark, and then only the tensors can tell, at a microsecond each.
 Such a graph is traced before it runs, so they are asked only once a trace has met a tangent.
 """
 
