@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,8 +40,9 @@ def _no_tangent_was_traced(monkeypatch):
     monkeypatch.setattr(forward_mode, "was_traced", False)
 
 
-@pytest.fixture
-def operands():
+@pytest.fixture(params=[False, True], ids=["plain", "after a traced tangent"])
+def operands(request):
+    forward_mode.was_traced = request.param
     return normal((3, 32), F32, "cpu"), normal((8, 32), E4M3, "cpu")
 
 
@@ -61,8 +63,7 @@ def test_a_call_without_gradients_enters_one_frame_as_any_operator_does(device, 
 @pytest.mark.parametrize(
     "mode", [contextlib.nullcontext, torch.inference_mode, torch._C._AutoDispatchBelowAutograd]
 )
-def test_a_traced_tangent_leaves_other_calls_their_shortcut(operands, mode):
-    forward_mode.was_traced = True
+def test_a_call_without_tangents_never_enters_the_autograd_kernel(operands, mode):
     x, w = operands
     with torch.inference_mode():
         w = w.clone()
@@ -129,6 +130,12 @@ def test_a_graph_traced_without_gradients_still_has_them(operands, tracer):
     x, w = operands
     traced(x.requires_grad_(), w).sum().backward()
     torch.testing.assert_close(x.grad, w.float().sum(0).expand(3, 32))
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_trace_holds_nothing_of_the_shortcut(operands, pre_dispatch):
+    graph = make_fx(lambda x, w: FP8_MM(x, w), pre_dispatch=pre_dispatch)(*operands).graph
+    assert [node.target for node in graph.nodes if node.op == "call_function"] == [FP8_MM.default]
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -83,6 +83,10 @@ unpack_dual = torch._unpack_dual
 is_transforming = torch._C._are_functorch_transforms_active
 # How many dispatch modes are active, such as the one in which a compiler traces fake tensors.
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+# The mode in which torch.export traces is not among those.
+is_tracing_pre_dispatch: Callable[[], bool] = partial(
+    torch._C._dispatch_tls_is_dispatch_key_included, torch.DispatchKey.PreDispatch
+)
 
 
 # The shortcut past the autograd kernel. Its caller expects any of these to raise if it has moved.

@@ -6,11 +6,13 @@ Such a graph is traced before it runs, so they are asked only once a trace has m
 """
 
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from mirgemm._torch_private import (
     count_dispatch_modes,
     dual_level,
     is_below_autograd,
+    is_tracing_pre_dispatch,
     is_transforming,
     unpack_dual,
 )
@@ -27,11 +29,13 @@ def note_tangents() -> None:
 
 
 def may_have_tangents(*values: object) -> bool:
-    # A transform or a mode would see the tensors being asked, so under one it is taken for granted.
+    """True wherever a transform, mode, tracer or subclass would see the tensors being asked."""
     if dual_level() >= 0 or is_transforming() or count_dispatch_modes():
         return True
     # Below autograd, and for inference tensors, there are none, and asking would raise.
     if not was_traced or is_below_autograd():
         return False
+    if is_tracing_pre_dispatch() or has_torch_function(values):
+        return True
     tensors = (value for value in values if isinstance(value, Tensor) and not value.is_inference())
     return any(unpack_dual(tensor, 0)[1] is not None for tensor in tensors)
