@@ -8,7 +8,6 @@ from importlib.util import find_spec
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 from torch import nn
 
 import mirgemm
@@ -118,7 +117,9 @@ def test_a_tensor_for_each_expert_loads_without_loss(name, device, tmp_path):
     assert list(mirgemm.load_checkpoint(model, tmp_path).converted) == ["experts"]
     experts = model.experts
     assert_holds(experts, floats)
-    assert_same_bits(experts.down_proj[2].cpu(), tensors["experts.2.down_proj.weight"])
+    assert_same_bits(
+        experts.state_dict()["down_proj"][2].cpu(), tensors["experts.2.down_proj.weight"]
+    )
     assert experts._scheme == Scheme(w_block=block_of(family.form), **family.keywords)
     if experts._scheme.act_quant == "static":
         gate, up, down = (tensors[f"experts.3.{p}_proj.{family.input_name}"].item() for p in SHAPES)
@@ -366,12 +367,9 @@ def test_transformers_loads_what_mirgemm_wrote(build, recipe, tmp_path):
     mirgemm.quantize_model(model, recipe, skip=skip[1])
     mirgemm.save_checkpoint(model, tmp_path / "saved")
     convert(tmp_path, recipe, *skip)
-    options = {"output_loading_info": True}
-    if recipe == "block":  # with a GPU it would fetch kernels from the hub
-        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
     ours = model.model.layers[1].mlp.experts
     for folder in "saved", "converted":
-        theirs, notes = type(model).from_pretrained(tmp_path / folder, **options)
+        theirs, notes = type(model).from_pretrained(tmp_path / folder, output_loading_info=True)
         assert not any(notes.values())
         experts = theirs.model.layers[1].mlp.experts
         # Version 5.20, the last for Python 3.10, always dequantizes these to bfloat16.
@@ -392,27 +390,15 @@ def test_transformers_loads_experts_with_a_mix_of_recipes(tmp_path):
         assert_holds(other.mlp.experts, floats)
 
 
-@pytest.mark.parametrize(("build", "warns"), [(granite_moe, True), (qwen3_moe, False)])
-def test_experts_that_transformers_would_misread_get_a_warning(
-    build, warns, tmp_path, recwarn, capsys
-):
-    (model := build()).save_pretrained(tmp_path / "float")
-    mirgemm.quantize_model(model)
-    mirgemm.save_checkpoint(model, tmp_path / "saved")
-    convert(tmp_path, "row")
-    assert any("has no rule for" in str(each.message) for each in recwarn) == warns
-    assert ("has no rule for" in capsys.readouterr().err) == warns
-
-
-def test_where_transformers_stacks_nothing_blocks_are_saved_as_its_own_fp8_stacks(tmp_path):
-    from transformers.integrations.finegrained_fp8 import FP8Experts
-
+def test_stacks_that_version_0_1_wrote_for_blocks_still_load(tmp_path):
     mirgemm.quantize_model(model := granite_moe(), "block")
-    mirgemm.save_checkpoint(model, tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    theirs = FP8Experts(model.config, block_size=config["weight_block_size"]).state_dict()
-    prefix = "model.layers.0.block_sparse_moe.experts."
-    stored = load_file(tmp_path / "model.safetensors").items()
-    assert {name: (t.shape, t.dtype) for name, t in stored if name.startswith(prefix)} == {
-        prefix + name: (t.shape, t.dtype) for name, t in theirs.items()
-    }
+    record = {"scale": "block", "act_quant": "group", "w_block": [128, 128]}
+    tensors, layers = {}, {}
+    for name, tensor in model.state_dict().items():
+        if tensor.dtype == E4M3:
+            layers[name.removesuffix(".weight")] = record
+        tensors[f"{name}_inv" if name.endswith("_scale") else name] = tensor
+    metadata = {"mirgemm": json.dumps({"version": 1, "layers": layers})}
+    write_weights(tmp_path / "old", tensors, metadata=metadata)
+    mirgemm.load_checkpoint(restored := granite_moe(), tmp_path / "old")
+    assert_same_state(restored, model)

@@ -118,12 +118,7 @@ def test_loads_what_transformers_wrote(options, tmp_path):
 
 
 def assert_transformers_loads(model, folder):
-    """With a GPU it would fetch kernels for blocks from the hub, so it is asked to dequantize."""
-    config = transformers.AutoConfig.from_pretrained(folder).quantization_config
-    options = {}
-    if torch.cuda.is_available() and config["quant_method"] == "fp8" and "dequantize" not in config:
-        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
-    theirs, notes = type(model).from_pretrained(folder, output_loading_info=True, **options)
+    theirs, notes = type(model).from_pretrained(folder, output_loading_info=True)
     assert not any(notes.values())
     assert distance(logits(theirs), logits(model)) < ROUNDING
     for name, layer in model.named_modules():

@@ -70,6 +70,13 @@ def test_loading_needs_no_listing(source, monkeypatch):
 
 
 @pytest.mark.usefixtures("snapshot")
+def test_converting_finds_the_tokenizer_without_a_listing(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", Mock(side_effect=OSError))
+    main(["convert", NAME, str(tmp_path / "fp8"), "--revision", "v2"])
+    assert file_bytes(tmp_path / "fp8").keys() == file_bytes(source).keys()
+
+
+@pytest.mark.usefixtures("snapshot")
 def test_an_unknown_name_gets_the_reason_from_the_hub():
     with pytest.raises(OSError, match=r"other/model is not a folder, .* hub: 404 .* Not Found"):
         load("other/model")

@@ -26,23 +26,16 @@ from support.checkpoints import (
     assert_same_state,
     edited,
     file_bytes,
+    loaded,
+    quantized,
     refused,
     write_json,
 )
 from support.data import BF16, E4M3, F32, normal
+from support.layers import float_weight
 from support.models import Layers
 
 RECIPES = ("row", "block", "tensor", "weight_only")
-
-
-def quantized(recipe="row", model=None):
-    mirgemm.quantize_model(model := model or Net(), recipe)
-    return model
-
-
-def loaded(path, model=None):
-    mirgemm.load_checkpoint(model := model or Net(), path)
-    return model
 
 
 @pytest.mark.parametrize("name", ["folder", "new/one.safetensors"])
@@ -103,7 +96,7 @@ def test_a_subclass_is_stored_as_its_base_is(base, tmp_path):
     ours, theirs = model.base_model.h[0], base.from_pretrained(tmp_path).base_model.h[0]
     for name in "attn.c_proj", "mlp.c_fc":
         layer = ours.get_submodule(name)
-        expected = mirgemm.dequantize(layer.weight, layer.weight_scale, dtype=F32).T
+        expected = float_weight(layer).T
         torch.testing.assert_close(theirs.get_submodule(name).weight, expected)
 
 
@@ -164,7 +157,7 @@ def test_transformers_loads_a_converted_head_where_other_ties_hold(tmp_path):
     model = by_hand(transformers.T5ForConditionalGeneration(config), "lm_head")
     mirgemm.save_checkpoint(model, tmp_path)
     theirs, head = type(model).from_pretrained(tmp_path), model.lm_head
-    expected = mirgemm.dequantize(head.weight, head.weight_scale, dtype=F32)
+    expected = float_weight(head)
     torch.testing.assert_close(theirs.lm_head.weight, expected)
     assert torch.equal(theirs.decoder.embed_tokens.weight, model.shared.weight)
     assert theirs.config.scale_decoder_outputs
@@ -307,9 +300,10 @@ def test_each_recipe_keeps_its_published_format(recipe, method, scale, record, t
 @pytest.mark.parametrize(
     ("version", "change", "message"),
     [
-        (2, {}, "is in version 2 of mirgemm's format: upgrade"),
+        (3, {}, "is in version 3 of mirgemm's format: upgrade"),
         (1, {"3": RECORDS["3"] | {"rotation": 4}}, r"layers\.3\.rotation must be absent"),
         (1, {"2": RECORDS["2"] | {"act_pow2": True}}, r"2\.weight has a scheme that cannot be run"),
+        (2, {"1": RECORDS["1"] | {"stored_block": [3, 1]}}, "must be a block that divides"),
         (1, {"4": RECORDS["3"]}, r"4\.weight is missing"),
     ],
 )

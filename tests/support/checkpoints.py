@@ -1,5 +1,6 @@
 """Small models, and checkpoints of them in each published format, written without mirgemm."""
 
+import copy
 import json
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,7 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from support import layers
+import mirgemm
+from mirgemm.nn._float_experts import STACKS
+from support import layers, reference
 from support.data import BF16, E4M3, E5M2, E8M0, F16, F32, block_of, normal, scales
 
 LAYERS = ("up", "down")
@@ -27,6 +30,17 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.head(self.down(self.up(self.norm(x))))
+
+
+def quantized(recipe="row", model=None):
+    """Every layer, heads too."""
+    mirgemm.quantize_model(model := model or Net(), recipe, include="*")
+    return model
+
+
+def loaded(path, model=None):
+    mirgemm.load_checkpoint(model := model or Net(), path)
+    return model
 
 
 @dataclass(frozen=True)
@@ -241,6 +255,39 @@ def refused(model, match, error=RuntimeError):
         yield
     assert list(map(id, objects())) == list(map(id, old_objects))
     assert_same_state(values(), old_values)
+
+
+def dequantized(model, floats):
+    """A copy of `floats` with the values that the FP8 weights of `model` stand for."""
+    twin = copy.deepcopy(floats)
+    for name, layer in model.named_modules():
+        if isinstance(layer, mirgemm.Fp8Experts):
+            from support.experts import float_stack
+
+            for stack in STACKS:
+                twin.get_parameter(f"{name}.{stack}").data.copy_(float_stack(layer, stack))
+        elif isinstance(layer, mirgemm.Fp8Linear):
+            other, state = twin.get_submodule(name), layer.state_dict()
+            scale, block = state.get("weight_scale"), layer._scheme.w_block
+            weight = reference.dequantize(state["weight"], scale, block, dtype=F32)
+            weight = weight if isinstance(other, nn.Linear) else weight.T
+            other.weight = nn.Parameter(weight.to(other.weight))  # which ends any tie
+    return twin
+
+
+def loaded_by_transformers(twin, folder, device="cpu"):
+    """Checks that plain transformers finds every tensor of `twin` there, and nothing else."""
+    theirs, notes = type(twin).from_pretrained(folder, device_map=device, output_loading_info=True)
+    assert not any(notes.values()), notes
+    state = theirs.state_dict()
+    for name, expected in twin.state_dict().items():
+        actual = state[name].to(expected.device)
+        # It may round a scale to the model's dtype, and some versions round experts to bfloat16.
+        dtype = max(actual.dtype, expected.dtype, key=lambda d: -d.itemsize)
+        rtol = 2 * torch.finfo(dtype).eps if dtype.is_floating_point else 0
+        atol = torch.finfo(dtype).smallest_normal * rtol if rtol else 0
+        torch.testing.assert_close(actual.to(expected), expected, rtol=rtol, atol=atol, msg=name)
+    return theirs
 
 
 def file_bytes(folder):

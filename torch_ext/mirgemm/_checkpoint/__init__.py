@@ -9,6 +9,12 @@ Loading goes one way, and only its last step touches the model:
     plan        where each of them goes in the model, with every check
     load        reads one tensor at a time into its place
 
+Saving and converting go the other way:
+
+    export      the format, and the name and form in which each part is stored
+    packing     fills shards
+    writer      puts them on disk, and into place
+
 `linear` and `experts` hold what is particular to each kind of layer, for loading and for saving.
 Packages other than torch are imported by the functions that use them.
 """

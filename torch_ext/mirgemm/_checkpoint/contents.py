@@ -57,7 +57,10 @@ class Fp8Weight:
         scale = _read_scale(self.scale, self.layout.byte_exponents)
         if self.layout.form == "tensor":
             return scale.reshape(-1, 1, 1) if self._experts else scale.reshape(())
-        return scale.reshape(stored).mT if self.layout.transposed else scale.reshape(stored)
+        scale = scale.reshape(stored).mT if self.layout.transposed else scale.reshape(stored)
+        if (block := self.layout.scheme.w_block) and (part := self.layout.stored_block):
+            return scale[..., :: block[0] // part[0], :: block[1] // part[1]]
+        return scale
 
     def read_input_scale(self) -> Tensor | None:
         if self.input_scale is None or self.layout.scheme.act_quant != "static":
@@ -98,7 +101,7 @@ class Fp8Weight:
         if self.layout.form == "tensor":
             return 1, 1
         n, k = self.shape[-2:]
-        block = self.layout.scheme.w_block
+        block = self.layout.stored_block or self.layout.scheme.w_block
         return (n, 1) if block is None else (-(-n // block[0]), -(-k // block[1]))
 
     def _fits(self, shape: tuple[int, ...], grid: tuple[int, int]) -> bool:

@@ -3,18 +3,15 @@
 Their stacks are filled one stored tensor at a time, and saved as views of each expert's matrices.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
 import torch
 from torch import nn
 
-from mirgemm._checkpoint import hf_names
 from mirgemm._checkpoint.contents import Fp8Weight
-from mirgemm._checkpoint.errors import listed, warn
 from mirgemm._checkpoint.formats.base import Layout, member
-from mirgemm._checkpoint.naming import PROJECTIONS
 from mirgemm._checkpoint.packing import Packed
 from mirgemm._checkpoint.slots import Slot
 from mirgemm._checkpoint.stacks import Piece, Stacked
@@ -22,8 +19,7 @@ from mirgemm._checkpoint.swaps import Swap, float_for_fp8, reason_to_leave, rele
 from mirgemm._fakes.checks import FLOAT_TYPES, fail
 from mirgemm.nn._experts import Fp8Experts, Storage
 from mirgemm.nn._float_experts import STACKS, activation_of, sizes_of
-from mirgemm.nn._origins import is_transformers
-from mirgemm.nn._scheme import RECIPES, Recipe
+from mirgemm.nn._scheme import Recipe
 from mirgemm.nn._stack import Stack, cut_at
 
 
@@ -79,44 +75,17 @@ def claim(
     return swaps, left
 
 
-def pack(
-    model: nn.Module,
-    name: str,
-    module: Fp8Experts,
-    stored_name: str,
-    projections: Sequence[str] | None,
-) -> Iterator[Packed]:
-    """`name` is the module's in the model, and `projections` its entry in `projections_of`."""
+def pack(name: str, module: Fp8Experts, projections: Sequence[str]) -> Iterator[Packed]:
+    """Views of each expert's gate, up and down, which are called as in `projections`."""
     scheme, form = module._scheme, module._form()
     layout = Layout(form, scheme, transposed=False)
-    _check_repeats(name, module)
-    is_whole = module._scheme_of("gate_up_proj") == scheme == RECIPES["block"]
-    if projections is None and is_transformers(model) and is_whole:
-        # transformers stacks nothing for such a model, and takes no other FP8 stacks than these.
-        for stack in STACKS:
-            weight, scale, *_ = module._stack(stack)
-            yield Packed(member(stored_name, stack), weight, scale, None, layout)
-        return
-
-    for (stack, expert, rows), label in zip(module._matrices(), cycle(projections or PROJECTIONS)):
+    for (stack, expert, rows), label in zip(module._matrices(), cycle(projections)):
         tensors = module._stack(stack)
         weight, scale = tensors.read(expert, rows, scheme.w_block, per_tensor=form == "tensor")
         if scale is not None and form == "tensor":
             scale = scale.reshape(())
         input_scale = None if tensors.input_scale is None else tensors.input_scale[expert]
-        yield Packed(member(stored_name, f"{expert}.{label}"), weight, scale, input_scale, layout)
-
-
-def warn_of_unstacked(model: nn.Module, names: Iterable[str]) -> None:
-    """Takes the modules whose experts are written as FP8."""
-    stacked = hf_names.projections_of(model)
-    unstacked = [name for name in names if name not in stacked]
-    if unstacked and is_transformers(model):
-        warn(
-            f"transformers has no rule for this model's experts, {listed(unstacked)}. mirgemm "
-            "reads them, but transformers may drop them or their scales without an error. To load "
-            "the checkpoint there, leave them float with skip"
-        )
+        yield Packed(member(name, f"{expert}.{label}"), weight, scale, input_scale, layout)
 
 
 def _source(
@@ -187,7 +156,7 @@ def _quantize(piece: Piece, name: str, module: Fp8Experts) -> None:
             module._quantize(name, expert, rows, matrix[rows.start : rows.stop])
 
 
-def _check_repeats(name: str, module: Fp8Experts) -> None:
+def check_repeats(name: str, module: Fp8Experts) -> None:
     """A scale that is repeated over several cells is saved once, so they must still agree."""
     stack, block = module._stack("gate_up_proj"), module._scheme.w_block
     if stack.scale is None:

@@ -2,6 +2,7 @@
 
 import errno
 import fnmatch
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mirgemm._checkpoint.errors import fault, listed
+from mirgemm._checkpoint.notes import Outline, Recovered
 from mirgemm._checkpoint.settings import Settings
 
 if TYPE_CHECKING:
@@ -21,8 +23,9 @@ if TYPE_CHECKING:
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+STEM = "model"
+WEIGHTS = f"{STEM}.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -53,7 +56,7 @@ class Stored:
     file: Path
     dtype: torch.dtype
     shape: tuple[int, ...]
-    reader: "safe_open" = field(repr=False)
+    reader: "safe_open | Recovered" = field(repr=False)
 
     @property
     def nbytes(self) -> int:
@@ -107,6 +110,7 @@ def open_files(path: Path) -> Iterator[Files]:
         for name, file in (homes or {}).items():
             if name not in files.tensors or files.tensors[name].file != file:
                 raise fault(file, f"{name} is missing, though {path.name} says that it is here")
+        _recover_fp8(files)
         yield files
 
 
@@ -122,6 +126,20 @@ def read_index(index: Path) -> dict[str, Path]:
             raise weight_map.wrong(name, "a .safetensors file inside the index's folder")
         homes[name] = index.parent / shard
     return homes
+
+
+def _recover_fp8(files: Files) -> None:
+    """Puts FP8 weights and exact scales in the place of what was written for other programs."""
+    stored = dict(files.tensors)
+    outlines = {name: Outline(each.dtype, each.shape) for name, each in stored.items()}
+    # A stack of experts is asked for once for each of its matrices.
+    read = functools.lru_cache(maxsize=1)(lambda name: stored[name].read())
+    for file, metadata in files.metadata.items():
+        reader = Recovered(file, metadata, outlines, read)
+        for name in reader.replaced:
+            files.tensors.pop(name, None)
+        for name, outline in reader.outlines.items():
+            files.tensors[name] = Stored(name, file, *outline, reader)
 
 
 def _entry_point(path: Path) -> Path:

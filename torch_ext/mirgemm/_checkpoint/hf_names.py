@@ -4,12 +4,13 @@ For any other model, names have to match exactly.
 """
 
 import re
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import product
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from torch import nn
 
-from mirgemm.nn._float_experts import STACKS, stacks_experts
+from mirgemm.nn._float_experts import stacks_experts
 from mirgemm.nn._origins import is_transformers
 
 if TYPE_CHECKING:
@@ -72,23 +73,108 @@ def renamer(
     return rename
 
 
-def projections_of(model: nn.Module) -> dict[str, list[str]]:
-    """What transformers calls an expert's gate, up and down, for each module that it stacks."""
-    modules = [name for name, module in model.named_modules() if stacks_experts(module)]
+def reverser(model: nn.Module) -> Callable[[str], str]:
+    """From a tensor's name to the one that `save_pretrained` gives it, if it is only renamed."""
+    if not is_transformers(model):
+        return str
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange, WeightRenaming, rename_source_key
+
+    rules = getattr(model, "_weight_conversions", None)  # those by which it was loaded
+    if rules is None:
+        rules = get_model_conversion_mapping(model, add_legacy=False)
+        rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
+    renamings = (rule for rule in reversed(rules) if isinstance(rule, WeightRenaming))
+    reverse = [cast(WeightRenaming, rule.reverse_transform()) for rule in renamings]
+    return lambda name: rename_source_key(name, reverse, [])[0]
+
+
+def published_names(
+    model: nn.Module,
+    state: Collection[str],
+    matrices: Iterable[str],
+    scaled: Collection[str],
+    preferred: Mapping[str, str],
+) -> dict[str, str]:
+    """The names that servers know tensors by, for those that transformers finds under them too.
+
+    Args:
+        model: One of transformers'.
+        state: The names of its tensors.
+        matrices: Names like `experts.0.w1.weight`, for the parts of its stacks.
+        scaled: The weights that are stored with a scale.
+        preferred: Names to try in place of those of `save_pretrained`.
+    """
+
+    def sibling(weight: str) -> str:
+        return weight.removesuffix("weight") + "input_scale"
+
+    reverse = reverser(model)
+    rename = renamer(model, {*state, *map(sibling, scaled)})
+    # Sorted, as some rules apply only once they have seen a name that comes earlier.
+    tried = {name: preferred.get(name) or reverse(name) for name in sorted({*state, *matrices})}
+    names = {}
+    for name, stored in sorted(tried.items(), key=lambda pair: pair[1]):
+        if (
+            rename(stored) == (Target(name) if name in state else rename(name))
+            # A rule may rename a weight and leave its scale behind.
+            and (name not in scaled or rename(sibling(stored)) == Target(sibling(name)))
+            # In an FP8 checkpoint, transformers takes these for scales unless the model has them.
+            and "scale" not in stored.split(".")
+        ):
+            names[name] = stored
+    return names
+
+
+def expert_labels(model: nn.Module) -> dict[str, list[str]]:
+    """For each stack that transformers makes of an expert's matrices, what it calls those."""
+    modules = {name: each for name, each in model.named_modules() if stacks_experts(each)}
     if not (modules and is_transformers(model)):
         return {}
-    rename = renamer(model, (f"{module}.{stack}" for module in modules for stack in STACKS))
+    stacks = [
+        f"{name}.{stack}"
+        for name, module in modules.items()
+        for stack, _ in module.named_parameters(recurse=False)
+    ]
+    rename = renamer(model, stacks)
     rules = filter(_stacks, _rules(model)[1])
     labels = [re.findall(r"\w+", pattern)[-2] for rule in rules for pattern in rule.source_patterns]
-    projections = {}
-    for module in modules:
-        targets = {label: rename(f"{module}.0.{label}.weight") for label in labels}
-        found = {(t.name, t.share.part): label for label, t in targets.items() if t.share}
-        gate_up, down = (f"{module}.{stack}" for stack in STACKS)
-        parts = (gate_up, 0), (gate_up, 1), (down, 0)
-        if found.keys() >= set(parts):
-            projections[module] = [found[part] for part in parts]
-    return projections
+    found: dict[str, dict[int, str]] = {stack: {} for stack in stacks}
+    for module, label in product(modules, labels):
+        target = rename(f"{module}.0.{label}.weight")
+        if target.share and target.name in found:
+            found[target.name][target.share.part] = label
+    return {stack: [parts[i] for i in sorted(parts)] for stack, parts in found.items() if parts}
+
+
+def is_mistakable(layer: str) -> bool:
+    """Whether transformers would take a word of a layer's name for its weight, or for a scale."""
+    return re.search(r"(weight|\bscale|weight_scale(_inv)?|activation_scale)\b", layer) is not None
+
+
+def splits_weights(model: nn.Module) -> bool:
+    """Whether a rule splits a layer, as for DINOv2. transformers then takes no FP8 format."""
+    return is_transformers(model) and any(
+        len(rule.target_patterns) > 1 and rule.source_patterns[0].endswith(".weight")
+        for rule in _rules(model)[1]
+    )
+
+
+def fails_on_compressed_tensors(model: nn.Module, *, has_blocks: bool) -> bool:
+    """Whether transformers cannot load or run this model in that format."""
+    if not is_transformers(model):
+        return False
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    # It builds other modules for some experts, such as Llama 4's, and then finds no weights.
+    rebuilt: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION
+    entries = (rebuilt.get(type(module).__name__) for module in model.modules())
+    if any("compressed-tensors" in entry["quantization_methods"] for entry in entries if entry):
+        return True
+    # With blocks, `generate` runs an encoder whose weights are still FP8. And version 5.17 hands
+    # the encoder's result on as a plain dict if the model holds a tensor itself, as BART does.
+    own = [*model.parameters(recurse=False), *model.buffers(recurse=False)]
+    return bool(model.config.is_encoder_decoder and (has_blocks or own))
 
 
 def may_be_extra(model: nn.Module, name: str) -> bool:

@@ -16,6 +16,13 @@ _WEIGHT_SUFFIXES = (
     *(".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite"),
 )
 _TEMPLATES = "additional_chat_templates"  # the only subfolder that transformers reads
+# What transformers' tokenizers and processors read.
+_USUAL_SIDE_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "processor_config.json"),
+    *("preprocessor_config.json", "video_preprocessor_config.json"),
+)
 _DOWNLOADS_AT_ONCE = 8
 
 
@@ -95,14 +102,18 @@ class _Snapshot:
 
     def fetch_side_files(self) -> None:
         from huggingface_hub import list_repo_files
+        from huggingface_hub.errors import LocalEntryNotFoundError
 
         try:
             files = list_repo_files(self._name, revision=self._revision)
         except Exception as error:  # which HTTP library raises depends on the hub's version
             warn(
-                f"the hub does not list the files of {self._name}, so its tokenizer and other "
-                f"files are copied only if they are cached: {_reason(error)}"
+                f"the hub does not list the files of {self._name}, so those that it does not serve "
+                f"under a usual name are copied only if they are cached: {_reason(error)}"
             )
+            with suppress(LocalEntryNotFoundError):  # the hub cannot be reached at all
+                for file in _USUAL_SIDE_FILES:
+                    self._fetch_if_present(file)
         else:
             self._fetch_all(file for file in files if _is_side_file(PurePath(file)))
 

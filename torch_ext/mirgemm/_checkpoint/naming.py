@@ -88,14 +88,21 @@ def _targets(
 
     def by_rules(*, older_names: bool) -> dict[str, Target]:
         rename = hf_names.renamer(model, slots, older_names=older_names)
-        return {name: _target(plain, rename, usual) for name, plain in names.items()}
+        # Sorted, as some rules apply only once they have seen a name that comes earlier.
+        targets = {name: _target(names[name], rename, usual) for name in sorted(names)}
+        return {name: targets[name] for name in names}
 
-    if format.title == own.TITLE:
-        # If it was saved from such a model, rules for older names must not apply.
-        targets = by_rules(older_names=False)
-        if all(target.name in slots for target in targets.values()):
-            return targets
-    return by_rules(older_names=True)
+    if format.title != own.TITLE:
+        return by_rules(older_names=True)
+    # mirgemm writes the model's own names wherever it does not write the published ones.
+    as_they_are = by_rules(older_names=False)
+    if all(target.name in slots for target in as_they_are.values()):
+        return as_they_are
+    published = by_rules(older_names=True)
+    return {
+        name: plain if plain.share and plain.name in slots else published[name]
+        for name, plain in as_they_are.items()
+    }
 
 
 def _target(name: str, rename: Callable[[str], Target], usual: Collection[str]) -> Target:

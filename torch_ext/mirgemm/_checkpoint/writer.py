@@ -3,28 +3,34 @@
 import errno
 import json
 import os
+import re
 import secrets
 import shutil
-import signal
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from torch import Tensor
 
-from mirgemm._checkpoint.files import CONFIG, INDEX, WEIGHTS, read_index
+from mirgemm._checkpoint.files import CONFIG, STEM, read_index
 from mirgemm._checkpoint.formats import unfinished
+from mirgemm._checkpoint.locks import locked
 from mirgemm._checkpoint.settings import Settings
+from mirgemm._checkpoint.signals import exiting_on_signals, signals_held
 
-DRAFT_NAME = ".mirgemm-*.partial"
+_DRAFT = ".mirgemm-*.partial"
+# In a draft, it is held until its save ends. In a target, while a save moves its files in.
+_LOCK = ".mirgemm.lock"
 
 
 class Draft:
-    """A hidden folder in which a checkpoint is written, before it is renamed into place."""
+    """A hidden folder in which a checkpoint is written, before it is renamed into place.
+
+    Each way to publish takes a `check`, which may raise, and runs while no other save is moving in.
+    """
 
     def __init__(self, folder: Path, target: Path) -> None:
-        self.folder = folder
+        self._folder = folder
         self._target = target
         self._shards: list[Path] = []
         self._shard_of: dict[str, int] = {}
@@ -34,77 +40,99 @@ class Draft:
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 
-        file = self.folder / f"{len(self._shards)}.partial"
+        file = self._folder / f"{len(self._shards)}.partial"
         try:
             save_file(_unshared(tensors), file, {**metadata, "format": "pt"})
         except SafetensorError as error:  # which is how it reports a full disk
             raise OSError(f"mirgemm: {self._target}: cannot be written: {error}") from None
         # safetensors makes files that only their owner can read. The folder's mode has the umask.
-        file.chmod(self.folder.stat().st_mode & 0o666)
+        file.chmod(self._folder.stat().st_mode & 0o666)
         self._shard_of |= dict.fromkeys(tensors, len(self._shards))
         self._bytes += sum(tensor.nbytes for tensor in tensors.values())
         self._shards.append(file)
 
     def add_json(self, name: str, values: Mapping[str, object]) -> None:
         text = json.dumps(values, indent=2, sort_keys=True)
-        (self.folder / name).write_text(f"{text}\n", encoding="utf-8")
+        (self._folder / name).write_text(f"{text}\n", encoding="utf-8")
 
     def add_copy(self, name: Path, source: Path) -> None:
-        (self.folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source, self.folder / name)
+        (self._folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, self._folder / name)
 
-    def publish_file(self) -> None:
+    def publish_file(self, check: Callable[[], None]) -> None:
         (shard,) = self._shards
         _flush(shard)
-        shard.replace(self._target)
+        with locked(self._target.with_name(_LOCK)):
+            check()
+            shard.replace(self._target)
         _flush(self._target.parent)
 
-    def publish_folder(self) -> None:
-        shards = self._name_shards()
-        for path in (*self.folder.rglob("*"), self.folder):
+    def publish_folder(self, stem: str = STEM, check: Callable[[], None] = lambda: None) -> None:
+        """`stem` is what the model's library calls its weight files."""
+        for path in self._folder.rglob("*"):
             _flush(path)
-        if self.folder.parent == self._target:
-            with _signals_held():
-                self._move_in(shards)
-        else:
-            self.folder.rename(self._target)  # fails if a folder with files has come meanwhile
-        _flush(self.folder.parent)
+        if not os.path.lexists(self._target) and self._become_target(stem):
+            return
+        with locked(self._target / _LOCK), signals_held():
+            check()
+            self._move_in(self._name_shards(stem), stem)
+        _flush(self._target)
 
-    def _name_shards(self) -> list[str]:
+    def _become_target(self, stem: str) -> bool:
+        """False if another process has just made that folder, and put something into it."""
+        self._name_shards(stem)
+        _flush(self._folder)
+        try:
+            self._folder.rename(self._target)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            return False
+        _flush(self._target.parent)
+        return True
+
+    def _name_shards(self, stem: str) -> list[str]:
         """Returns the new weight files. The last is the one from which a reader starts."""
-        count = len(self._shards)
+        count, (whole, index) = len(self._shards), _entry_points(stem)
+        names = [f"{stem}-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
         if count == 1:
-            self._shards[0].rename(self.folder / WEIGHTS)
-            return [WEIGHTS]
-        names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-        # An earlier checkpoint's shards must stay whole for as long as its index is in place.
-        if any(os.path.lexists(self._target / name) for name in names):
+            names = [whole]
+        elif any(os.path.lexists(self._target / name) for name in names):
+            # An earlier checkpoint's shards must stay whole for as long as its index is in place.
             tag = secrets.token_hex(4)
-            names = [name.replace("model", f"model-{tag}") for name in names]
-        for shard, name in zip(self._shards, names, strict=True):
-            shard.rename(self.folder / name)
+            names = [name.replace(stem, f"{stem}-{tag}") for name in names]
+        self._shards = [
+            shard.rename(self._folder / name)
+            for shard, name in zip(self._shards, names, strict=True)
+        ]
+        if count == 1:
+            return names
         weight_map = {tensor: names[shard] for tensor, shard in self._shard_of.items()}
-        self.add_json(INDEX, {"metadata": {"total_size": self._bytes}, "weight_map": weight_map})
-        return [*names, INDEX]
+        self.add_json(index, {"metadata": {"total_size": self._bytes}, "weight_map": weight_map})
+        _flush(self._folder / index)
+        return [*names, index]
 
-    def _move_in(self, weights: list[str]) -> None:
+    def _move_in(self, weights: list[str], stem: str) -> None:
         """Replaces the checkpoint in a folder, which may hold other files that have to stay.
 
-        One step switches readers to the new weights: the last rename or, where shards replace a
-        single file, its removal. The config comes last.
+        The config comes last. Where it does not change, one step switches readers to the new
+        weights: the last rename, or the removal of an old file from which they would start.
         """
-        outdated = [name for name in _weight_files(self._target) if name not in weights]
-        others = sorted({path.name for path in self.folder.iterdir()} - {*weights, CONFIG})
+        stems = dict.fromkeys((stem, STEM))  # mirgemm reads the second first, whatever the library
+        outdated = {name for each in stems for name in _weight_files(self._target, each)}
+        starts = [name for each in stems for name in _entry_points(each)]
+        others = sorted({path.name for path in self._folder.iterdir()} - {*weights, CONFIG})
         with self._config_suspended():
             for name in weights:
-                (self.folder / name).replace(self._target / name)
-            if WEIGHTS not in weights:
-                (self._target / WEIGHTS).unlink(missing_ok=True)
+                (self._folder / name).replace(self._target / name)
+            for name in starts:
+                if name not in weights:
+                    (self._target / name).unlink(missing_ok=True)
         for name in others:
-            (self.folder / name).replace(self._target / name)
+            (self._folder / name).replace(self._target / name)
         _flush(self._target)
-        (self.folder / CONFIG).replace(self._target / CONFIG)
-        for name in outdated:
+        (self._folder / CONFIG).replace(self._target / CONFIG)
+        for name in outdated.difference(weights):
             (self._target / name).unlink(missing_ok=True)
 
     @contextmanager
@@ -114,11 +142,11 @@ class Draft:
         transformers misreads either weights beside the other's config, and takes default values
         where there is none.
         """
-        config, new = self._target / CONFIG, self.folder / CONFIG
+        config, new = self._target / CONFIG, self._folder / CONFIG
         if config.is_file() and config.read_bytes() == new.read_bytes():
             yield
             return
-        previous, interim = self.folder / f".old-{CONFIG}", self.folder / f".interim-{CONFIG}"
+        previous, interim = self._folder / f".old-{CONFIG}", self._folder / f".interim-{CONFIG}"
         if os.path.lexists(config):
             shutil.copy(config, previous, follow_symlinks=False)
         self.add_json(interim.name, unfinished(Settings.read(new).values))
@@ -136,49 +164,59 @@ class Draft:
 
 
 @contextmanager
-def draft_for(target: Path) -> Iterator[Draft]:
-    """Whatever has not been published by the end is removed, also after an error."""
-    # Either way it is on the target's file system, which a rename cannot leave. A link to a file is
-    # replaced, and not followed: it may lead into the hub's cache.
-    home = target.resolve() if target.is_dir() else target.parent.resolve()
-    target = home if target.is_dir() else home / target.name
+def draft_for(target: Path, *, single_file: bool = False) -> Iterator[Draft]:
+    """Whatever has not been published by the end is removed, after an error or a signal too."""
+    # A link to a file is replaced, and not followed: it may lead into the hub's cache.
+    target = target.parent.resolve() / target.name if single_file else target.resolve()
+    # Either way the draft is on the target's file system, which a rename cannot leave.
+    home = target if not single_file and target.is_dir() else target.parent
     home.mkdir(parents=True, exist_ok=True)
-    folder = home / DRAFT_NAME.replace("*", secrets.token_hex(4))
-    folder.mkdir()
-    try:
-        yield Draft(folder, target)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    for folder in {home, target.parent}:
+        _remove_dead_drafts(folder)
+    with exiting_on_signals(resend=True), ExitStack() as stack:
+        while True:
+            folder = home / _DRAFT.replace("*", secrets.token_hex(8))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder.mkdir()
+            with suppress(FileNotFoundError):  # until it is locked, another save may remove it
+                stack.enter_context(locked(folder / _LOCK))
+                (folder / "files").mkdir()
+                break
+        yield Draft(folder / "files", target)
 
 
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """Puts off requests to stop. A mask would not do: any other thread could take the signal."""
-    came: list[int] = []
-    handlers = {}
-    try:
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGHUP, signal.SIGTERM, signal.SIGINT:
-                if signal.getsignal(number) is not None:  # None is a handler that C code set
-                    handlers[number] = signal.signal(number, lambda sent, _: came.append(sent))
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for sent in came:
-            signal.raise_signal(sent)
+def is_temporary(path: Path) -> bool:
+    """Whether it is something that a save makes, and that it or the next one removes."""
+    return path.match(_DRAFT) or path.name == _LOCK
 
 
-def is_weight_file(file: Path) -> bool:
+def is_weight_file(file: Path, stem: str) -> bool:
     """Whether a reader of its folder would take it for the model's weights, or a part of them."""
-    return file.name in (WEIGHTS, *_weight_files(file.parent))
+    return file.name in _weight_files(file.parent, stem)
 
 
-def _weight_files(folder: Path) -> list[str]:
-    shards: set[Path] = set()
-    with suppress(RuntimeError):  # without a sound index, no file is known to be a shard
-        shards = set(read_index(folder / INDEX).values())
-    return [INDEX, *(shard.name for shard in shards if shard.parent == folder)]
+def _remove_dead_drafts(folder: Path) -> None:
+    """Those of saves that were killed, which no longer hold their locks."""
+    for draft in folder.glob(_DRAFT):
+        if not draft.is_symlink():
+            with suppress(OSError), locked(draft / _LOCK, wait=False) as is_held:
+                if is_held:
+                    shutil.rmtree(draft, ignore_errors=True)
+
+
+def _entry_points(stem: str) -> tuple[str, str]:
+    """The name of a checkpoint's only weight file, and that of its index of shards."""
+    return f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+
+
+def _weight_files(folder: Path, stem: str) -> set[str]:
+    """With the shards that no index lists, which a save leaves if it is killed as it moves in."""
+    whole, index = _entry_points(stem)
+    pattern = re.compile(rf"{stem}(-[0-9a-f]{{8}})?-\d{{5}}-of-\d{{5}}\.safetensors")
+    shards = {file for file in folder.glob(f"{stem}-*") if pattern.fullmatch(file.name)}
+    with suppress(RuntimeError):  # there may be no index, or no sound one
+        shards.update(read_index(folder / index).values())
+    return {whole, index, *(shard.name for shard in shards if shard.parent == folder)}
 
 
 def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

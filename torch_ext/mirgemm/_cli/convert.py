@@ -1,13 +1,13 @@
 """``mirgemm convert``: a float checkpoint becomes an FP8 one."""
 
 import argparse
-import signal
 import sys
 import warnings
 from pathlib import Path
 from typing import get_args
 
 from mirgemm._checkpoint.convert import convert
+from mirgemm._checkpoint.signals import exiting_on_signals
 from mirgemm.nn._scheme import Recipe
 
 
@@ -16,27 +16,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SRC", help="a transformers model's folder, or its name on the hub")
     add("target", metavar="DST", type=Path, help="a new or empty folder")
     add("--recipe", choices=get_args(Recipe), default="row", help="default: row")
-    add(
-        "--skip",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="layers to leave as floats, such as lm_head; may be repeated",
-    )
+    for option, summary in (
+        ("--skip", "layers to leave as floats, such as '*.layers.0.*'"),
+        ("--include", "output heads, routers and gates to convert too, such as lm_head"),
+    ):
+        add(option, action="append", default=[], metavar="GLOB", help=f"{summary}; may be repeated")
     add("--revision", help="a branch, tag or commit on the hub")
 
 
 def report(options: argparse.Namespace) -> str:
-    # Job schedulers stop a process with SIGTERM. Unwinding removes what was half written.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            result = convert(
-                options.source, options.target, options.recipe, options.skip, options.revision
-            )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with exiting_on_signals(), warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        result = convert(
+            options.source,
+            options.target,
+            options.recipe,
+            options.skip,
+            options.include,
+            options.revision,
+        )
     return f"{result}\nWrote {options.target}"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mirgemm._ops import Block
 from mirgemm.nn._scheme import ScaleForm, Scheme
 
 
@@ -16,6 +17,8 @@ class Layout:
     transposed: bool | None = None
     # Whether a uint8 scale is an exponent, as in float8_e8m0fnu.
     byte_exponents: bool = False
+    # A block that divides the scheme's, if the file repeats each scale over several of these.
+    stored_block: Block | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`quant_method: compressed-tensors`, in which groups of layers each have a scheme."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from mirgemm._checkpoint.errors import fault
@@ -63,24 +63,34 @@ def read(config: Settings) -> Format:
     return Format("compressed-tensors", layout_of, (SCALE,), (INPUT_SCALE,), spare)
 
 
-def config_for(recipes: Mapping[str, str], float_layers: Sequence[str]) -> dict[str, object]:
-    """`recipes` has the recipe of each FP8 layer."""
+def config_for(
+    recipes: Mapping[str, str], float_layers: Sequence[str], heads: Collection[str]
+) -> dict[str, object]:
+    """`recipes` has the recipe of each FP8 layer, and `heads` names the output heads among them."""
     used = sorted(set(recipes.values()))
     groups = {}
     for index, recipe in enumerate(used):
         weights, inputs = _RECIPES[recipe]
         layers = [layer for layer in recipes if recipes[layer] == recipe]
+        # A server's head is no Linear, and may have another prefix there.
+        own_heads = {f"re:.*{name.rpartition('.')[2]}$" for name in heads if name in layers}
         groups[f"group_{index}"] = {
-            "targets": layers if len(used) > 1 else ["Linear"],
+            "targets": [*sorted(own_heads), *(layers if len(used) > 1 else ["Linear"])],
             "weights": {**_FP8, **weights, "dynamic": False},
             "input_activations": inputs and {**_FP8, **inputs, "dynamic": True},
         }
+    # SGLang ignores each layer whose name contains a listed one, as `gate_proj` does `gate`.
+    fp8_names = "\n".join(recipes)
+    ignore = [f"re:{re.escape(name)}$" if name in fp8_names else name for name in float_layers]
     return {
+        # Only transformers reads this. Otherwise it dequantizes as the whole model is first called,
+        # which is too late for `generate`'s encoder. Told to, it takes one group's scheme for all.
+        "dequantize": "block" not in used,
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": float_layers,
+        "ignore": ignore,
     }
 
 

@@ -33,4 +33,7 @@ def config_for(block: Block | None, float_layers: Sequence[str]) -> dict[str, ob
         "activation_scheme": "dynamic",
         "weight_block_size": block,
         "modules_to_not_convert": float_layers,
+        # Only transformers reads this. Its FP8 layers for GPUs need kernels from the hub, and it
+        # leaves out the scales of each layer that it has none for, such as Falcon's.
+        "dequantize": True,
     }

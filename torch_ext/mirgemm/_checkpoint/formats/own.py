@@ -1,11 +1,14 @@
 """mirgemm's record of each FP8 layer, in the header of the file that holds it.
 
 No published config can express every scheme, so what mirgemm writes has both. Every later release
-must read version 1 as this does. Whatever this reader would misread needs a new version.
+must read these versions as this does. Whatever this reader would misread needs a new version.
+
+Version 2 adds `stored_block`, and what `notes` puts into a header. A file without them has 1.
 """
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import cast, get_args
 
 from mirgemm._checkpoint.errors import fault
@@ -20,12 +23,13 @@ from mirgemm.nn._scheme import ScaleForm, Scheme
 TITLE = "mirgemm"
 
 _KEY = "mirgemm"
-_VERSION = 1
+_VERSION = 2
 
 
-def metadata_for(layouts: Mapping[str, Layout]) -> dict[str, str]:
+def metadata_for(layouts: Mapping[str, Layout], *, has_notes: bool) -> dict[str, str]:
     layers = {name: _record(layout) for name, layout in layouts.items()}
-    return {_KEY: json.dumps({"version": _VERSION, "layers": layers}, separators=(",", ":"))}
+    version = 2 if has_notes or any(layout.stored_block for layout in layouts.values()) else 1
+    return {_KEY: json.dumps({"version": version, "layers": layers}, separators=(",", ":"))}
 
 
 def read(files: Files) -> Format | None:
@@ -64,6 +68,7 @@ def _record(layout: Layout) -> dict[str, object]:
         "act_pow2": scheme.act_pow2,
         "act_amax_limit": scheme.act_amax_limit,
         "transposed": layout.transposed,
+        "stored_block": layout.stored_block,
     }
     return {key: value for key, value in record.items() if value}
 
@@ -78,6 +83,11 @@ def _layout(record: Settings) -> Layout:
         act_amax_limit=record.limit("act_amax_limit") if "act_amax_limit" in record else None,
     )
     layout = Layout(form, scheme, record.get("transposed", bool, False))
+    if scheme.w_block and "stored_block" in record:
+        stored = record.block("stored_block")
+        if any(side % part for side, part in zip(scheme.w_block, stored, strict=True)):
+            raise record.wrong("stored_block", "a block that divides w_block")
+        layout = replace(layout, stored_block=stored)
     for key in record.values.keys() - _record(layout).keys():
         if record.values[key]:
             raise record.wrong(key, "absent")

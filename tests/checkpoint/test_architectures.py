@@ -1,0 +1,61 @@
+"""Whatever mirgemm writes, plain transformers loads as the same model, and mirgemm bit for bit."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+
+import mirgemm
+from mirgemm._checkpoint.convert import convert
+from support.architectures import ARCHITECTURES, build, result_of
+from support.checkpoints import assert_same_state, dequantized, loaded_by_transformers
+from support.data import BF16, F32
+from support.language_models import distance
+
+pytest.importorskip("accelerate")
+pytest.importorskip("compressed_tensors")
+
+# Rounding activations to FP8 costs these models up to 0.1. A wrong scale costs far more.
+ROUNDING = 0.15
+# mirgemm refuses float checkpoints in which transformers has to split tensors as it loads them.
+FUSED_WHEN_SAVED = ["NomicBertModel"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "include", "dtype"),
+    [
+        ("row", [], F32),
+        ("block", [], F32),
+        ("tensor", [], BF16),
+        ("weight_only", [], BF16),
+        ("row", ["*"], BF16),
+        ("block", ["*"], BF16),
+    ],
+    ids=["row", "block", "tensor", "weight_only", "row-included", "block-included"],
+)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_saved_or_converted_model_stays_the_same(name, recipe, include, dtype, device, tmp_path):
+    floats = build(name).to(dtype)
+    floats.save_pretrained(tmp_path / "float", save_original_format=name not in FUSED_WHEN_SAVED)
+    if dtype != F32:  # which keeps a few tensors in float32
+        floats = type(floats).from_pretrained(tmp_path / "float")
+    model = copy.deepcopy(floats)
+    skip = [next(n for n, m in model.named_modules() if is_linear(m))] if include else []
+    mirgemm.quantize_model(model, recipe, skip=skip, include=include)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "mirgemm")
+        mirgemm.save_checkpoint(model, tmp_path / "saved")
+        convert(str(tmp_path / "float"), tmp_path / "converted", recipe, skip, include)
+
+    twin = dequantized(model, floats)
+    expected = result_of(twin.to(device))
+    for folder in tmp_path / "saved", tmp_path / "converted":
+        assert_same_state(mirgemm.from_pretrained(folder), model)
+        theirs = loaded_by_transformers(twin, folder, device)
+        assert distance(result_of(theirs), expected) < ROUNDING
+
+
+def is_linear(module):
+    return isinstance(module, torch.nn.Linear | transformers.pytorch_utils.Conv1D)
