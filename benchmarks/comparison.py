@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from benchmarks.markdown import ratio, table
-from benchmarks.results import Result, group_by
+from benchmarks.results import Result, bands_of, group_by
 
 TOLERANCE = 0.01  # how much longer a band may take
 _WORST_CASES_LISTED = 12
@@ -44,7 +44,7 @@ def _mean(pairs: Sequence[Pair]) -> float | None:
 
 
 def _bands(suite: str, pairs: Sequence[Pair]) -> str:
-    bands = list(dict.fromkeys(pair.new.case.band for pair in pairs))
+    bands = bands_of(pair.new for pair in pairs)
     groups = group_by(pairs, lambda pair: pair.new.contender + " (peer)" * pair.new.is_peer)
     groups["all but peers"] = [pair for pair in pairs if not pair.new.is_peer]
     rows = (

@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.results import Baseline, Result, Screening, group_by
+from benchmarks.results import Baseline, Result, Screening, bands_of, group_by
 from benchmarks.suites import Suite
 
 _COLORS = colormaps["tab20"]
@@ -30,7 +30,7 @@ def plot(
 
 
 def _draw_speeds(axes: Axes, results: Sequence[Result], baseline: Baseline) -> None:
-    bands = list(dict.fromkeys(result.case.band for result in results))
+    bands = bands_of(results)
     contenders = group_by(results, lambda result: result.contender)
     del contenders[baseline.name]
     width = 1 / (len(contenders) + 1)

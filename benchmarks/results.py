@@ -98,6 +98,12 @@ def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key,
     return groups
 
 
+def bands_of(results: Iterable[Result]) -> list[str]:
+    """From the fewest rows to the most."""
+    by_rows = sorted(results, key=lambda result: result.case.m)
+    return list(dict.fromkeys(result.case.band for result in by_rows))
+
+
 class Baseline:
     """Turns one suite's results into speeds relative to a contender's in the same case."""
 

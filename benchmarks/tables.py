@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from benchmarks import bars
 from benchmarks.markdown import ratio, table
-from benchmarks.results import Baseline, Choice, Result, choices, group_by
+from benchmarks.results import Baseline, Choice, Result, bands_of, choices, group_by
 from benchmarks.suites import SUITES, Suite
 
 _WORST_CHOICES_LISTED = 10
@@ -34,7 +34,7 @@ def _overview(suite: Suite, results: Sequence[Result]) -> str:
     if suite.grouped_shapes or suite.is_contended:
         return details(suite, results)
     cell = _microseconds_and_means if suite.grad_modes else _means
-    bands = list(dict.fromkeys(result.case.band for result in results))
+    bands = bands_of(results)
     rows = []
     for contender, own in group_by(results, lambda result: result.contender).items():
         by_band = group_by(own, lambda result: result.case.band)
