@@ -11,7 +11,7 @@ import mirgemm
 from mirgemm._checkpoint.convert import convert
 from support.architectures import ARCHITECTURES, build, result_of
 from support.checkpoints import assert_same_state, dequantized, loaded_by_transformers
-from support.data import BF16, F32
+from support.data import BF16, F16, F32
 from support.language_models import distance
 
 pytest.importorskip("accelerate")
@@ -48,13 +48,34 @@ def test_a_saved_or_converted_model_stays_the_same(name, recipe, include, dtype,
         warnings.filterwarnings("error", "mirgemm")
         mirgemm.save_checkpoint(model, tmp_path / "saved")
         convert(str(tmp_path / "float"), tmp_path / "converted", recipe, skip, include)
+    for folder in "saved", "converted":
+        assert_stays_the_same(model, floats, tmp_path / folder, device)
 
-    twin = dequantized(model, floats)
-    expected = result_of(twin.to(device))
-    for folder in tmp_path / "saved", tmp_path / "converted":
-        assert_same_state(mirgemm.from_pretrained(folder), model)
-        theirs = loaded_by_transformers(twin, folder, device)
-        assert distance(result_of(theirs), expected) < ROUNDING
+
+@pytest.mark.parametrize("name", ["T5ForConditionalGeneration", "LlavaForConditionalGeneration"])
+@pytest.mark.parametrize("recipes", [("row", "tensor"), ("block", "row")], ids="+".join)
+def test_a_mix_of_recipes_in_float16_stays_the_same(name, recipes, device, tmp_path):
+    build(name).to(F16).save_pretrained(tmp_path / "float")
+    floats = getattr(transformers, name).from_pretrained(tmp_path / "float")
+    mirgemm.quantize_model(model := copy.deepcopy(floats), recipes[0], skip=["*.q", "*.q_proj"])
+    mirgemm.quantize_model(model, recipes[1])
+    mirgemm.save_checkpoint(model, tmp_path / "saved")
+    assert_stays_the_same(model, floats, tmp_path / "saved", device)
+
+
+def test_a_model_loads_without_its_head(tmp_path):
+    floats = build("LlamaForCausalLM")
+    mirgemm.quantize_model(model := copy.deepcopy(floats), skip="*.q_proj")
+    mirgemm.save_checkpoint(model, tmp_path)
+    theirs = transformers.AutoModel.from_pretrained(tmp_path)
+    assert distance(result_of(theirs), result_of(dequantized(model, floats).model)) < ROUNDING
+
+
+def assert_stays_the_same(model, floats, folder, device):
+    assert_same_state(mirgemm.from_pretrained(folder), model)
+    twin = dequantized(model, floats).to(device)
+    theirs = loaded_by_transformers(twin, folder, device)
+    assert distance(result_of(theirs), result_of(twin)) < ROUNDING
 
 
 def is_linear(module):

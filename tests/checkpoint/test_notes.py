@@ -1,5 +1,6 @@
 """What is changed in a file for other programs' sake, mirgemm recovers bit for bit."""
 
+import base64
 import copy
 import json
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 import mirgemm
 from mirgemm._checkpoint import packing
@@ -102,6 +103,39 @@ def test_a_file_for_mirgemm_alone_holds_only_fp8(tmp_path):
     tensors = load_file(tmp_path / "a.safetensors")
     assert tensors["model.layers.0.block_sparse_moe.experts.2.up_proj.weight"].dtype == E4M3
     assert_same_state(loaded(tmp_path / "a.safetensors", granite_moe()), model)
+
+
+def test_version_2_is_read_as_it_always_was(tmp_path):
+    """These values must never change."""
+    block = {"scale": "block", "act_quant": "none", "w_block": [2, 2], "stored_block": [1, 1]}
+    row = {"scale": "row", "act_quant": "none"}
+    codes = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]).to(E4M3)
+    exact = torch.tensor([[0.1], [0.0]])
+    notes = {
+        "1.weight_scale": exact,
+        "2.weight_scale": exact.clone(),
+        "2.weight:indices": torch.tensor([3, 4, 5]),
+        "2.weight:codes": codes[1].clone(),
+    }
+    place = {"in": "floats", "start": 2, "rows": 2, "scale": "2.weight_scale", "block": None}
+    metadata = {
+        "mirgemm": json.dumps({"version": 2, "layers": {"0": block, "1": row, "2": row}}),
+        "mirgemm_as_floats": json.dumps({"2.weight": place}),
+        "mirgemm_scales": base64.b64encode(save(notes)).decode(),
+    }
+    tensors = {
+        "0.weight": codes,
+        "0.weight_scale_inv": torch.tensor([[2.0, 2.0, 7.0], [2.0, 2.0, 7.0]]),
+        "1.weight": codes.clone(),
+        "1.weight_scale": exact.to(BF16),
+        "floats": torch.stack([torch.ones(2, 3), codes.float() * exact]).to(BF16),
+    }
+    save_file(tensors, tmp_path / "a.safetensors", metadata)
+    layers = (torch.nn.Linear(3, 2, bias=False) for _ in range(3))
+    expected = {}
+    for layer, scale in enumerate([torch.tensor([[2.0, 7.0]]), exact, exact]):
+        expected |= {f"{layer}.weight": codes, f"{layer}.weight_scale": scale}
+    assert_same_state(loaded(tmp_path, torch.nn.Sequential(*layers)), expected)
 
 
 def moved(**change):

@@ -105,6 +105,7 @@ def test_a_layer_that_servers_never_scale_is_stored_as_floats(recipe, layer, wri
 def test_a_config_names_a_block_only_if_every_scale_has_it(width, side, write):
     config, tensors = write(language_models.llama(intermediate_size=width), "block")
     assert config["weight_block_size"] == (side and [side, side])
+    assert (config["activation_scheme"] == "dynamic") == bool(side)  # or servers refuse it
     for name, scale in tensors.items():
         if name.endswith("_scale_inv") and side:
             shape = tensors[name.removesuffix("_scale_inv")].shape

@@ -30,7 +30,9 @@ def config_for(block: Block | None, float_layers: Sequence[str]) -> dict[str, ob
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
-        "activation_scheme": "dynamic",
+        # Without a block, a server would look for one scale per tensor, and might run with none.
+        # vLLM and SGLang refuse the word in capitals, and transformers ignores its case.
+        "activation_scheme": "dynamic" if block else "DYNAMIC",
         "weight_block_size": block,
         "modules_to_not_convert": float_layers,
         # Only transformers reads this. Its FP8 layers for GPUs need kernels from the hub, and it
