@@ -27,7 +27,7 @@ from support.data import E4M3, F32, normal, scales
 
 def assert_runs_as(layer, call, device="cpu"):
     call = {key: v.to(device) if isinstance(v, torch.Tensor) else v for key, v in call.items()}
-    assert_same_bits(layer.weight.detach(), call["w"])
+    assert_same_bits(layer.state_dict()["weight"], call["w"])
     if call["w_scale"] is not None:
         assert_same_bits(layer.weight_scale, call["w_scale"])
     x = normal((3, layer.in_features), F32, device)

@@ -155,7 +155,7 @@ def test_what_cannot_be_swapped_is_dequantized_and_reported(device, tmp_path):
     floats = write_blocks(tmp_path, build().state_dict(), ["table.weight", "attn.out_proj.weight"])
     report = mirgemm.load_checkpoint(model := build().to(device), tmp_path)
     assert_same_state(model, floats)
-    assert report.left["attn.out_proj"].endswith("directly, so it was dequantized")
+    assert report.left["attn.out_proj"].endswith("by its weight, so it was dequantized")
 
 
 def test_a_bare_linear_layer_cannot_become_fp8_but_an_fp8_one_loads(tmp_path):
@@ -248,7 +248,7 @@ def test_every_byte_survives(tmp_path):
     weight = torch.arange(256).byte().view(E4M3).view(16, 16)
     write_weights(tmp_path, {"0.weight": weight})
     mirgemm.load_checkpoint(model := nn.Sequential(nn.Linear(16, 16, bias=False)), tmp_path)
-    assert_same_bits(model[0].weight.detach(), weight)
+    assert_same_bits(model.state_dict()["0.weight"], weight)
 
 
 def test_bad_arguments_and_a_missing_package(tmp_path, monkeypatch):

@@ -133,7 +133,7 @@ def test_vmap_still_checks_the_indices():
     ("place", "change", "message"),
     [
         (0, lambda x: x.double(), "hidden_states must be bfloat16, float16 or float32"),
-        (0, lambda x: x.to(torch.float8_e4m3fn), "x.to(next(model.parameters()).dtype)"),
+        (0, lambda x: x.to(torch.float8_e4m3fn), "got torch.float8_e4m3fn"),
         (0, lambda x: x[None], f"hidden_states must have shape [T, {H}], got [1, 4, {H}]"),
         (0, lambda x: x.to("meta"), "hidden_states must be on the device of the experts"),
         (1, lambda index: index.float(), "top_k_index must be int64 or int32"),

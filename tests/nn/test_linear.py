@@ -22,6 +22,7 @@ from support.layers import (
     float_weight,
     make_layer,
     snapshot,
+    stored,
 )
 
 every_form = pytest.mark.parametrize("form", FORMS)
@@ -84,10 +85,9 @@ def test_bad_arguments_are_named():
 
 
 @every_form
-def test_an_input_that_was_cast_to_the_weights_dtype_is_refused(form):
-    layer = make_layer(form, 32, 8)
-    with pytest.raises(RuntimeError, match=r"input must be .* x.to\(next\(model.parameters"):
-        layer(torch.ones(32).to(next(layer.parameters()).dtype))
+def test_an_fp8_input_is_refused(form):
+    with pytest.raises(RuntimeError, match=r"input must be .* got torch.float8_e4m3fn"):
+        make_layer(form, 32, 8)(torch.ones(32).to(E4M3))
 
 
 @every_form
@@ -247,7 +247,7 @@ def test_requantizing_keeps_the_storage_and_the_form(device, form):
     assert layer.requantize_(weight) is layer
     assert layout() == before
     error = (float_weight(layer).cpu() - weight).norm() / weight.norm()
-    assert error < (0.06 if layer.weight.dtype == E5M2 else 0.03)
+    assert error < (0.06 if stored(layer)[0].dtype == E5M2 else 0.03)
 
 
 @every_recipe
@@ -268,7 +268,7 @@ def test_a_bad_weight_is_not_requantized():
     with pytest.raises(RuntimeError, match=r"weight must have shape \[8, 16\], got \[1, 16\]"):
         layer.requantize_(torch.ones(1, 16))
     with pytest.raises(RuntimeError, match=r"weight must be bfloat16, .* got torch.float8_e4m3fn"):
-        layer.requantize_(layer.weight)
+        layer.requantize_(stored(layer)[0])
     assert_same_state(layer.state_dict(), before)
     with pytest.raises(RuntimeError, match="meta device has no storage"):
         layer.to("meta").requantize_(torch.ones(8, 16))

@@ -80,24 +80,6 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
-class ReadsWeight(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = nn.ModuleDict({"fc": linear()})
-
-    @torch.no_grad()
-    def forward(self, x):
-        return self.cast(x)
-
-    def cast(self, xs):
-        return [x.to(self.inner.fc.weight.dtype) for x in xs]
-
-
-class InheritsTheRead(ReadsWeight):
-    def forward(self, x):
-        return super().forward(x)
-
-
 def changed(change):
     layer = linear()
     change(layer)
@@ -114,9 +96,7 @@ UNSAFE = {
     "tied to it.0.weight": tied,
     "weight is tied": lambda: tied(lambda weight: nn.Parameter(weight.detach().T)),
     "also registered as it.1": lambda: nn.Sequential(*[linear()] * 2),
-    "MultiheadAttention reads its weight": lambda: nn.MultiheadAttention(8, 2),
-    "ReadsWeight reads its weight": ReadsWeight,
-    "InheritsTheRead reads its weight": InheritsTheRead,
+    "MultiheadAttention does not call it": lambda: nn.MultiheadAttention(8, 2),
     "this Doubled has a forward of its own": lambda: Doubled(8, 8),
     "this Linear has a forward of its own": lambda: changed(lambda m: vars(m).update(forward=abs)),
     "it has hooks": lambda: changed(lambda m: m.register_forward_hook(print)),
@@ -139,62 +119,6 @@ def test_an_unsafe_layer_is_left_with_its_reason(reason):
     (given,) = report.left.values()
     assert reason in given
     assert list(model["it"].modules()) == before
-
-
-def product(layer, x):
-    return x @ layer.weight.to(x.dtype).T
-
-
-def in_a_loop(self, x):
-    for layer in self.layers:
-        x = x @ layer.weight.to(x.dtype).T
-    return self.head(self.one(x))
-
-
-def by_an_index(self, x):
-    return self.head(self.one(x @ self.layers[-1].weight.T))
-
-
-def by_a_variable(self, x):
-    layer = self.one
-    return self.head(self.layers(x @ layer.weight.T))
-
-
-def by_getattr(self, x, name="one"):
-    return self.head(self.layers(x @ getattr(self, name).weight.T))
-
-
-def in_a_function(self, x):
-    return self.head(self.layers(product(self.one, x)))
-
-
-def further_down(self, x):
-    return self.head(self.layers(self.one(x @ self.block.inner[0].weight.T)))
-
-
-def its_own(self, x):
-    return [layer(x) * self.weight for layer in self.layers]
-
-
-@pytest.mark.parametrize(
-    ("forward", "left"),
-    [
-        (in_a_loop, ["layers.0", "layers.1"]),
-        (by_an_index, ["layers.0", "layers.1"]),
-        (by_a_variable, ["one"]),
-        (by_getattr, ["one"]),
-        (in_a_function, ["one"]),
-        (further_down, ["block.inner.0"]),
-        (its_own, []),
-    ],
-)
-def test_layers_that_an_unnamed_read_can_reach_are_left(forward, left):
-    model = type("Model", (nn.Module,), {"forward": forward})()
-    model.layers, model.one, model.head = nn.Sequential(linear(), linear()), linear(), linear()
-    model.block = nn.Module()
-    model.block.inner = nn.ModuleList([linear()])
-    reason = "Model may read its weight through a variable or an index"
-    assert quantize_model(model, include="head").left == dict.fromkeys(left, reason)
 
 
 def test_a_model_that_is_itself_a_layer_is_left():
@@ -253,9 +177,13 @@ def test_the_report_folds_layers_that_differ_in_an_index():
     ("family", "sizes", "left"),
     [
         ("gpt2", {"n_embd": 64, "n_layer": 1, "n_head": 2}, {"lm_head"}),
-        ("llama", {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}, {"lm_head"}),
+        (
+            "llama",
+            {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1},
+            {"lm_head"},
+        ),
         ("falcon", {"hidden_size": 284, "num_hidden_layers": 1}, {"lm_head"}),
-        ("t5", {"d_model": 64, "d_ff": 96, "num_layers": 1}, {"wo", "lm_head"}),
+        ("t5", {"d_model": 64, "d_ff": 96, "num_layers": 1}, {"lm_head"}),
     ],
 )
 @torch.no_grad()
@@ -288,11 +216,3 @@ def test_falcons_layer_is_plain_until_its_forward_is_overridden():
     layer, x = falcon.FalconLinear(8, 8), torch.randn(3, 8)
     torch.testing.assert_close(layer(x), nn.Linear.forward(layer, x))
     assert list(quantize_model(nn.Sequential(layer, Negated(8, 8))).converted) == ["0"]
-
-
-def test_an_unnamed_read_spares_a_layer_of_the_same_name_elsewhere():
-    transformers = pytest.importorskip("transformers")
-    config = transformers.RwkvConfig(vocab_size=16, hidden_size=8, num_hidden_layers=2)
-    report = quantize_model(transformers.RwkvModel(config))
-    assert "blocks.0.feed_forward.value" in report.left
-    assert "blocks.0.attention.value" in report.converted

@@ -20,14 +20,9 @@ def test_quantize_model_swaps_and_reports(device):
     }
     assert "in skip" in report.left["model.layers.0.mlp.experts"]
     assert (report.bytes_before, report.bytes_after) == (12 * 4 * 128**2, 12 * (128**2 + 4))
-    assert (experts.down_proj.dtype, experts.training) == (E4M3, False)
+    assert (experts.state_dict()["down_proj"].dtype, experts.training) == (E4M3, False)
     assert 0 < language_models.distance(language_models.logits(model), expected) < 0.03
     assert mirgemm.quantize_model(model).left["model.layers.1.mlp.experts"] == "it is FP8 already"
-
-
-class Reads(nn.ModuleDict):
-    def forward(self, x):
-        return x @ self.experts.down_proj[0]
 
 
 class OwnExperts(nn.Module):
@@ -59,7 +54,6 @@ LEFT = {
     "are not [E, 2I, H]": lambda: changed(gate_up_proj=nn.Parameter(torch.ones(E, 7, H))),
     "also holds act_fn.weight": lambda: changed(act_fn=nn.PReLU()),
     "OwnExperts has a forward of its own": lambda: nn.ModuleDict({"experts": OwnExperts()}),
-    "Reads reads its down_proj": lambda: Reads(changed()),
     "down_proj is tied": tied,
     "torch.float64": lambda: changed().double(),
 }

@@ -112,6 +112,7 @@ def test_a_users_own_model(kind):
         ("ViTForImageClassification", ["classifier"], []),
         ("Phi3ForCausalLM", ["lm_head"], []),
         ("Qwen2MoeForCausalLM", ["lm_head"], ["model.layers.0.mlp.shared_expert_gate"]),
+        ("HunYuanMoEV1ForCausalLM", ["lm_head"], ["model.layers.0.mlp.gate.wg"]),
     ],
 )
 def test_transformers_models(architecture, heads, routers):

@@ -31,11 +31,18 @@ def make_layer(form, k, n, device="cpu", dtype=F32):
         normal(n, dtype, device),
         torch.tensor(0.005, device=device) if scheme.act_quant == "static" else None,
         scheme=scheme,
+        dtype=dtype,
     )
 
 
+def stored(layer):
+    """A layer's FP8 codes and their scale."""
+    state = layer.state_dict()
+    return state["weight"], state.get("weight_scale")
+
+
 def float_weight(layer):
-    return reference.dequantize(layer.weight, layer.weight_scale, layer._scheme.w_block, dtype=F32)
+    return reference.dequantize(*stored(layer), layer._scheme.w_block, dtype=F32)
 
 
 def quantized_input(layer, x):
@@ -53,7 +60,8 @@ def exact_product(layer, x):
     q, scale, block = quantized_input(layer, x.detach())
     bias = None if layer.bias is None else layer.bias.detach()
     blocks = {"x_block": block, "w_block": layer._scheme.w_block}
-    return reference.fp8_mm(q, layer.weight, scale, layer.weight_scale, bias, **blocks)
+    weight, weight_scale = stored(layer)
+    return reference.fp8_mm(q, weight, scale, weight_scale, bias, **blocks)
 
 
 def snapshot(module):

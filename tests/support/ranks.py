@@ -18,7 +18,7 @@ import mirgemm
 from mirgemm.parallel import Fp8ColwiseParallel, Fp8RowwiseParallel
 from support import reference
 from support.checks import assert_accurate, assert_same_bits
-from support.data import BF16, F32, bits
+from support.data import BF16, E4M3, F32, bits
 from support.layers import (
     FORMS,
     assert_same_state,
@@ -27,6 +27,7 @@ from support.layers import (
     make_layer,
     quantizations,
     quantized_input,
+    stored,
     traced,
 )
 
@@ -59,7 +60,9 @@ def assert_same_layer(layer, whole):
     assert all(isinstance(tensor, DTensor) for tensor in state.values())
     state = {name: gathered(tensor) for name, tensor in state.items()}
     assert_same_state(state, whole.state_dict())
-    assert layer.weight.to_local().untyped_storage().nbytes() <= whole.weight.nbytes * 0.51 + 200
+    assert (
+        stored(layer)[0].to_local().untyped_storage().nbytes() <= whole.weight.nbytes * 0.51 + 200
+    )
 
 
 def columns(form, n, mesh):
@@ -172,8 +175,12 @@ def misuse_is_refused(mesh):
     with pytest.raises(RuntimeError, match="sharded layer cannot be requantized"):
         layer.requantize_(torch.ones(8, 8))
     for each in layer, sharded(make_layer("weight_only", 8, 8), mesh, Fp8RowwiseParallel()):
-        with pytest.raises(RuntimeError, match="picks up the dtype of an FP8 weight"):
-            each(torch.ones(2, 8).to(each.weight.dtype))
+        with pytest.raises(RuntimeError, match="input must be bfloat16"):
+            each(torch.ones(2, 8).to(E4M3))
+        for read in torch.Tensor.double, lambda weight: weight.to_local():
+            with pytest.raises(RuntimeError, match="sharded FP8 weight cannot be read"):
+                read(each.weight)
+        assert (each.weight.dtype, bits(each.weight).full_tensor().shape) == (F32, (8, 8))
 
 
 @torch.no_grad()
@@ -189,6 +196,26 @@ def compiled_columns_share_a_quantization(mesh):
     y, products = traced(gated, x)
     torch.testing.assert_close(y, gated(x))
     assert (len(products), quantizations(products)) == (3, 2)
+
+
+def a_collective_writes_to_a_weight(mesh):
+    whole = make_layer("row", 16, 8)
+    own = copy.deepcopy(whole)
+    if mesh.get_rank():
+        own.requantize_(torch.randn(8, 16))
+    dist.broadcast(own.weight, 0)
+    torch.testing.assert_close(float_weight(own), float_weight(whole))
+    dist.all_reduce(own.weight.data)
+    torch.testing.assert_close(float_weight(own), 2 * float_weight(whole))
+
+
+def ddp_gives_each_rank_the_first_ones_bits(mesh):
+    whole = nn.Sequential(make_layer("block", 160, 160, dtype=BF16), nn.BatchNorm1d(160))
+    own = copy.deepcopy(whole)
+    if mesh.get_rank():
+        own[0].requantize_(torch.randn(160, 160))
+    nn.parallel.DistributedDataParallel(own.eval())(torch.randn(4, 160)).sum().backward()
+    assert_same_state(own.state_dict(), whole.state_dict())
 
 
 CHECKS = {
@@ -213,6 +240,8 @@ CHECKS = {
             a_distributed_checkpoint_is_resharded,
             the_first_rank_is_the_source,
             misuse_is_refused,
+            a_collective_writes_to_a_weight,
+            ddp_gives_each_rank_the_first_ones_bits,
             compiled_columns_share_a_quantization,
         )
     },

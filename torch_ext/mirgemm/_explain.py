@@ -89,7 +89,7 @@ def _explain_scaled_mm(target: Target | None, arguments: dict[str, object]) -> P
     plan, dtype = run(partial(_explain_operator, "fp8_mm", target), **arguments)
     reasons = list(plan.reasons)
     if plan.kernel and dtype in FP8_TYPES:
-        reasons.append("The kernel writes float32, which two more passes saturate to FP8.")
+        reasons.append("The kernel writes float32, which further passes saturate to FP8.")
     if plan.kernel and arguments["out"] is not None:
         reasons.append("The result is then copied to out.")
     return replace(plan, reasons=tuple(reasons))

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from mirgemm._facades import stored_of
 from mirgemm._fakes import checks
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, fail
 from mirgemm._ops import Block, fp8_mm, quantize
@@ -71,6 +72,7 @@ def run_as_fp8_mm(
 
     Returns what that returns, and the dtype that the result has yet to get.
     """
+    input, mat2, scale_a, scale_b = map(stored_of, (input, mat2, scale_a, scale_b))
     _check_tensors(input, mat2, scale_a, scale_b, bias, scale_result, out)
     m, k = _matrix_shape("input", input)
     mat2_k, n = _matrix_shape("mat2", mat2)

@@ -6,7 +6,9 @@ tests/ops/test_shortcut.py.
 """
 
 import pkgutil
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -175,3 +177,46 @@ def member_names(module: nn.Module) -> set[str]:
 def rebind_compiled(wrapper: nn.Module) -> None:
     """Has torch.compile's wrapper call the child that it holds now, not the one it was given."""
     wrapper._initialize()  # type: ignore[operator]
+
+
+# A hook that is registered in public is pickled with the module. One in this table need not be.
+LOAD_HOOKS = "_load_state_dict_pre_hooks"
+
+# nn.DataParallel sets this on the copies of a module that it makes for each call.
+REPLICA_MARK = "_is_replica"
+
+
+def is_export_running() -> bool:
+    """torch.compiler.is_exporting() is still False while torch.export collects the parameters."""
+    tracer = sys.modules.get("torch.export._trace")
+    return tracer is not None and tracer._EXPORT_MODULE_HIERARCHY is not None
+
+
+# Tensor subclasses. PyTorch's manual describes these, but has given them no public names.
+
+# A tensor with a shape, dtype and device, but no memory.
+make_wrapper = torch.Tensor._make_wrapper_subclass
+# Inside this, a call goes on to __torch_dispatch__.
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+# With this attribute, an instance of a subclass counts as an nn.Parameter.
+PARAMETER_MARK = "_is_param"
+
+
+def forbid_address(wrapper: torch.Tensor, message: str) -> None:
+    """Has C++ code that asks for a wrapper's address raise, and not follow a null pointer."""
+    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        with without_torch_function():
+            forbid(wrapper.untyped_storage()._cdata, message)
+    else:  # a build without CUDA may lack that, and then guards only the addresses for writing
+        torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
+def untraced() -> AbstractContextManager[object]:
+    """Keeps calls out of the graph that torch.export is recording."""
+    return torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing()
+
+
+# The operators behind item(), pin_memory() and torch._scaled_mm.
+ITEM = torch.ops.aten._local_scalar_dense.default
+PIN_MEMORY = torch.ops.aten._pin_memory.default
+SCALED_PRODUCTS = ("aten._scaled_mm", "aten._scaled_grouped_mm")

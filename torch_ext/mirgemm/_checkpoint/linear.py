@@ -23,7 +23,7 @@ from mirgemm._fakes.checks import FLOAT_TYPES
 from mirgemm.nn._float_layers import bias_of, is_transposed, linear_class, weight_of
 from mirgemm.nn._functional import fp8_linear
 from mirgemm.nn._linear import Fp8Linear
-from mirgemm.nn._scheme import Recipe, quantize_weight, scheme_of
+from mirgemm.nn._scheme import Recipe
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class FloatWeight:
 
     def quantize(self, bias: Tensor | None, device: torch.device) -> Fp8Linear:
         weight = self.values.read().to(device)
-        q, scale = quantize_weight(weight.T if self.transposed else weight, self.recipe)
-        return Fp8Linear._from_tensors(q, scale, bias, scheme=scheme_of(self.recipe))
+        return Fp8Linear._from_floats(weight.T if self.transposed else weight, bias, self.recipe)
 
     def build(self, old: nn.Module, device: torch.device) -> Fp8Linear:
         return self.quantize(bias_of(old), device)
@@ -90,11 +89,12 @@ def claim(
 
 
 def pack(name: str, layer: Fp8Linear, *, transposed: bool) -> Packed:
-    scale = layer.weight_scale
+    stored = layer._quantized_tensors()
+    scale = stored.get("weight_scale")
     layout = Layout(layer._form(), layer._scheme, transposed)
     if scale is not None and layout.form != "block":
         scale = scale.reshape(() if layout.form == "tensor" else (layer.out_features, 1))
-    return Packed(name, layer.weight, scale, layer.input_scale, layout)
+    return Packed(name, stored["weight"], scale, layer.input_scale, layout)
 
 
 def is_conv1d(module: nn.Module) -> bool:

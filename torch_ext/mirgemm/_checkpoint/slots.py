@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from mirgemm._facades import stored_of
+
 
 @dataclass(eq=False)
 class Slot:
@@ -31,7 +33,8 @@ class Slot:
 def slots_of(model: nn.Module) -> list[Slot]:
     slots: dict[int, Slot] = {}
     for module in model.modules():
-        for attribute, tensor in _own_tensors(module):
+        for attribute, shown in _own_tensors(module):
+            tensor = stored_of(shown)
             slots.setdefault(id(tensor), Slot(tensor)).holders.append((module, attribute))
     for name, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) not in slots:

@@ -15,11 +15,11 @@ from mirgemm._checkpoint.contents import Entry, Fp8Weight
 from mirgemm._checkpoint.files import Stored
 from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.slots import Slot
+from mirgemm._torch_private import has_hooks, member_names
 from mirgemm.nn._float_experts import STACKS, oddities, stacks_experts
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._report import Swapped
 from mirgemm.nn._scheme import Recipe
-from mirgemm.nn._survey import has_hooks
 
 
 class Source(Protocol):
@@ -41,6 +41,7 @@ class Swap:
         old = model.get_submodule(self.name)
         weight = _weight_of(old)
         new = self.source.build(old, meta_device if weight.is_meta else weight.device)
+        new._float_dtype = weight.dtype
         if isinstance(old, Fp8Module):
             _update(old, new)
         else:
@@ -69,8 +70,7 @@ def is_bare(layer: nn.Module) -> bool:
         return False
     if stacks_experts(layer) and any(oddities(layer)):
         return False
-    members = {*layer._parameters, *layer._buffers, *layer._modules}
-    return members <= {"weight", "bias", *STACKS, "act_fn"}
+    return member_names(layer) <= {"weight", "bias", *STACKS, "act_fn"}
 
 
 def reason_to_leave(obstacle: str | None, entry: Entry | None, recipe: Recipe | None) -> str:
@@ -111,10 +111,11 @@ def _update(old: Fp8Module, new: Fp8Module) -> None:
         tensors = layer._quantized_tensors().items()
         return layer._scheme, {name: (t.shape, t.dtype, t.device) for name, t in tensors}
 
+    stored = new._quantized_tensors()
     if outline(old) == outline(new):
         for name, tensor in old._quantized_tensors().items():
-            tensor.copy_(getattr(new, name))
+            tensor.copy_(stored[name])
     else:
         old._scheme = new._scheme
         for name in old._QUANTIZED:
-            setattr(old, name, getattr(new, name))
+            setattr(old, name, stored.get(name))

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 from torch import nn
 
-_COMPILED = "_orig_mod"
-_WRAPPED = (_COMPILED, "_checkpoint_wrapped_module")
+from mirgemm._torch_private import CHECKPOINTED_CHILD, COMPILED_CHILD, children_of, rebind_compiled
+
+_WRAPPED = (COMPILED_CHILD, CHECKPOINTED_CHILD)
 _REPLICATED = "module."  # by DataParallel and DistributedDataParallel
 
 
@@ -22,18 +23,18 @@ def unwrapped(model: nn.Module) -> Iterator[nn.Module]:
         (parent, name, child)
         for parent in model.modules()
         if _word_of(parent) is None
-        for name, child in parent._modules.items()
+        for name, child in children_of(parent).items()
         if child is not None and _word_of(child)
     ]
     try:
         for parent, name, wrapper in places:
-            parent._modules[name] = _core(wrapper)
+            children_of(parent)[name] = _core(wrapper)
         yield model
     finally:
         for parent, name, wrapper in places:
             if (core := parent.get_submodule(name)) is not _core(wrapper):
                 _replace_core(wrapper, core)
-            parent._modules[name] = wrapper
+            children_of(parent)[name] = wrapper
 
 
 def plain_name(name: str) -> str:
@@ -50,7 +51,7 @@ def plain_names(stored: Collection[str], wanted: Collection[str]) -> dict[str, s
 
 
 def _word_of(module: nn.Module) -> str | None:
-    return next((word for word in _WRAPPED if word in module._modules), None)
+    return next((word for word in _WRAPPED if word in children_of(module)), None)
 
 
 def _core(module: nn.Module) -> nn.Module:
@@ -63,7 +64,7 @@ def _replace_core(module: nn.Module, core: nn.Module) -> nn.Module:
     word = _word_of(module)
     if word is None:
         return core
-    module._modules[word] = _replace_core(module.get_submodule(word), core)
-    if word == _COMPILED:  # its forward is bound to the module that it was given
-        module._initialize()  # type: ignore[operator]
+    children_of(module)[word] = _replace_core(module.get_submodule(word), core)
+    if word == COMPILED_CHILD:  # its forward is bound to the module that it was given
+        rebind_compiled(module)
     return module

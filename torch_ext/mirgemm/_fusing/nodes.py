@@ -2,11 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+from mirgemm._torch_private import TO_COPY, FunctionalTensor, get_proxy_slot
+
+CASTS = (TO_COPY, torch.ops.prims.convert_element_type.default)
 
 
 def node_of(x: Tensor) -> Node | None:

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from mirgemm._fusing.nodes import CASTS, first_input
+from mirgemm._torch_private import STORE_HINT
 
 aten = torch.ops.aten
 
@@ -22,7 +23,7 @@ def store_residual(x: Node) -> None:
         while node.target in (*CASTS, aten.pow.Tensor_Scalar):
             node = first_input(node)
         if node.target is aten.add.Tensor and len(node.all_input_nodes) == 2:
-            node.meta["inductor_realize_to_strides"] = True
+            node.meta[STORE_HINT] = True
 
 
 def _nearest_statistics(x: Node) -> list[Node]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -20,7 +19,7 @@ _FEW_ROWS = 16
 
 
 def split_product(
-    mode: FunctionalTensorMode,
+    mode: Any,
     operator: Operator,
     types: Sequence[type],
     args: Sequence[object],

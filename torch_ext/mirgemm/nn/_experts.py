@@ -15,11 +15,12 @@ from mirgemm._fakes.checks import (
     fail,
     grid_shape,
 )
+from mirgemm._torch_private import assert_async
 from mirgemm.nn._float_experts import STACKS, Sizes, activation_of, oddities, sizes_of
-from mirgemm.nn._functional import autocast_input, refuse_fp8
+from mirgemm.nn._functional import autocast_input
 from mirgemm.nn._mixture import fp8_experts
 from mirgemm.nn._module import Fp8Module
-from mirgemm.nn._requantize import requantize
+from mirgemm.nn._requantize import requantize, rewrite
 from mirgemm.nn._scheme import RECIPE_FORMS, Recipe, ScaleForm, Scheme, scheme_of
 from mirgemm.nn._stack import Stack, cut_at
 
@@ -52,9 +53,9 @@ class Fp8Experts(Fp8Module):
         recipe: As for ``Fp8Linear``. It applies to each matrix of each expert.
 
     Attributes:
-        gate_up_proj: FP8 ``[E, 2I, H]``, with gate's rows first.
-        down_proj: FP8 ``[E, H, I]``.
-        gate_up_proj_scale, down_proj_scale: What multiplies them. Only a checkpoint leaves None.
+        gate_up_proj, down_proj: ``[E, 2I, H]`` with gate's rows first, and ``[E, H, I]``. They are
+            stored as FP8, and read as float tensors of the scaled values.
+        gate_up_proj_scale, down_proj_scale: What multiplies the codes. Only a checkpoint has None.
         gate_up_proj_input_scale, down_proj_input_scale: ``[E]``, if a checkpoint gave fixed ones.
     """
 
@@ -96,7 +97,7 @@ class Fp8Experts(Fp8Module):
         self._allocate(sizes, activation, Storage.of(recipe), device)
 
         def random(name: str, expert: int, rows: range) -> Tensor:
-            weight = self.get_parameter(name)
+            weight = self._stack(name).weight
             values = weight.new_empty(len(rows), weight.shape[2], dtype=torch.float32)
             return values.uniform_(-1, 1).mul_(weight.shape[2] ** -0.5)
 
@@ -112,6 +113,7 @@ class Fp8Experts(Fp8Module):
         gate_up, down = (experts.get_parameter(name) for name in STACKS)
         activation = copy.deepcopy(activation_of(experts))
         module = cls._empty(sizes_of(experts), activation, Storage.of(recipe), down.device)
+        module._float_dtype = down.dtype
         return module.requantize_(gate_up, down).train(experts.training)
 
     @classmethod
@@ -136,6 +138,7 @@ class Fp8Experts(Fp8Module):
     ) -> None:
         self.num_experts, self.hidden_dim, self.intermediate_dim = sizes
         self.act_fn, self._scheme = activation, storage.scheme
+        self._float_dtype = torch.get_default_dtype()
         for name in STACKS:
             weight = torch.empty(sizes.shape_of(name), dtype=storage.weight_dtype, device=device)
             scale = input_scale = None
@@ -162,9 +165,9 @@ class Fp8Experts(Fp8Module):
         Returns:
             ``[T, H]``, in the dtype of ``hidden_states``, or autocast's.
         """
-        self._check_call(hidden_states, top_k_index, top_k_weights)
-        x = autocast_input(hidden_states)
         gate_up, down = self._stack("gate_up_proj"), self._stack("down_proj")
+        self._check_call(hidden_states, top_k_index, top_k_weights, down.weight)
+        x = autocast_input(hidden_states)
         return fp8_experts(x, top_k_index, top_k_weights, gate_up, self.act_fn, down)
 
     if TYPE_CHECKING:  # to which a call of nn.Module returns Any
@@ -191,18 +194,21 @@ class Fp8Experts(Fp8Module):
         )
 
     def _form(self) -> ScaleForm:
-        if self.down_proj_scale is None:
+        scale = self._stack("down_proj").scale
+        if scale is None:
             return "none"
         if self._scheme.w_block is not None:
             return "block"
-        return "tensor" if self.down_proj_scale.dim() == 1 else "row"
+        return "tensor" if scale.dim() == 1 else "row"
 
     def _scheme_of(self, name: str) -> Scheme:
         return self._scheme if name == "down_proj" else cut_at(self._scheme, self.intermediate_dim)
 
     def _stack(self, name: str) -> Stack:
-        scale, input_scale = getattr(self, f"{name}_scale"), getattr(self, f"{name}_input_scale")
-        return Stack(getattr(self, name), scale, input_scale, self._scheme_of(name))
+        """Its tensors as they are stored."""
+        weight: Tensor = self._parameters[name]  # type: ignore[assignment]
+        scale, input_scale = self._buffers[f"{name}_scale"], self._buffers[f"{name}_input_scale"]
+        return Stack(weight, scale, input_scale, self._scheme_of(name))
 
     def _matrices(self) -> Iterator[tuple[str, int, range]]:
         """The stack, the expert and the rows of each expert's gate, up and down, in that order."""
@@ -212,24 +218,34 @@ class Fp8Experts(Fp8Module):
                 yield from ((name, expert, rows) for rows in sizes.parts_of(name))
 
     def _quantize_each(self, values_of: Callable[[str, int, range], Tensor]) -> None:
-        if not self.down_proj.is_meta:
+        if not self._stack("down_proj").weight.is_meta:
             for matrix in self._matrices():
                 self._quantize(*matrix, values_of(*matrix))
 
-    @torch.no_grad()
     def _quantize(self, name: str, expert: int, rows: range, values: Tensor) -> None:
-        stack, block = self._stack(name), self._scheme.w_block
+        self._write(requantize, self._stack(name), expert, rows, values)
+
+    def _rewrite(self, name: str, codes: Tensor, scale: Tensor | None, values: Tensor) -> None:
+        stack = self._stack(name)._replace(weight=codes, scale=scale)
+        for of, expert, rows in self._matrices():
+            if of == name:
+                self._write(rewrite, stack, expert, rows, values[expert, rows.start : rows.stop])
+
+    @torch.no_grad()
+    def _write(
+        self, encode: Callable[..., None], stack: Stack, expert: int, rows: range, values: Tensor
+    ) -> None:
+        block = self._scheme.w_block
         weight, scale = stack.read(expert, rows, block, per_tensor=self._form() == "tensor")
-        requantize(weight, scale, self._scheme, values.to(weight.device))
+        encode(weight, scale, self._scheme, values.to(weight.device))
         stack.write_scale(expert, rows, scale, block)
 
-    def _check_call(self, x: Tensor, index: Tensor, weights: Tensor) -> None:
-        refuse_fp8("hidden_states", x)
+    def _check_call(self, x: Tensor, index: Tensor, weights: Tensor, stack: Tensor) -> None:
         check_dtype("hidden_states", x.dtype, FLOAT_TYPES)
         check_dtype("top_k_index", index.dtype, (torch.int64, torch.int32))
         check_dtype("top_k_weights", weights.dtype, FLOAT_TYPES)
         for name, given in ("hidden_states", x), ("top_k_index", index), ("top_k_weights", weights):
-            check_same_device(name, given, "the experts", self.down_proj)
+            check_same_device(name, given, "the experts", stack)
         if x.dim() != 2 or x.shape[1] != self.hidden_dim:
             fail(f"hidden_states must have shape [T, {self.hidden_dim}], got {list(x.shape)}")
         if index.dim() != 2 or index.shape[1] == 0 or index.shape[0] != x.shape[0]:
@@ -244,4 +260,4 @@ class Fp8Experts(Fp8Module):
             values = torch.func.debug_unwrap(index)  # those of all samples, as vmap cannot assert
             is_valid = ((values >= 0) & (values <= self.num_experts)).all()
             message = f"mirgemm: top_k_index must hold values from 0 to {self.num_experts}"
-            torch._assert_async(is_valid, message)
+            assert_async(is_valid, message)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, fail
+from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype
 from mirgemm._fusing import fusing_fp8_mm
 from mirgemm._ops import fp8_mm
+from mirgemm._torch_private import mark_constant
 from mirgemm.nn._scheme import Scheme
 
 
@@ -22,13 +23,9 @@ def fp8_linear(
 
 
 def refuse_fp8(name: str, x: Tensor) -> None:
-    """A module's input comes with no scale, so an FP8 one is the work of a stray cast."""
+    """A module's input comes with no scale."""
     if x.dtype in FP8_TYPES:
-        fail(
-            f"{name} must be bfloat16, float16 or float32, got {x.dtype}; a cast such as "
-            "x.to(next(model.parameters()).dtype) or x.to(model.dtype) picks up the dtype of an "
-            "FP8 weight, so name a float dtype instead"
-        )
+        check_dtype(name, x.dtype, FLOAT_TYPES)
 
 
 def autocast_input(x: Tensor) -> Tensor:
@@ -44,10 +41,6 @@ def is_fusing() -> bool:
     return torch.compiler.is_dynamo_compiling() and not is_exporting()
 
 
+@mark_constant  # or PyTorch 2.11's Dynamo would take it to be True under torch.compile too
 def is_exporting() -> bool:
     return torch.compiler.is_exporting()
-
-
-# In PyTorch 2.11, Dynamo takes is_exporting() to be True under torch.compile too. This mark has it
-# run the call instead. assume_constant_result sets the same, but would import Dynamo.
-vars(is_exporting)["_dynamo_marked_constant"] = True

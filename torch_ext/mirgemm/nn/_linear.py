@@ -10,7 +10,7 @@ from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype
 from mirgemm.nn._float_layers import bias_of, linear_class, weight_of
 from mirgemm.nn._functional import fp8_linear, refuse_fp8
 from mirgemm.nn._module import Fp8Module
-from mirgemm.nn._requantize import requantize
+from mirgemm.nn._requantize import requantize, rewrite
 from mirgemm.nn._scheme import Recipe, ScaleForm, Scheme, quantize_weight, scheme_of
 
 
@@ -24,13 +24,13 @@ class Fp8Linear(Fp8Module):
         out_features: N, the last size of a result.
         bias: Whether the layer has one.
         device: Where its tensors lie.
-        dtype: The float dtype of the bias. A result has the dtype of the input, or autocast's.
+        dtype: That of the bias, and what the weight shows. A result has the input's or autocast's.
         recipe: ``"row"``, ``"block"`` or ``"tensor"`` for the scales of both the weight and the
             input, or ``"weight_only"`` for row scales and an input that stays float.
 
     Attributes:
-        weight: FP8 ``[N, K]``.
-        weight_scale: What multiplies the weight. Only a checkpoint can leave it None.
+        weight: ``[N, K]``, stored as FP8. It reads as a float tensor of the scaled values.
+        weight_scale: What multiplies the FP8 codes. Only a checkpoint can leave it None.
         input_scale: The fixed scale of inputs, if a checkpoint gave one.
         bias: Float ``[N]``, or None.
     """
@@ -62,7 +62,8 @@ class Fp8Linear(Fp8Module):
         scheme = scheme_of(recipe)
         check_dtype("dtype", dtype or torch.get_default_dtype(), FLOAT_TYPES)
         linear = nn.Linear(in_features, out_features, bias, device, dtype)
-        self._adopt(*quantize_weight(linear.weight, recipe), linear.bias, None, scheme)
+        weight, scale = quantize_weight(linear.weight, recipe)
+        self._adopt(weight, scale, linear.bias, None, scheme, linear.weight.dtype)
 
     @classmethod
     def from_linear(cls, linear: nn.Module, recipe: Recipe = "row") -> Self:
@@ -76,8 +77,12 @@ class Fp8Linear(Fp8Module):
         check_dtype("linear.weight", weight.dtype, FLOAT_TYPES)
         if bias is not None:
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        layer = cls._from_tensors(*quantize_weight(weight, recipe), bias, scheme=scheme_of(recipe))
-        return layer.train(linear.training)
+        return cls._from_floats(weight, bias, recipe).train(linear.training)
+
+    @classmethod
+    def _from_floats(cls, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Self:
+        codes, scale = quantize_weight(weight, recipe)
+        return cls._from_tensors(codes, scale, bias, scheme=scheme_of(recipe), dtype=weight.dtype)
 
     @classmethod
     def _from_tensors(
@@ -88,11 +93,12 @@ class Fp8Linear(Fp8Module):
         input_scale: Tensor | None = None,
         *,
         scheme: Scheme,
+        dtype: torch.dtype = torch.float32,
     ) -> Self:
         """Wraps tensors as they are, unchecked. A bias that is a Parameter stays that object."""
         layer = cls.__new__(cls)
         Fp8Module.__init__(layer)
-        layer._adopt(weight, weight_scale, bias, input_scale, scheme)
+        layer._adopt(weight, weight_scale, bias, input_scale, scheme, dtype)
         return layer
 
     def _adopt(
@@ -102,9 +108,10 @@ class Fp8Linear(Fp8Module):
         bias: Tensor | None,
         input_scale: Tensor | None,
         scheme: Scheme,
+        dtype: torch.dtype,
     ) -> None:
         self.out_features, self.in_features = weight.shape
-        self._scheme = scheme
+        self._scheme, self._float_dtype = scheme, dtype
         if bias is not None and not isinstance(bias, nn.Parameter):
             bias = nn.Parameter(bias)
         self.register_parameter("weight", nn.Parameter(weight, requires_grad=False))
@@ -114,8 +121,14 @@ class Fp8Linear(Fp8Module):
 
     def forward(self, input: Tensor) -> Tensor:
         refuse_fp8("input", input)
+        parameters, buffers = self._parameters, self._buffers  # as stored, and quicker than getattr
         return fp8_linear(
-            input, self.weight, self.input_scale, self.weight_scale, self.bias, self._scheme
+            input,
+            parameters["weight"],  # type: ignore[arg-type]
+            buffers["input_scale"],
+            buffers["weight_scale"],
+            parameters["bias"],
+            self._scheme,
         )
 
     if TYPE_CHECKING:  # to which a call of nn.Module returns Any
@@ -128,8 +141,13 @@ class Fp8Linear(Fp8Module):
         Compiled and captured graphs stay valid, and use the new weight.
         """
         self._check_new_values("weight", weight)
-        requantize(self.weight, self.weight_scale, self._scheme, weight.to(self.weight.device))
+        stored = self._quantized_tensors()
+        codes, scale = stored["weight"], stored.get("weight_scale")
+        requantize(codes, scale, self._scheme, weight.to(codes.device))
         return self
+
+    def _rewrite(self, name: str, codes: Tensor, scale: Tensor | None, values: Tensor) -> None:
+        rewrite(codes, scale, self._scheme, values)
 
     def extra_repr(self) -> str:
         return (
@@ -138,7 +156,7 @@ class Fp8Linear(Fp8Module):
         )
 
     def _form(self) -> ScaleForm:
-        scale = self.weight_scale
+        scale = self._buffers["weight_scale"]
         if scale is None:
             return "none"
         if self._scheme.w_block is not None:

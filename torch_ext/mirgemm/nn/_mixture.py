@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mirgemm._fusing.quantization import Quantization
 from mirgemm._ops import fp8_grouped_mm, quantize
+from mirgemm._torch_private import is_transforming
 from mirgemm.nn._functional import is_fusing
 from mirgemm.nn._routing import Routing, needs_grad
 from mirgemm.nn._stack import Stack
@@ -60,7 +61,7 @@ def _reduce(hidden: Tensor, top_k_weights: Tensor, stack: Stack, routing: Routin
 
 def _quantizes_apart(stack: Stack, routing: Routing, *inputs: Tensor) -> bool:
     """Other modes' scales depend on the routing, and FP8 values and scales carry no gradient."""
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if not torch.compiler.is_compiling() and is_transforming():
         return False  # in PyTorch 2.11, vmap cannot view FP8 as bytes
     has_row_scales = stack.scheme.act_quant in ("token", "group")
     return has_row_scales and not routing.has_few_rows and not needs_grad(*inputs)

@@ -55,7 +55,7 @@ class _GuardedSave:
 
 
 def _holds_fp8(model: nn.Module) -> bool:
-    return any(parameter.dtype in FP8_TYPES for parameter in model.parameters())
+    return any(tensor.dtype in FP8_TYPES for tensor in model.state_dict().values())
 
 
 def _saves_adapters(model: nn.Module) -> bool:

@@ -13,13 +13,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES
+from mirgemm._torch_private import LOAD_HOOKS
 from mirgemm.nn._float_layers import linear_class
 from mirgemm.nn._linear import Fp8Linear
 from mirgemm.nn._scheme import Recipe
 from mirgemm.nn._survey import survey
 from mirgemm.nn._swapping import swap_back, swap_layer
-
-LOAD_HOOKS = "_load_state_dict_pre_hooks"
 
 
 def follow_state_dicts(model: nn.Module, swapping: Iterable[str], recipe: Recipe | None) -> None:

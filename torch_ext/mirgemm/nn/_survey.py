@@ -9,24 +9,16 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from mirgemm._fakes.checks import FLOAT_TYPES
+from mirgemm._torch_private import has_hooks
 from mirgemm.nn import _float_experts, _float_layers
 from mirgemm.nn._float_experts import STACKS, stacks_experts
 from mirgemm.nn._float_layers import linear_class
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._roles import roles_in
 from mirgemm.nn._ties import tied_tensors
-from mirgemm.nn._weight_reads import weight_read
 
-_HOOKS = (
-    "_forward_pre_hooks",
-    "_forward_hooks",
-    "_backward_pre_hooks",
-    "_backward_hooks",
-    "_state_dict_pre_hooks",
-    "_state_dict_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
+# PyTorch's own modules that multiply by their layers' weights in a fused call.
+_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
 class _Kind(NamedTuple):
@@ -90,10 +82,6 @@ def _matching(globs: Iterable[str], names: Collection[str]) -> list[str]:
     return [glob for glob in globs if any(fnmatchcase(name, glob) for name in names)]
 
 
-def has_hooks(layer: nn.Module) -> bool:
-    return any(getattr(layer, hooks) for hooks in _HOOKS)
-
-
 def _layers(model: nn.Module) -> Iterable[tuple[nn.Module, list[str]]]:
     """Each layer once, with all of its names."""
     names = defaultdict(list)
@@ -116,13 +104,9 @@ def _obstacles_around(model: nn.Module, names: Sequence[str], kind: _Kind) -> It
     if len(places) > 1:
         yield f"it is also registered as {list(places.values())[1]}"
 
-    for name in names:
-        parts = name.split(".")
-        for depth in reversed(range(len(parts))):
-            ancestor = model.get_submodule(".".join(parts[:depth]))
-            for weight in kind.weights:
-                if read := weight_read(ancestor, parts[depth:], weight):
-                    yield read
+    for parent, _ in places:
+        if isinstance(parent, _FUSED):
+            yield f"{type(parent).__name__} does not call it, but multiplies by its weight"
 
 
 def _obstacles_within(layer: nn.Module, kind: _Kind) -> Iterator[str]:

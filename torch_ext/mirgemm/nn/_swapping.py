@@ -9,7 +9,7 @@ from mirgemm.nn._float_layers import bias_of, weight_of
 from mirgemm.nn._linear import Fp8Linear
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._report import Swapped
-from mirgemm.nn._scheme import Recipe, quantize_weight, scheme_of
+from mirgemm.nn._scheme import Recipe
 
 
 def swap_layer(model: nn.Module, name: str, recipe: Recipe) -> Swapped:
@@ -18,9 +18,8 @@ def swap_layer(model: nn.Module, name: str, recipe: Recipe) -> Swapped:
     if stacks_experts(old):
         new = Fp8Experts.from_experts(old, recipe)
     else:
-        weight, scale = quantize_weight(weight_of(old), recipe)
         # The bias stays the same object, as an optimizer or another layer may hold it.
-        new = Fp8Linear._from_tensors(weight, scale, bias_of(old), scheme=scheme_of(recipe))
+        new = Fp8Linear._from_floats(weight_of(old), bias_of(old), recipe)
     model.set_submodule(name, new.train(old.training))
     return Swapped.of(new, getattr(old, new._WEIGHTS[0]).dtype)
 

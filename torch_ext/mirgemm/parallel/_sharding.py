@@ -44,18 +44,19 @@ class Cut:
 
 def shard(layer: Fp8Linear, dim: int, mesh: DeviceMesh, source_rank: int | None) -> Cut | None:
     """Splits the weight along N (``dim`` 0) or K (1), in place. Says how that cuts its blocks."""
-    if isinstance(layer.weight, DTensor):
+    stored = layer._quantized_tensors()
+    if isinstance(stored["weight"], DTensor):
         raise ValueError("mirgemm: this Fp8Linear is sharded already")
 
     def distribute(tensor: Tensor, is_split: bool) -> DTensor:
         placement = Shard(dim) if is_split else Replicate()
         return _distribute(tensor.detach(), mesh, placement, source_rank)
 
-    cut, scale = _cut_of(layer, dim, mesh), layer.weight_scale
+    cut, scale = _cut_of(layer, dim, mesh), stored.get("weight_scale")
     if scale is not None:
         varies = layer._scheme.w_block is not None or (dim == 0 and scale.numel() != 1)
         scale = distribute(scale, varies and cut is None)
-    weight = nn.Parameter(distribute(layer.weight, True), requires_grad=False)
+    weight = nn.Parameter(distribute(stored["weight"], True), requires_grad=False)
     bias, input_scale = layer.bias, layer.input_scale
     if bias is not None:
         bias = nn.Parameter(distribute(bias, dim == 0), bias.requires_grad)

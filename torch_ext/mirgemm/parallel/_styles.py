@@ -74,10 +74,11 @@ class Fp8RowwiseParallel(_Fp8Style, RowwiseParallel):
 
 
 def _product(layer: Fp8Linear, cut: Cut | None, x: Tensor, bias: Tensor | None) -> Tensor:
-    scale, scheme = _local(layer.weight_scale), layer._scheme
+    stored = layer._quantized_tensors()
+    scale, scheme = _local(stored.get("weight_scale")), layer._scheme
     if cut is not None and scale is not None:
         scale, scheme = cut.apply(scale, scheme)
-    weight, input_scale = _local(layer.weight), _local(layer.input_scale)
+    weight, input_scale = _local(stored["weight"]), _local(stored.get("input_scale"))
     return fp8_linear(x, weight, input_scale, scale, _local(bias), scheme)
 
 

@@ -1,0 +1,80 @@
+"""A layer's tables of parameters and buffers, which hold plain tensors and list their facades.
+
+``parameters()`` and ``buffers()`` read these tables of each submodule, and accelerate and
+``torch.func`` write to them, all without asking the module. So it is the tables that translate.
+Looking a name up stays ``dict``'s own work, and the forward pass does no more than that.
+"""
+
+import weakref
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from mirgemm._facades import Facade, ScaleFacade, WeightFacade
+from mirgemm._fakes.checks import FP8_TYPES, fail
+from mirgemm._torch_private import is_export_running
+
+if TYPE_CHECKING:
+    from mirgemm.nn._module import Fp8Module
+
+
+class Table(dict[str, Any]):
+    def __init__(self, layer: "Fp8Module", tensors: dict[str, Any]) -> None:
+        super().__init__(tensors)
+        self.layer = weakref.ref(layer)  # a cycle would delay freeing its memory
+        # Each is made when it is first asked for, and then stays the same object.
+        self.facades: dict[str, Facade] = {}
+
+    def items(self) -> list[tuple[str, Any]]:  # type: ignore[override]
+        return [(name, self._listed(name)) for name in self]
+
+    def values(self) -> list[Any]:  # type: ignore[override]
+        return [self._listed(name) for name in self]
+
+    def _listed(self, name: str) -> Any:
+        layer = self.layer()
+        return self[name] if layer is None or _is_export_asking() else layer._shown(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        layer = self.layer()
+        if layer is not None and name in layer._WEIGHTS:
+            value = _codes_of(name, value, self.get(name))
+        elif isinstance(value, ScaleFacade):
+            value = value.stored
+        if name in self.facades and self.facades[name].stored is not value:
+            del self.facades[name]
+        super().__setitem__(name, value)
+
+
+def _codes_of(name: str, value: Any, old: Tensor | None) -> Any:
+    """What to store for a value that takes a weight's place."""
+    if isinstance(value, WeightFacade) and value.whole is None:
+        if isinstance(value, nn.Parameter) and not isinstance(value.stored, nn.Parameter):
+            value.stored = nn.Parameter(value.stored, value.requires_grad)
+        return value.stored
+    if old is None or not isinstance(value, Tensor) or value.dtype in FP8_TYPES:
+        return value
+    # accelerate brings offloaded codes back in the dtype that the weight shows.
+    if old.is_meta and not isinstance(value, Facade):
+        codes = value.detach().to(old.dtype)
+        if value.is_meta or codes.to(value.dtype).allclose(value, 0, 0, equal_nan=True):
+            return nn.Parameter(codes, value.requires_grad)
+    refuse_float(name, value)
+
+
+def _is_export_asking() -> bool:
+    """An exported program holds the stored tensors, but the code that it traces gets facades."""
+    if torch.compiler.is_dynamo_compiling() or not is_export_running():
+        return False
+    # Imported late, as it loads SymPy.
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is None
+
+
+def refuse_float(name: str, value: Tensor) -> NoReturn:
+    fail(
+        f"an FP8 layer's {name} cannot be replaced by this {value.dtype} tensor: pass float "
+        "values to requantize_, or change the model before it is converted"
+    )
