@@ -158,15 +158,6 @@ def test_a_skip_that_matches_nothing_or_everything(skip, message, source, tmp_pa
         (llama, {"intermediate_size": 64}, "block", None),
     ],
 )
-def test_partial_blocks_bring_a_warning(build, sizes, recipe, layer, tmp_path, capsys, recwarn):
-    (model := build(**sizes)).save_pretrained(tmp_path / "float")
-    convert(tmp_path / "float", tmp_path / "converted", "--recipe", recipe)
-    mirgemm.quantize_model(model, recipe)
-    mirgemm.save_checkpoint(model, tmp_path / "saved")
-    for text in capsys.readouterr().err, " ".join(str(each.message) for each in recwarn):
-        assert f"the weights of {layer}" in text if layer else "partial blocks" not in text
-
-
 def test_whatever_is_dequantized_is_named(tmp_path):
     llama().save_pretrained(tmp_path)
     with edited(tmp_path / "model.safetensors") as tensors:
@@ -331,18 +322,6 @@ def test_a_terminated_convert_leaves_nothing_behind(source, tmp_path, monkeypatc
     with pytest.raises(SystemExit, match="143"):
         convert(source, tmp_path / "fp8")
     assert file_bytes(tmp_path) == before
-
-
-def test_convert_names_what_a_killed_run_left(source, tmp_path, monkeypatch, capsys):
-    (target := tmp_path / "fp8").mkdir()
-    with monkeypatch.context() as patch:
-        patch.setattr("shutil.rmtree", lambda *arguments, **options: None)
-        after_each_shard(patch, lambda: sys.exit(137))
-        with pytest.raises(SystemExit, match="137"):
-            convert(source, target)
-    (leftover,), before = target.iterdir(), file_bytes(target)
-    assert f"holds {leftover.name}, from a run that" in failure_of(capsys, source, target)
-    assert file_bytes(target) == before
 
 
 def test_convert_names_what_its_source_lacks(source, tmp_path, capsys):

@@ -15,7 +15,6 @@ from mirgemm._checkpoint.plan import Plan, plan_for
 from mirgemm._checkpoint.slots import Slot
 from mirgemm._checkpoint.wrappers import unwrapped
 from mirgemm.nn._report import ConversionReport, report_of
-from mirgemm.nn._save_guard import guard_saving
 from mirgemm.nn._state_dicts import follow_state_dicts
 
 
@@ -65,7 +64,6 @@ def carry_out(plan: Plan, model: nn.Module, device: torch.device) -> ConversionR
     follow_state_dicts(model, (swap.name for swap in plan.swaps), plan.recipe)
     swapped = {swap.name: swap.run(model, device) for swap in plan.swaps}
     ties.forget_broken(model)
-    guard_saving(model)
     return report_of(swapped, plan.left)
 
 

@@ -20,7 +20,7 @@ from typing_extensions import Self
 from mirgemm._facades import ScaleFacade, WeightFacade, stored_of
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype, fail
 from mirgemm._torch_private import BUFFERS, PARAMETER_MARK, PARAMETERS, REPLICA_MARK
-from mirgemm.nn._save_guard import refuse_if_saving
+from mirgemm.nn._save_pretrained import take_over_saving
 from mirgemm.nn._scheme import ScaleForm, Scheme, describe
 from mirgemm.nn._tables import Table, refuse_float
 
@@ -37,6 +37,10 @@ class Fp8Module(nn.Module):
     # The dtype that its weights show: that of the float ones which they replace.
     _float_dtype: torch.dtype
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        take_over_saving()  # here, as copies and unpickled layers skip __init__
+        return super().__new__(cls)
+
     def __init__(self) -> None:
         super().__init__()
         self._install_tables()
@@ -50,11 +54,6 @@ class Fp8Module(nn.Module):
     @abstractmethod
     def _form(self) -> ScaleForm:
         """The form of scale that each of its matrices has."""
-
-    @property
-    def _tied_weights_keys(self) -> None:
-        """transformers asks each module for this before it writes weights, and only then."""
-        refuse_if_saving()
 
     def _describe(self) -> str:
         return describe(self._scheme, self._form())

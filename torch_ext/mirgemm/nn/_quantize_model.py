@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from torch import nn
 
 from mirgemm.nn._report import ConversionReport, report_of
-from mirgemm.nn._save_guard import guard_saving
 from mirgemm.nn._scheme import Recipe, scheme_of
 from mirgemm.nn._state_dicts import follow_state_dicts
 from mirgemm.nn._survey import as_globs, idle_globs, survey
@@ -47,5 +46,4 @@ def quantize_model(
     names = [name for name, reason in reasons.items() if reason is None]
     follow_state_dicts(model, names, recipe)
     swapped = {name: swap_layer(model, name, recipe) for name in names}
-    guard_saving(model)
     return report_of(swapped, {name: reason for name, reason in reasons.items() if reason})
