@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Sequence
 from pydoc_data.topics import topics
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
 import torch.nn.functional as F
@@ -78,6 +78,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--dtype", choices=("float32", "bfloat16"), default="float32", help="of activations")
     add("--tokens", type=int, default=4096, help="the most to read; default: %(default)s")
     add("--window", type=int, default=1024, help="tokens in one pass; default: %(default)s")
+    add("--untie", action="store_true", help="give the output head a weight of its own")
+    add("--include", action="append", default=[], metavar="GLOB", help="as for quantize_model")
     options = parser.parse_args(argv)
     if min(options.tokens, options.window) < 2:
         parser.error("--tokens and --window must be at least 2")
@@ -90,6 +92,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def float_model() -> nn.Module:
         model: nn.Module = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+        if options.untie:
+            head = cast(Any, model).get_output_embeddings()
+            head.weight = nn.Parameter(head.weight.detach().clone())
         return model.to(options.device)
 
     print(f"{options.model}, {len(tokens)} tokens, {options.dtype} on {options.device}")
@@ -97,10 +102,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(ROW.format("float", f"{perplexity(float_model(), tokens, options.window):.3f}", "", ""))
     differences = []
     for recipe in get_args(Recipe):
-        model = mirgemm.from_pretrained(
-            options.model, device=options.device, recipe=recipe, dtype=dtype
-        )
-        simulation = float_model()
+        model, simulation = float_model(), float_model()
+        mirgemm.quantize_model(model, recipe, include=options.include)
         for name, module in model.named_modules():
             if isinstance(module, mirgemm.Fp8Linear):
                 simulation.set_submodule(name, Simulated(simulation.get_submodule(name), recipe))
