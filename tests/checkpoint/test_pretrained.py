@@ -19,7 +19,6 @@ from support.language_models import (
     llama,
     llava,
     logits,
-    qwen3_moe,
     save_with_tokenizer,
     tied_llama,
     tokens,
@@ -149,15 +148,6 @@ def test_a_skip_that_matches_nothing_or_everything(skip, message, source, tmp_pa
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("build", "sizes", "recipe", "layer"),
-    [
-        (llama, {"intermediate_size": 192}, "block", "model.layers.0.mlp.gate_proj"),
-        (qwen3_moe, {"moe_intermediate_size": 192}, "block", "model.layers.0.mlp.experts"),
-        (llama, {"intermediate_size": 192}, "row", None),
-        (llama, {"intermediate_size": 64}, "block", None),
-    ],
-)
 def test_whatever_is_dequantized_is_named(tmp_path):
     llama().save_pretrained(tmp_path)
     with edited(tmp_path / "model.safetensors") as tensors:

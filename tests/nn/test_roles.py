@@ -181,6 +181,23 @@ def test_a_state_dict_with_other_layers_in_fp8_loads_exactly(way, options, tmp_p
     assert_same_bits(language_models.logits(model), language_models.logits(source))
 
 
+def test_a_meta_model_shows_the_dtype_of_the_tensors_that_it_is_assigned():
+    with torch.device("meta"):
+        model = converted(mixture())
+    model.load_state_dict(converted(mixture().bfloat16()).state_dict(), assign=True)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+
+
+def test_a_conv1d_stays_float_where_its_weight_could_be_read_the_wrong_way_round():
+    class Own(nn.ModuleDict):
+        pass
+
+    conv1d = transformers.pytorch_utils.Conv1D
+    model = Own({"square": conv1d(8, 8), "wide": conv1d(16, 8)})
+    assert list(quantize_model(model).left) == ["square"]
+    assert list(quantize_model(model, include="square").converted) == ["square"]
+
+
 def test_a_float_models_state_dict_is_still_refused():
     with pytest.raises(RuntimeError, match="load float weights before quantize_model"):
         converted(mixture()).load_state_dict(mixture().state_dict())

@@ -182,8 +182,8 @@ def rebind_compiled(wrapper: nn.Module) -> None:
 # A hook that is registered in public is pickled with the module. One in this table need not be.
 LOAD_HOOKS = "_load_state_dict_pre_hooks"
 
-# nn.DataParallel sets this on the copies of a module that it makes for each call.
-REPLICA_MARK = "_is_replica"
+# nn.DataParallel copies a module for each call. A copy has this mark, and a table of children.
+REPLICA_MARK, CHILDREN = "_is_replica", "_modules"
 
 
 def is_export_running() -> bool:

@@ -1,5 +1,6 @@
 """What the facades of weights and scales share, and how mirgemm's operators see through them."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -27,7 +28,7 @@ _NO_MEMORY = (
 
 _T = TypeVar("_T")
 
-_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 
 # Each argument of an operator that takes FP8 codes, and the one that takes their scale.
 _SCALE_ARGUMENTS = {"x": "x_scale", "w": "w_scale", "q": "scale"}

@@ -74,7 +74,7 @@ class ScaleFacade(Facade):
     def __deepcopy__(self, memo: dict[int, Any]) -> "ScaleFacade":
         return ScaleFacade(copy.deepcopy(self.stored, memo))
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.stored)
 
     # With these two, a compiler traces the stored tensor in the facade's place.

@@ -74,6 +74,8 @@ class WeightFacade(Facade):
     def _like(
         self, stored: Tensor, scale: Tensor | None, whole: Tensor | None = None, offset: int = 0
     ) -> "WeightFacade":
+        # Detached, they keep their memory when the weight is given other data.
+        scale, whole = mapped(Tensor.detach, (scale, whole))
         facade = WeightFacade(stored, scale, self.block, self.dtype, whole, offset)
         facade.owner = self.owner
         return facade
@@ -150,9 +152,7 @@ class WeightFacade(Facade):
                 fail(f"an FP8 weight has no bits to view as {args[0]}; {USE_STATE_DICT}")
             return self.stored.detach().view(args[0])
         if operator in (aten.detach.default, aten.alias.default, aten.view.dtype):
-            return self._like(
-                *mapped(Tensor.detach, (self.stored, self.scale, self.whole)), self.offset
-            )
+            return self._like(self.stored.detach(), self.scale, self.whole, self.offset)
         if operator.is_view:
             return mapped(self._part, operator(self.stored.detach(), *args, **kwargs))
         if operator is TO_COPY:
@@ -177,7 +177,7 @@ class WeightFacade(Facade):
     def _part(self, codes: Tensor) -> "WeightFacade":
         whole = self.stored if self.whole is None else self.whole
         offset = self.offset + codes.storage_offset() - self.stored.storage_offset()
-        return self._like(codes, *mapped(Tensor.detach, (self.scale, whole)), offset)
+        return self._like(codes, self.scale, whole, int(offset))
 
     def _copy(self, options: Mapping[str, Any]) -> Tensor:
         """A cast gives the values. A whole weight that only moves stays FP8."""
@@ -267,7 +267,7 @@ class WeightFacade(Facade):
     def requires_grad(self, requires_grad: bool) -> None:
         self.requires_grad_(requires_grad)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
         """The codes follow, so that a layer's backward pass raises and drops no gradient."""
         self.stored.requires_grad_(requires_grad)
         super().requires_grad_(requires_grad)
@@ -312,7 +312,7 @@ class WeightFacade(Facade):
         setattr(clone, PARAMETER_MARK, isinstance(self, nn.Parameter))
         return clone.requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"WeightFacade(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}', "
             f"stored as {self.stored.dtype})"

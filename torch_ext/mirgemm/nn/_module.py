@@ -1,55 +1,33 @@
 """What all modules with FP8 weights share: state that PyTorch's usual handling cannot spoil.
 
 To ``nn.Module``, FP8 values and scales are floats like any other. It would round them in
-``half()``, and copy a float weight into them without a scale in ``load_state_dict``. To all other
-code, a module shows facades in their place.
+``half()``, and copy a float weight into them without a scale in ``load_state_dict``.
 """
 
 import copy
 import dataclasses
-import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from mirgemm._facades import ScaleFacade, WeightFacade, stored_of
+from mirgemm._facades import stored_of
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype, fail
-from mirgemm._torch_private import BUFFERS, PARAMETER_MARK, PARAMETERS, REPLICA_MARK
+from mirgemm._torch_private import BUFFERS, PARAMETERS
 from mirgemm.nn._save_pretrained import take_over_saving
 from mirgemm.nn._scheme import ScaleForm, Scheme, describe
-from mirgemm.nn._tables import Table, refuse_float
+from mirgemm.nn._showing import ShowsFacades
 
 
-class Fp8Module(nn.Module):
+class Fp8Module(ShowsFacades):
     """A module whose FP8 weights and scales keep their bits through casts, loads and pickling."""
-
-    # The attributes that hold FP8 values.
-    _WEIGHTS: ClassVar[tuple[str, ...]]
-    # Those, and the ones that hold scales. An instance may have None in some.
-    _QUANTIZED: ClassVar[tuple[str, ...]]
-
-    _scheme: Scheme
-    # The dtype that its weights show: that of the float ones which they replace.
-    _float_dtype: torch.dtype
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         take_over_saving()  # here, as copies and unpickled layers skip __init__
         return super().__new__(cls)
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._install_tables()
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        for weight in vars(cls).get("_WEIGHTS", ()):
-            for name in weight, f"{weight}_scale":
-                setattr(cls, name, _shown_as_attribute(name))
 
     @abstractmethod
     def _form(self) -> ScaleForm:
@@ -71,99 +49,6 @@ class Fp8Module(nn.Module):
         if values.is_meta and not weight.is_meta:
             fail(f"{name} is on the meta device, and has no values")
 
-    @abstractmethod
-    def _rewrite(self, name: str, codes: Tensor, scale: Tensor | None, values: Tensor) -> None:
-        """Quantizes values into tensors that are laid out like those of its weight of this name."""
-
-    def _scheme_of(self, name: str) -> Scheme:
-        """That of the weight of this name."""
-        return self._scheme
-
-    def _quantized_tensors(self) -> dict[str, Tensor]:
-        """The FP8 weights and the scales, as they are stored."""
-        tensors = {name: self._table_of(name)[name] for name in self._QUANTIZED}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
-
-    def _table_of(self, name: str) -> dict[str, Any]:
-        return self._parameters if name in self._parameters else self._buffers
-
-    def _shown(self, name: str) -> Any:
-        """A parameter or buffer as code outside the layer gets it."""
-        table = self._table_of(name)
-        if name not in table:
-            raise AttributeError(name)
-        stored = table[name]
-        if stored is None or not isinstance(table, Table):
-            return stored
-        if name in self._WEIGHTS:
-            return self._shown_weight(name, table)
-        # A sharded weight gives no values, so it cannot be scaled twice.
-        if name.removesuffix("_scale") not in self._WEIGHTS or hasattr(stored, "device_mesh"):
-            return stored
-        if torch.compiler.is_dynamo_compiling():
-            return ScaleFacade(stored)
-        if name not in table.facades:
-            table.facades[name] = ScaleFacade(stored)
-        elif table.facades[name].device != stored.device:
-            table.facades[name].become(ScaleFacade(stored))
-        return table.facades[name]
-
-    def _shown_weight(self, name: str, table: Table) -> Tensor:
-        codes, scale, dtype = table[name], self._buffers.get(f"{name}_scale"), self._float_dtype
-        block = self._scheme_of(name).w_block
-        if torch.compiler.is_dynamo_compiling():
-            return WeightFacade(codes, scale, block, dtype)
-        facade = table.facades.get(name)
-        if not isinstance(facade, WeightFacade):
-            facade = table.facades[name] = WeightFacade(codes, scale, block, dtype)
-            setattr(facade, PARAMETER_MARK, True)
-            if codes.requires_grad and codes.is_leaf:
-                facade.requires_grad_()
-        elif not facade.shows(scale, block, dtype):
-            facade.become(WeightFacade(codes, scale, block, dtype))
-        facade.owner = weakref.ref(self), name
-        return facade
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if vars(self).get(REPLICA_MARK) and name in self._parameters:
-            # nn.DataParallel has copied a weight's values, so its codes have yet to follow.
-            is_weight = name in self._WEIGHTS
-            self._parameters[name] = self._parameters[name].to(value.device) if is_weight else value
-        elif name not in self._WEIGHTS or not isinstance(value, Tensor) or value.dtype in FP8_TYPES:
-            super().__setattr__(name, value)
-        elif isinstance(value, WeightFacade) and value.block == self._scheme_of(name).w_block:
-            # The layers now share a weight, and so its scale.
-            super().__setattr__(name, value)
-            self._buffers[f"{name}_scale"] = value.scale
-            vars(self)[PARAMETERS].facades[name] = value
-        else:
-            refuse_float(name, value)
-
-    def _replicate_for_data_parallel(self) -> Self:
-        replica = type(self).__new__(type(self))
-        vars(replica).update(vars(self), _modules=self._modules.copy(), **{REPLICA_MARK: True})
-        replica._install_tables()
-        return replica
-
-    def _install_tables(self) -> None:
-        for key in PARAMETERS, BUFFERS:
-            vars(self)[key] = Table(self, vars(self)[key].copy())
-
-    @contextmanager
-    def _as_stored(self) -> Iterator[None]:
-        """Has ``nn.Module``'s own code, which moves and loads tensors, see them as they are."""
-        tables = {key: vars(self)[key] for key in (PARAMETERS, BUFFERS)}
-        vars(self).update({key: table.copy() for key, table in tables.items()})
-        try:
-            yield
-        finally:
-            for key, table in tables.items():
-                changed, vars(self)[key] = vars(self)[key], table
-                for name, tensor in changed.items():
-                    table[name] = tensor
-            for name in list(tables[PARAMETERS].facades):
-                self._shown(name)  # which brings a facade that others hold up to date
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         quantized = list(self._quantized_tensors().values())
 
@@ -183,16 +68,6 @@ class Fp8Module(nn.Module):
             if dtype.is_floating_point and dtype.itemsize > 1:
                 self._float_dtype = dtype
         return self
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars=True)
-        stored = self._quantized_tensors()
-        for name in (*self._parameters, *self._buffers):
-            if prefix + name in destination:
-                tensor = stored.get(name, destination[prefix + name])
-                destination[prefix + name] = tensor if keep_vars else tensor.detach()
 
     def _load_from_state_dict(
         self,
@@ -272,10 +147,6 @@ class Fp8Module(nn.Module):
         for key in PARAMETERS, BUFFERS:
             vars(clone)[key].facades = copy.deepcopy(vars(self)[key].facades, memo)
         return clone
-
-
-def _shown_as_attribute(name: str) -> property:
-    return property(lambda self: self._shown(name))
 
 
 def _viewed(state: dict[str, Any], dtypes: dict[str, torch.dtype]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Finds a model's output heads, routers and gates, which stay float by default.
+"""Finds the layers that stay float unless they are included: output heads, routers and gates.
 
 No later layer averages their errors out. A head's go straight into the result, and a router's send
 tokens to other experts. Nothing is run, so a layer is known by its place, its sizes and its name.
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from mirgemm.nn._float_experts import stacks_experts
-from mirgemm.nn._float_layers import linear_class, shape_of
+from mirgemm.nn._float_layers import is_transposed, linear_class, shape_of
 
 _HEAD = re.compile(r"(\w+_)?(heads?|classifier|logits?|scores?)(_proj|_layer|_?\d+)?|qa_outputs")
 # Attention and MLPs have layers of these names too, so they count only after a model's blocks.
@@ -25,6 +25,9 @@ def roles_in(model: nn.Module) -> dict[nn.Module, str]:
     roles = dict.fromkeys(_heads(model), "an output head")
     for module in model.modules():
         roles |= dict.fromkeys(_routers(module), "a router or gate")
+        roles |= dict.fromkeys(
+            _turned(module), "a square Conv1D that its parent may read as [K, N]"
+        )
     return roles
 
 
@@ -80,6 +83,14 @@ def _routers(module: nn.Module) -> Iterator[nn.Module]:
             outputs, inputs = shape_of(layers[-1])[0], shape_of(layers[0])[1]
             if outputs in counts or outputs < inputs:
                 yield from layers
+
+
+def _turned(module: nn.Module) -> Iterator[nn.Module]:
+    """An FP8 layer shows ``[N, K]``. transformers' own modules never multiply by such a weight."""
+    if not type(module).__module__.startswith(("torch.", "transformers.")):
+        for layer in module.children():
+            if linear_class(layer) and is_transposed(layer) and len(set(shape_of(layer))) == 1:
+                yield layer
 
 
 def _expert_counts(module: nn.Module) -> Iterator[int]:

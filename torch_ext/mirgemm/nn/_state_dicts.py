@@ -5,17 +5,20 @@ PyTorch would copy a stored FP8 head into a float one without its scale.
 """
 
 import copy
+import statistics
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES
 from mirgemm._torch_private import LOAD_HOOKS
 from mirgemm.nn._float_layers import linear_class
 from mirgemm.nn._linear import Fp8Linear
+from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._scheme import Recipe
 from mirgemm.nn._survey import survey
 from mirgemm.nn._swapping import swap_back, swap_layer
@@ -45,10 +48,12 @@ class _Follower:
     were_linear: set[str]  # a Conv1D's weight is stored the other way round
 
     def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        errors: list[str] = rest[-1]
+        metadata, *_, errors = rest
         dtypes = {key: value.dtype for key, value in state.items() if isinstance(value, Tensor)}
         if set(FP8_TYPES).isdisjoint(dtypes.values()):
             return  # a float model's state, which FP8 layers refuse
+        if metadata.get("assign_to_params_buffers"):
+            _show_dtype_of(model, dtypes)
         obstacles = None
         for name, layer in list(model.named_modules()):
             key = f"{prefix}{name}.weight"
@@ -66,6 +71,15 @@ class _Follower:
                     why = obstacles[name] or "it was loaded as a float one"
                     errors.append(f"mirgemm: {key} is FP8, but the layer is not: {why}")
                     del state[key]
+
+
+def _show_dtype_of(model: nn.Module, dtypes: dict[str, torch.dtype]) -> None:
+    """Assigned tensors keep their dtype, so the FP8 weights among them take the commonest one."""
+    floats = [d for key, d in dtypes.items() if d in FLOAT_TYPES and not key.endswith("_scale")]
+    for dtype in statistics.multimode(floats)[:1]:
+        for layer in model.modules():
+            if isinstance(layer, Fp8Module) and next(layer.parameters()).is_meta:
+                layer._float_dtype = dtype
 
 
 class _Hooks(OrderedDict[int, Any]):

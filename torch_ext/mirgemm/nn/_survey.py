@@ -104,9 +104,9 @@ def _obstacles_around(model: nn.Module, names: Sequence[str], kind: _Kind) -> It
     if len(places) > 1:
         yield f"it is also registered as {list(places.values())[1]}"
 
-    for parent, _ in places:
-        if isinstance(parent, _FUSED):
-            yield f"{type(parent).__name__} does not call it, but multiplies by its weight"
+    for holder, _ in places:
+        if isinstance(holder, _FUSED):
+            yield f"{type(holder).__name__} does not call it, but multiplies by its weight"
 
 
 def _obstacles_within(layer: nn.Module, kind: _Kind) -> Iterator[str]:

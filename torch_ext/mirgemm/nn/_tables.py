@@ -6,21 +6,21 @@ Looking a name up stays ``dict``'s own work, and the forward pass does no more t
 """
 
 import weakref
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from mirgemm._facades import Facade, ScaleFacade, WeightFacade
-from mirgemm._fakes.checks import FP8_TYPES, fail
+from mirgemm._fakes.checks import FP8_TYPES
 from mirgemm._torch_private import is_export_running
 
 if TYPE_CHECKING:
-    from mirgemm.nn._module import Fp8Module
+    from mirgemm.nn._showing import ShowsFacades
 
 
 class Table(dict[str, Any]):
-    def __init__(self, layer: "Fp8Module", tensors: dict[str, Any]) -> None:
+    def __init__(self, layer: "ShowsFacades", tensors: dict[str, Any]) -> None:
         super().__init__(tensors)
         self.layer = weakref.ref(layer)  # a cycle would delay freeing its memory
         # Each is made when it is first asked for, and then stays the same object.
@@ -60,7 +60,7 @@ def _codes_of(name: str, value: Any, old: Tensor | None) -> Any:
         codes = value.detach().to(old.dtype)
         if value.is_meta or codes.to(value.dtype).allclose(value, 0, 0, equal_nan=True):
             return nn.Parameter(codes, value.requires_grad)
-    refuse_float(name, value)
+    raise not_codes(name, value)
 
 
 def _is_export_asking() -> bool:
@@ -73,8 +73,8 @@ def _is_export_asking() -> bool:
     return get_proxy_mode() is None
 
 
-def refuse_float(name: str, value: Tensor) -> NoReturn:
-    fail(
-        f"an FP8 layer's {name} cannot be replaced by this {value.dtype} tensor: pass float "
-        "values to requantize_, or change the model before it is converted"
+def not_codes(name: str, value: Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"mirgemm: an FP8 layer's {name} cannot be replaced by this {value.dtype} tensor: pass "
+        "float values to requantize_, or change the model before it is converted"
     )
