@@ -57,7 +57,9 @@ def test_a_saved_or_converted_model_stays_the_same(name, recipe, include, dtype,
 def test_a_mix_of_recipes_in_float16_stays_the_same(name, recipes, device, tmp_path):
     build(name).to(F16).save_pretrained(tmp_path / "float")
     floats = getattr(transformers, name).from_pretrained(tmp_path / "float")
-    mirgemm.quantize_model(model := copy.deepcopy(floats), recipes[0], skip="*Dense*" if "T5" in name else "*.mlp.*")
+    mirgemm.quantize_model(
+        model := copy.deepcopy(floats), recipes[0], skip="*Dense*" if "T5" in name else "*.mlp.*"
+    )
     mirgemm.quantize_model(model, recipes[1])
     mirgemm.save_checkpoint(model, tmp_path / "saved")
     assert_stays_the_same(model, floats, tmp_path / "saved", device)

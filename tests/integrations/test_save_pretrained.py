@@ -1,0 +1,144 @@
+"""`save_pretrained` of transformers and diffusers writes what `save_checkpoint` writes."""
+
+import copy
+import json
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import mirgemm
+from support.checkpoints import assert_same_state, file_bytes, loaded, quantized
+from support.language_models import llama, qwen3_moe
+from support.process import run_python
+
+
+def whole():
+    return quantized("row", llama(num_hidden_layers=1))
+
+
+def linear_by_hand():
+    model = llama(num_hidden_layers=1)
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj = mirgemm.Fp8Linear.from_linear(mlp.up_proj)
+    return model
+
+
+def experts_by_hand():
+    model = qwen3_moe(num_hidden_layers=1)
+    mlp = model.model.layers[0].mlp
+    mlp.experts = mirgemm.Fp8Experts.from_experts(mlp.experts)
+    return model
+
+
+@pytest.mark.parametrize("build", [whole, linear_by_hand, experts_by_hand])
+def test_it_writes_the_same_checkpoint(build, tmp_path):
+    mirgemm.save_checkpoint(original := build(), tmp_path / "expected")
+    pickled = pickle.dumps(original)
+    assert b"mirgemm.nn" not in pickled
+    for model in original, copy.deepcopy(original), pickle.loads(pickled):
+        for options in {}, {"state_dict": original.state_dict()}:
+            model.save_pretrained(tmp_path / "saved", **options)
+            assert_same_state(mirgemm.from_pretrained(tmp_path / "saved"), original)
+            saved, expected = (file_bytes(tmp_path / name) for name in ("saved", "expected"))
+            assert saved.keys() == expected.keys()
+            assert saved["config.json"] == expected["config.json"]
+
+
+def test_a_library_may_be_imported_after_the_layer_was_made(tmp_path):
+    run_python(f"""
+        import mirgemm
+
+        layer = mirgemm.Fp8Linear(8, 8, bias=False)
+        from transformers import LlamaConfig, LlamaModel
+
+        sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+        model = LlamaModel(LlamaConfig(**sizes, intermediate_size=8, vocab_size=8))
+        model.layers[0].mlp.up_proj = layer
+        model.save_pretrained({str(tmp_path)!r})
+    """)
+    assert "quantization_config" in json.loads((tmp_path / "config.json").read_text())
+
+
+def test_its_options_are_followed(tmp_path):
+    (model := whole()).save_pretrained(tmp_path, is_main_process=False)
+    assert not file_bytes(tmp_path)
+    model.save_pretrained(tmp_path, max_shard_size="70KB")
+    sizes = [file.stat().st_size for file in tmp_path.glob("*.safetensors")]
+    assert 60_000 < max(sizes) < 72_000
+    assert_same_state(mirgemm.from_pretrained(tmp_path), model)
+
+
+def test_what_it_cannot_do_is_refused(tmp_path):
+    model, other = whole(), whole().state_dict()
+    for message, options in {
+        "cannot take variant": {"variant": "fp8"},
+        "cannot take push_to_hub": {"push_to_hub": True},
+        "max_shard_size must be": {"max_shard_size": "large"},
+        r"differs .* in model\.embed_tokens": {"state_dict": other},
+        r"differs .* in lm_head\.bias": {"state_dict": other | {"lm_head.bias": torch.ones(1)}},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            model.save_pretrained(tmp_path, **options)
+    assert not file_bytes(tmp_path)
+
+
+def test_a_float_model_is_saved_by_its_library(tmp_path):
+    whole()
+    (model := llama(num_hidden_layers=1)).save_pretrained(tmp_path, variant="mine")
+    assert_same_state(type(model).from_pretrained(tmp_path, variant="mine"), model)
+
+
+@pytest.mark.parametrize("build", [whole, linear_by_hand])
+def test_adapters_alone_are_saved(build, tmp_path):
+    model = build()
+    # What add_adapter leaves on a model, without needing peft.
+    vars(model).update(
+        _hf_peft_config_loaded=True,
+        peft_config={"default": mock.Mock()},
+        active_adapters=lambda: ["default"],
+        get_adapter_state_dict=lambda state_dict: {"lora_A.weight": torch.ones(2)},
+    )
+    model.save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    assert list(saved) == ["base_model.model.lora_A.weight"]
+
+
+def diffusion_model(name):
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"in_channels": 4, "num_layers": 1, "attention_head_dim": 16, "num_attention_heads": 2}
+    sizes |= {"joint_attention_dim": 32, "pooled_projection_dim": 32}
+    if name == "Flux":
+        return diffusers.FluxTransformer2DModel(
+            **sizes, num_single_layers=1, axes_dims_rope=(4, 4, 8)
+        )
+    return diffusers.SD3Transformer2DModel(**sizes, caption_projection_dim=32, out_channels=4)
+
+
+@pytest.mark.parametrize("recipe", ["row", "block"])
+@pytest.mark.parametrize("name", ["Flux", "SD3"])
+def test_diffusers_keeps_the_scales_and_refuses_the_files(name, recipe, tmp_path):
+    (model := diffusion_model(name)).save_pretrained(tmp_path, max_shard_size="100KB")
+    cls, floats = type(model), copy.deepcopy(model)
+    quantized(recipe, model.transformer_blocks[0])  # so that mirgemm has not seen the model
+    for each in model, quantized(recipe, copy.deepcopy(floats)):
+        each.save_pretrained(tmp_path)
+        assert set(file_bytes(tmp_path)) == {"config.json", "diffusion_pytorch_model.safetensors"}
+        with pytest.raises(ValueError, match="Unknown quantization type"):
+            cls.from_pretrained(tmp_path)
+        assert_same_state(loaded(tmp_path, cls.from_config(cls.load_config(tmp_path))), each)
+    mirgemm.save_checkpoint(floats, tmp_path)
+    assert_same_state(cls.from_pretrained(tmp_path), floats)
+
+
+def test_a_pipeline_saves_its_converted_model(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    model = quantized("row", diffusion_model("Flux"))
+    absent = dict.fromkeys(["vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"])
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    diffusers.FluxPipeline(scheduler, transformer=model, **absent).save_pretrained(tmp_path)
+    assert_same_state(loaded(tmp_path / "transformer", diffusion_model("Flux")), model)
+    with pytest.raises(ValueError, match="Unknown quantization type"):
+        diffusers.FluxPipeline.from_pretrained(tmp_path, **absent)
