@@ -91,6 +91,14 @@ def test_a_float_model_is_saved_by_its_library(tmp_path):
     assert_same_state(type(model).from_pretrained(tmp_path, variant="mine"), model)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_code_may_build_modules():
+    whole()
+    layers, x = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh()), torch.randn(4)
+    first = torch.compile(lambda x: layers[:1](x), backend="eager", fullgraph=True)
+    assert torch.equal(first(x), x.relu())
+
+
 @pytest.mark.parametrize("build", [whole, linear_by_hand])
 def test_adapters_alone_are_saved(build, tmp_path):
     model = build()

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -26,6 +27,8 @@ _wrapped: set[type] = set()
 
 def take_over_saving() -> None:
     """Imports neither library."""
+    if torch.compiler.is_dynamo_compiling():  # where slicing a ModuleList registers modules
+        return
     _watch_for_models()
     for module, name in TRANSFORMERS, DIFFUSERS:
         base = getattr(sys.modules.get(module), name, None)
