@@ -254,6 +254,7 @@ def test_gradients_cross_an_operator():
 REFUSED = {
     "came without its scale": lambda w, q: mirgemm.dequantize(w),
     "without its scale": lambda w, q: mirgemm.fp8_mm(torch.ones(K), w),
+    "positional argument": lambda w, q: torch.ops.mirgemm.quantize(w, None, None, True),
     "would round": lambda w, q: w.to(E4M3),
     "would mix": lambda w, q: q.copy_(w),
     "no bits to view": lambda w, q: w.view(torch.int32),
@@ -403,7 +404,14 @@ class Reads(nn.Module):
         return self.use(self.fc, x)
 
 
+def written_into_another(fc, x):
+    y = x.clone()
+    y[0] = fc.weight[1]
+    return y.add_(fc.weight[2])
+
+
 TRACED = {
+    "written into another": written_into_another,
     "dtype": lambda fc, x: fc(x.half().to(fc.weight.dtype)),
     "parameters": lambda fc, x: fc(x.half().to(next(fc.parameters()).dtype)),
     "values": lambda fc, x: F.linear(x, fc.weight.to(x.dtype)),
@@ -462,9 +470,11 @@ def test_a_facade_crosses_a_graph_break():
     ("use", "message"),
     [
         (lambda fc, x: fc.weight.float() * fc.weight_scale + x, "scaled already"),
-        (lambda fc, x: fc.weight.add_(x), "cannot be changed in compiled code"),
+        (lambda fc, x: fc.weight.add_(x), "cannot be changed in (compiled|exported) code"),
     ],
 )
-def test_compiled_code_is_refused_likewise(use, message):
+def test_traced_code_is_refused_likewise(use, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.export.export(Reads(use, "cpu"), (torch.ones(K),))
     with pytest.raises(RuntimeError, match=message):
         torch.compile(Reads(use, "cpu"), backend="aot_eager", fullgraph=True)(torch.ones(K))

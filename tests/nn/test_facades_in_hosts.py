@@ -8,7 +8,6 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-import mirgemm
 from mirgemm import Fp8Linear, quantize_model
 from support import language_models
 from support.checks import assert_same_bits
@@ -29,7 +28,7 @@ class Multiplies(nn.Module):
         self.fc = nn.Linear(64, 64)
 
     def forward(self, x):
-        return F.linear(x, getattr(self.fc, "WEIGHT".lower()).to(x.dtype))
+        return F.linear(x, self.fc.weight.to(x.dtype))
 
 
 @torch.no_grad()
@@ -72,6 +71,13 @@ def test_t5_casts_to_the_dtype_of_a_weight():
     expected = model(tokens).last_hidden_state
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert_same_bits(compiled(tokens).last_hidden_state, expected)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@torch.no_grad()
+def test_a_language_model_compiles_whole():
+    quantize_model(model := language_models.llama(num_hidden_layers=1, use_cache=False))
+    assert_same_bits(logits(torch.compile(model, backend="eager", fullgraph=True)), logits(model))
 
 
 @torch.no_grad()
@@ -166,7 +172,7 @@ def test_data_parallels_replicas_compute_the_same():
 @pytest.mark.usefixtures("fresh_compiler")
 @torch.no_grad()
 def test_a_compiled_cuda_graph_sees_a_write_to_the_weight():
-    layer, x = mirgemm.Fp8Linear(64, 32, device="cuda"), torch.randn(3, 64, device="cuda")
+    layer, x = Fp8Linear(64, 32, device="cuda"), torch.randn(3, 64, device="cuda")
     compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
     for _ in range(4):
         layer.weight.add_(0.1)

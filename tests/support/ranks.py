@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 
@@ -172,6 +173,8 @@ def misuse_is_refused(mesh):
     layer = sharded(make_layer("row", 8, 8), mesh, Fp8ColwiseParallel())
     with pytest.raises(ValueError, match="sharded already"):
         parallelize_module(layer, mesh, Fp8RowwiseParallel())
+    with pytest.raises(RuntimeError, match="cannot be sharded as floats"):
+        fully_shard(make_layer("row", 8, 8), mesh=mesh)
     with pytest.raises(RuntimeError, match="sharded layer cannot be requantized"):
         layer.requantize_(torch.ones(8, 8))
     for each in layer, sharded(make_layer("weight_only", 8, 8), mesh, Fp8RowwiseParallel()):

@@ -67,7 +67,7 @@ class Facade(Tensor):
     def __dlpack__(self, **options: object) -> NoReturn:
         fail(_NO_MEMORY)
 
-    def _values(self) -> Tensor:
+    def _read(self) -> Tensor:
         """A plain tensor of what it reads as."""
         return self.stored
 
@@ -96,7 +96,8 @@ class Facade(Tensor):
         if names := _own_arguments(func):
             given = {**dict(zip(names, args, strict=False)), **kwargs}
             operands = [_operand(name, given, names) for name in names[: len(args)]]
-            return func(*operands, **{name: _operand(name, given, names) for name in kwargs})
+            keywords = {name: _operand(name, given, names) for name in kwargs}
+            return func(*operands, *args[len(names) :], **keywords)
         if _sets_data(func) and isinstance(args[0], Facade):
             return args[0]._assign(args[1])
         if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
@@ -168,7 +169,9 @@ def _export(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
     """torch.export records a call before __torch_dispatch__ gets it, so it needs plain tensors."""
     with untraced(), without_torch_function():
         preview = func(*args, **kwargs)
-    if not tensors_in(preview) or any(preview is each for each in args):
+    # A plain tensor among the arguments may be written to, which has to be recorded.
+    has_only_facades = all(isinstance(tensor, Facade) for tensor in tensors_in((args, kwargs)))
+    if has_only_facades and (not tensors_in(preview) or any(preview is each for each in args)):
         return preview
 
     def call(choose: Callable[[Facade], Tensor]) -> Any:
@@ -179,7 +182,7 @@ def _export(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
 
     if isinstance(preview, Facade) and isinstance(args[0], type(preview)) and preview._is_part():
         return args[0]._part(call(stored_of))
-    return call(lambda facade: facade._values())
+    return call(lambda facade: facade._read())
 
 
 def _operand(name: str, given: Mapping[str, Any], names: Sequence[str]) -> Any:

@@ -104,7 +104,7 @@ class WeightFacade(Facade):
             return values
         return values.as_strided(self.stored.shape, self.stored.stride(), self.offset)
 
-    def _values(self, dtype: torch.dtype | None = None) -> Tensor:
+    def _read(self, dtype: torch.dtype | None = None) -> Tensor:
         return self._cut_from(self._whole_values(dtype or self.dtype))
 
     def _operand(self, is_paired: bool | None) -> Tensor:
@@ -131,7 +131,7 @@ class WeightFacade(Facade):
         def values(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, WeightFacade):
                 return tensor
-            return parts[id(tensor)] if id(tensor) in parts else tensor._values()
+            return parts[id(tensor)] if id(tensor) in parts else tensor._read()
 
         result = operator(*mapped(values, args), **mapped(values, kwargs))
         if written and is_collective(operator):
@@ -185,7 +185,7 @@ class WeightFacade(Facade):
         if dtype in FP8_TYPES:
             fail(f"a cast to {dtype} would round a weight's scaled values; {USE_STATE_DICT}")
         if dtype != self.dtype or device == self.device or self.whole is not None:
-            return TO_COPY(self._values(dtype), **options)  # type: ignore[no-any-return]
+            return TO_COPY(self._read(dtype), **options)  # type: ignore[no-any-return]
         move = {**options, "dtype": None}
         return self._like(*mapped(lambda t: TO_COPY(t.detach(), **move), (self.stored, self.scale)))
 
@@ -289,10 +289,10 @@ class WeightFacade(Facade):
         return -self.stored.data_ptr()
 
     def tolist(self) -> Any:
-        return self._values().tolist()
+        return self._read().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self._values().numpy(force=force)
+        array = self._read().numpy(force=force)
         array.flags.writeable = False  # a write would not reach the layer
         return array
 
@@ -302,7 +302,7 @@ class WeightFacade(Facade):
     full_tensor = to_local
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._values().__reduce_ex__(protocol)
+        return self._read().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if self.whole is not None:

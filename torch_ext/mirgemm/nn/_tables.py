@@ -74,6 +74,11 @@ def _is_export_asking() -> bool:
 
 
 def not_codes(name: str, value: Tensor) -> RuntimeError:
+    if hasattr(value, "device_mesh"):
+        return RuntimeError(
+            f"mirgemm: an FP8 layer's {name} cannot be sharded as floats, as FSDP2 and PyTorch's "
+            "parallel styles do: use those of mirgemm.parallel, or DDP"
+        )
     return RuntimeError(
         f"mirgemm: an FP8 layer's {name} cannot be replaced by this {value.dtype} tensor: pass "
         "float values to requantize_, or change the model before it is converted"
