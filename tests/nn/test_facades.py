@@ -205,12 +205,9 @@ def offsets(x):
     return torch.tensor([1, 1, 2, 3, 3], dtype=torch.int32, device=x.device)
 
 
-def scaled(product):
-    def call(x, w, s):
-        q, scale = mirgemm.quantize(x[:, :128].repeat(6, 1)[:16])
-        return product(q, w[:128, :128].t(), scale, s[:128].T, out_dtype=BF16)
-
-    return call
+def scaled_mm(x, w, s):
+    q, scale = mirgemm.quantize(x[:, :128])
+    return mirgemm.scaled_mm(q, w[:128, :128].t(), scale, s[:128].T, out_dtype=BF16)
 
 
 OPERATORS = {
@@ -219,7 +216,7 @@ OPERATORS = {
     "keywords": lambda x, w, s: torch.ops.mirgemm.fp8_mm.default(x=x, w=w, w_scale=s),
     "slices": lambda x, w, s: mirgemm.fp8_mm(x, w[8:40], None, s[8:40]),
     "dequantize": lambda x, w, s: mirgemm.dequantize(w, s),
-    "scaled_mm": scaled(mirgemm.scaled_mm),
+    "scaled_mm": scaled_mm,
 }
 
 
@@ -231,18 +228,25 @@ def test_operators_take_the_stored_tensors(device, operator):
     assert_same_bits(actual, call(x, *stored(layer)))
 
 
-def test_so_do_explain_the_grouped_product_and_pytorchs_own(device):
+def test_so_do_explain_and_the_grouped_product(device):
     layer, x = layer_of("row", device), normal((3, K), F32, device)
     shown, plain = (layer.weight, layer.weight_scale), stored(layer)
     plans = [mirgemm.explain(mirgemm.fp8_mm, x, w, w_scale=s) for w, s in (shown, plain)]
     assert plans[0] == plans[1]
-    if device == "cuda" and torch.cuda.get_device_capability() >= (9, 0):
-        assert_same_bits(*(scaled(torch._scaled_mm)(x, *each) for each in (shown, plain)))
 
     experts = make_experts("row", device)
     pairs = (experts.gate_up_proj, experts.gate_up_proj_scale), experts._stack("gate_up_proj")[:2]
     assert_same_bits(*(mirgemm.fp8_grouped_mm(x, w, offsets(x), None, s) for w, s in pairs))
     assert_same_bits(*(mirgemm.fp8_mm(x, w[1], None, s[1]) for w, s in pairs))
+
+
+def test_so_does_pytorchs_scaled_product(device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 tensor cores")
+    layer = make_layer("tensor", 128, 64, device)  # cuBLAS takes only multiples of 16
+    q, scale = mirgemm.quantize(normal((16, 128), F32, device), per_tensor=True)
+    pairs = (layer.weight, layer.weight_scale), stored(layer)
+    assert_same_bits(*(torch._scaled_mm(q, w.T, scale, s, out_dtype=BF16) for w, s in pairs))
 
 
 def test_gradients_cross_an_operator():
