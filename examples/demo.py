@@ -1,10 +1,12 @@
-"""Converts a language model to FP8, and lets it generate text beside the float model."""
+"""Converts a language model to FP8 and saves it. The float model, the converted one and
+transformers' own reading of the checkpoint each generate text."""
 
 import argparse
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ import mirgemm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Why does the tide come in twice a day?"
+OUT = Path("build/demo")
 ROW = "{:<14} {:>14} {:>10}"
 
 
@@ -69,13 +72,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--prompt", default=PROMPT)
     add("--tokens", type=int, default=64, help="the most to generate; default: %(default)s")
     add("--save", type=Path, metavar="FOLDER", help="copy the float model there, for use offline")
+    add("--out", type=Path, metavar="FOLDER", help=f"for the FP8 checkpoint; default: {OUT}")
     options = parser.parse_args(argv)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: PyTorch finds no GPU")
     if options.tokens < 1 or not options.prompt:
         parser.error("--tokens must be at least 1, and --prompt must not be empty")
-    if options.save and options.save.exists():
-        parser.error(f"--save: {options.save} exists")
+    for option, folder in ("--save", options.save), ("--out", options.out):
+        if folder and folder.exists():
+            parser.error(f"{option}: {folder} exists")
+    options.out = options.out or OUT
+    if options.save and options.save.resolve() == options.out.resolve():
+        parser.error("--save and --out must be two folders")
     return options
 
 
@@ -105,10 +113,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     after = run(options.recipe, model, prompt, options.tokens)
     actual = predictions(model, before.tokens, first)
 
-    print(f"{report}\n\nPrompt: {options.prompt}")
-    for each in before, after:
-        answer = tokenizer.decode(each.tokens[0, first:], skip_special_tokens=True)
-        print(f"\n{each.name}: {answer}")
+    def answer(each: Run) -> str:
+        return (
+            f"\n{each.name}: {tokenizer.decode(each.tokens[0, first:], skip_special_tokens=True)}"
+        )
+
+    print(f"{report}\n\nPrompt: {options.prompt}", answer(before), answer(after), sep="\n")
     print("\n" + ROW.format("", "weight bytes", "tokens/s"))
     for each in before, after:
         print(ROW.format(each.name, f"{each.weight_bytes:,}", f"{each.tokens_per_second:.1f}"))
@@ -120,6 +130,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"\nAgreement: the same next token at {same} of {len(expected)} places in the float "
         f"model's answer, and a mean KL divergence of {divergence:.4f}"
     )
+
+    model.save_pretrained(options.out)
+    tokenizer.save_pretrained(options.out)
+    print(f"\nSaved the FP8 checkpoint to {options.out}")
+    del model
+    try:
+        plain = AutoModelForCausalLM.from_pretrained(options.out, device_map=options.device)
+    except (ImportError, ValueError) as error:
+        if all(map(find_spec, ("accelerate", "compressed_tensors"))):
+            raise
+        print(f"transformers needs accelerate and compressed-tensors to read it: {error}")
+    else:
+        print(answer(run("transformers alone", plain, prompt, options.tokens)))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,18 @@
 import re
 
 import pytest
+from transformers import AutoTokenizer, LlamaForCausalLM
 
 import demo
 import mirgemm
 from benchmarks import perplexity
+from support.checkpoints import dequantized
 from support.language_models import gpt2, llama, save_with_tokenizer
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -25,6 +32,24 @@ def test_the_demo_compares_the_two_models(folder, device, capsys):
     assert after < 0.6 * before
     divergence = re.search(r"at \d of 8 places .* divergence of ([\d.]+)", output)[1]
     assert 0 < float(divergence) < 0.05
+
+
+@pytest.mark.parametrize("recipe", ["weight_only", "block"])
+def test_transformers_generates_from_the_demos_checkpoint(recipe, folder, capsys):
+    if recipe != "block":
+        pytest.importorskip("compressed_tensors")
+    demo.main(["--model", folder, "--device", "cpu", "--recipe", recipe, "--tokens", "4"])
+    theirs = capsys.readouterr().out.partition("\ntransformers alone: ")[2]
+    tokenizer, prompt = AutoTokenizer.from_pretrained(demo.OUT), demo.PROMPT
+    twin = dequantized(mirgemm.from_pretrained(demo.OUT), LlamaForCausalLM.from_pretrained(folder))
+    tokens = demo.run("", twin, demo.encode(tokenizer, prompt), 4).tokens
+    assert theirs == tokenizer.decode(tokens[0, len(prompt) :]) + "\n"
+
+
+def test_the_demo_writes_over_no_folder_that_it_is_given(folder, capsys):
+    with pytest.raises(SystemExit):
+        demo.main(["--model", folder, "--out", folder])
+    assert f"--out: {folder} exists" in capsys.readouterr().err
 
 
 def test_the_demo_runs_from_the_copy_that_it_saved(tmp_path, capsys):
