@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from build_support.messages import BuildError, tell
@@ -10,6 +11,24 @@ from build_support.messages import BuildError, tell
 # Machine code also runs on later minor versions, and the PTX serves any GPU that is left.
 EVERY_GPU = "8.0 8.9+PTX 9.0a 10.0 12.0"
 
+# The names that PyTorch's own extensions take.
+_FAMILIES = {
+    "Kepler+Tesla": "3.7",
+    "Kepler": "3.5",
+    "Maxwell+Tegra": "5.3",
+    "Maxwell": "5.0",
+    "Pascal": "6.0",
+    "Volta+Tegra": "7.2",
+    "Volta": "7.0",
+    "Turing": "7.5",
+    "Ampere+Tegra": "8.7",
+    "Ampere": "8.0 8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell+Tegra": "11.0",
+    "Blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "Rubin": "10.7+PTX",
+}
 _ENTRY = re.compile(r"(?P<major>\d+)\.(?P<minor>\d)(?P<suffix>[af]?)(?P<ptx>\+PTX)?")
 _OLDEST_MAJOR = 8
 
@@ -43,11 +62,12 @@ HOPPER = Architecture(9, 0, "a")
 def parse_architectures(text: str) -> tuple[Architecture, ...]:
     """Reads a list in the syntax of TORCH_CUDA_ARCH_LIST, into rising order without repeats."""
     wants_ptx: dict[tuple[int, int, str], bool] = {}
-    for entry in re.findall(r"[^\s;,]+", text):
+    for entry in (each for word in re.findall(r"[^\s;,]+", text) for each in _spelled_out(word)):
         match = _ENTRY.fullmatch(entry)
         if match is None:
             raise BuildError(
-                f"TORCH_CUDA_ARCH_LIST: expected entries such as 8.0, 9.0 or 8.9+PTX, got {entry!r}"
+                "TORCH_CUDA_ARCH_LIST: expected entries such as 8.0, 9.0, 8.9+PTX, Hopper or "
+                f"native, got {entry!r}"
             )
         major, minor = int(match["major"]), int(match["minor"])
         if major < _OLDEST_MAJOR:
@@ -65,6 +85,29 @@ def parse_architectures(text: str) -> tuple[Architecture, ...]:
             "set TORCH_CUDA_ARCH_LIST to one, or MIRGEMM_CPU_ONLY=1"
         )
     return tuple(sorted(Architecture(*key, with_ptx) for key, with_ptx in wants_ptx.items()))
+
+
+def within_reach(
+    wanted: Iterable[Architecture], known: Collection[tuple[int, int]]
+) -> tuple[Architecture, ...]:
+    """Replaces each that nvcc does not know with the nearest before it, and its PTX."""
+    entries = []
+    for each in wanted:
+        version = each.major, each.minor
+        nearest = max((other for other in known if other <= version), default=version)
+        if nearest != version:
+            each, unknown = Architecture(*nearest, with_ptx=True), each
+            tell(f"this nvcc does not know architecture {unknown}, so {each} stands in for it")
+        entries.append(str(each))
+    return parse_architectures(" ".join(entries))
+
+
+def _spelled_out(word: str) -> list[str]:
+    if word != "native":
+        return _FAMILIES.get(word, word).split()
+    if not (found := local_gpus().split()):
+        raise BuildError("TORCH_CUDA_ARCH_LIST is native, but nvidia-smi finds no GPU")
+    return found
 
 
 def local_gpus() -> str:

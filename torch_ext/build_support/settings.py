@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from build_support.architectures import Architecture, local_gpus, parse_architectures
+from build_support.architectures import Architecture, local_gpus, parse_architectures, within_reach
 from build_support.messages import BuildError, tell
 
 _OLDEST_CUDA = (12, 8)
@@ -104,7 +104,7 @@ def _find_cuda(environment: Mapping[str, str], without_gpu: str) -> Cuda | None:
         nvcc=nvcc,
         include_dir=_toolkit_file(nvcc, "include", "cuda_runtime.h").parent,
         static_runtime=_toolkit_file(nvcc, "lib*", "libcudart_static.a"),
-        architectures=parse_architectures(wanted),
+        architectures=within_reach(parse_architectures(wanted), _known_architectures(nvcc)),
     )
 
 
@@ -127,6 +127,11 @@ def _check_version(nvcc: Path) -> None:
             f"{match[0] if match else 'no version'}: "
             "set CUDA_HOME to a newer toolkit, or MIRGEMM_CPU_ONLY=1"
         )
+
+
+def _known_architectures(nvcc: Path) -> list[tuple[int, int]]:
+    answer = subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True, check=False)
+    return [(int(major), int(minor)) for major, minor in re.findall(r"sm_(\d+)(\d)", answer.stdout)]
 
 
 def _toolkit_file(nvcc: Path, folder_glob: str, name: str) -> Path:
