@@ -103,6 +103,40 @@ def test_a_partial_cache_is_not_taken_for_the_repository(lost, cached):
         load(NAME)
 
 
+def test_a_cache_may_be_named(cached, source, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(source / "elsewhere"))
+    assert_same_state(load(NAME, cache_dir=cached.parents[2], local_files_only=True), load(source))
+
+
+@pytest.mark.usefixtures("snapshot")
+def test_each_download_has_the_token(monkeypatch):
+    download = Mock(wraps=huggingface_hub.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    load(NAME, revision="v2", token="mine")
+    assert {call.kwargs["token"] for call in download.call_args_list} == {"mine"}
+
+
+def test_a_hub_that_is_down_is_asked_for_no_optional_file(cached, source, monkeypatch):
+    """Its client would retry for half a minute."""
+    (cached / "generation_config.json").unlink()
+    download = Mock(wraps=huggingface_hub.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert_same_state(load(NAME), load(source))
+    assert all((cached / call.args[1]).exists() for call in download.call_args_list)
+
+
+@pytest.mark.usefixtures("snapshot")
+def test_a_download_that_is_cut_is_an_os_error(monkeypatch):
+    def cut(name, file, *, download=huggingface_hub.hf_hub_download, **options):
+        if file.endswith(".safetensors"):
+            raise RuntimeError("peer closed connection")
+        return download(name, file, **options)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", cut)
+    with pytest.raises(OSError, match=r"\.safetensors: RuntimeError: peer closed"):
+        load(NAME, revision="v2")
+
+
 def test_converting_offline_warns_and_copies_what_is_cached(cached, tmp_path, capsys):
     main(["convert", NAME, str(tmp_path / "fp8")])
     assert "copied only if they are cached" in capsys.readouterr().err

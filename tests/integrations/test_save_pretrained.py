@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 import mirgemm
 from support.checkpoints import assert_same_state, file_bytes, loaded, quantized
-from support.language_models import llama, qwen3_moe
+from support.diffusion import diffusion_model
+from support.language_models import llama, model_with_its_own_code, qwen3_moe
 from support.process import run_python
 
 
@@ -75,14 +76,35 @@ def test_what_it_cannot_do_is_refused(tmp_path):
     model, other = whole(), whole().state_dict()
     for message, options in {
         "cannot take variant": {"variant": "fp8"},
-        "cannot take push_to_hub": {"push_to_hub": True},
         "max_shard_size must be": {"max_shard_size": "large"},
-        r"differs .* in model\.embed_tokens": {"state_dict": other},
+        r"differs .* in model\.layers\.0\.self_attn": {"state_dict": other},
         r"differs .* in lm_head\.bias": {"state_dict": other | {"lm_head.bias": torch.ones(1)}},
     }.items():
         with pytest.raises(ValueError, match=message):
             model.save_pretrained(tmp_path, **options)
     assert not file_bytes(tmp_path)
+
+
+def test_a_state_dict_may_have_other_floats(tmp_path):
+    state = (model := whole()).state_dict()
+    state["model.norm.weight"] = state["model.norm.weight"] * 3
+    model.save_pretrained(tmp_path, state_dict=state)
+    assert_same_state(mirgemm.from_pretrained(tmp_path), state)
+
+
+def test_it_pushes_to_the_hub_as_well(tmp_path):
+    (model := whole()).push_to_hub = mock.Mock()
+    model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/mine", private=True, token="t")
+    model.push_to_hub.assert_called_once_with("me/mine", private=True, token="t")
+    assert_same_state(mirgemm.from_pretrained(tmp_path), model)
+
+
+def test_the_code_of_a_model_is_saved_with_it(tmp_path):
+    cls = model_with_its_own_code(tmp_path)
+    model = cls.from_pretrained(tmp_path, trust_remote_code=True)
+    quantized("block", model).save_pretrained(tmp_path / "fp8")
+    again = cls.from_pretrained(tmp_path / "fp8", trust_remote_code=True)
+    assert torch.allclose(again.layer.weight, model.layer.weight.float(), rtol=1e-6, atol=0)
 
 
 def test_a_float_model_is_saved_by_its_library(tmp_path):
@@ -112,17 +134,6 @@ def test_adapters_alone_are_saved(build, tmp_path):
     model.save_pretrained(tmp_path)
     saved = load_file(tmp_path / "adapter_model.safetensors")
     assert list(saved) == ["base_model.model.lora_A.weight"]
-
-
-def diffusion_model(name):
-    diffusers = pytest.importorskip("diffusers")
-    sizes = {"in_channels": 4, "num_layers": 1, "attention_head_dim": 16, "num_attention_heads": 2}
-    sizes |= {"joint_attention_dim": 32, "pooled_projection_dim": 32}
-    if name == "Flux":
-        return diffusers.FluxTransformer2DModel(
-            **sizes, num_single_layers=1, axes_dims_rope=(4, 4, 8)
-        )
-    return diffusers.SD3Transformer2DModel(**sizes, caption_projection_dim=32, out_channels=4)
 
 
 @pytest.mark.parametrize("recipe", ["row", "block"])

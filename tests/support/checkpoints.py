@@ -104,6 +104,11 @@ def _comfy(**options):
     return {"_quantization_metadata": json.dumps({"format_version": "1.0", "layers": listed})}
 
 
+def _comfy_records(**options):
+    text = json.dumps({"format": "float8_e4m3fn", **options}).encode()
+    return {f"{layer}.comfy_quant": torch.tensor(list(text), dtype=torch.uint8) for layer in LAYERS}
+
+
 def _modelopt(algorithm):
     return {"quantization": {"quant_algo": algorithm, "exclude_modules": ["head"]}}
 
@@ -135,6 +140,15 @@ FAMILIES = {
         extras={name: torch.ones(()) for name in ("up.output_scale", "k_scale", "attn.kv_scale")},
     ),
     "mistral": Family(_fp8(None, "static"), "tensor", _STATIC, INV, "activation_scale", BF16),
+    "mistral-qscale": Family(_fp8(BLOCK), BLOCK, _GROUP, "qscale_weight", scale_dtype=BF16),
+    "mxfp8-method": Family(
+        {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+        (1, 32),
+        _POW2,
+        INV,
+        scale_dtype=E8M0,
+        stored=lambda scale: scale.view(torch.uint8),
+    ),
     "compressed-static": Family(
         compressed(_TENSOR, _TENSOR),
         "tensor",
@@ -201,6 +215,15 @@ FAMILIES = {
     "comfy-header-no-inputs": Family(None, "tensor", stored=_flat, metadata=_comfy()),
     "comfy-header-float": Family(
         None, "tensor", input_name="input_scale", metadata=_comfy(full_precision_matrix_mult=True)
+    ),
+    "comfy-records": Family(
+        None, "tensor", _STATIC, input_name="input_scale", extras=_comfy_records()
+    ),
+    "comfy-records-float": Family(
+        None,
+        "tensor",
+        input_name="input_scale",
+        extras=_comfy_records(full_precision_matrix_mult=True),
     ),
     "unscaled": Family(None, None),
     "unscaled-e5m2": Family(None, None, weight_dtype=E5M2),

@@ -1,7 +1,10 @@
 """transformers' models with random weights. Their sizes are whole blocks."""
 
+import json
+
 import torch
 import transformers
+from safetensors.torch import save_file
 
 VOCABULARY = 128
 _SIZES = {
@@ -12,6 +15,25 @@ _SIZES = {
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
 }
+_OWN_CODE = """
+import torch
+import transformers
+
+class Config(transformers.PreTrainedConfig):
+    model_type = "own"
+
+class Model(transformers.PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.Linear(128, 128, bias=False)
+        self.post_init()
+
+    def _init_weights(self, module):
+        if module is self.layer:
+            module.weight.data.normal_()
+"""
 
 
 def llama(**options):
@@ -80,6 +102,15 @@ def gpt_oss():
     """Its experts have biases, and weights that are transposed, interleaved and square."""
     sizes = {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size": 128}
     return transformers.GptOssForCausalLM(transformers.GptOssConfig(**_SIZES | sizes)).eval()
+
+
+def model_with_its_own_code(folder):
+    """Writes one, and returns the class that loads it. Like many, it sets weights by `data`."""
+    (folder / "own.py").write_text(_OWN_CODE)
+    classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    save_file({"layer.weight": torch.randn(128, 128)}, folder / "model.safetensors")
+    return transformers.AutoModel
 
 
 def save_with_tokenizer(model, folder, **options):

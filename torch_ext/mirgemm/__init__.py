@@ -4,7 +4,7 @@ Importing the package registers its operators under ``torch.ops.mirgemm``.
 """
 
 from mirgemm import _autograd, _fakes, _flops, _vmap
-from mirgemm._checkpoint import from_pretrained, load_checkpoint, save_checkpoint
+from mirgemm._checkpoint import MirgemmConfig, from_pretrained, load_checkpoint, save_checkpoint
 from mirgemm._explain import explain
 from mirgemm._ops import dequantize, fp8_grouped_mm, fp8_mm, quantize, tiled_mm
 from mirgemm._plan import Plan
@@ -15,6 +15,7 @@ __all__ = [
     "ConversionReport",
     "Fp8Experts",
     "Fp8Linear",
+    "MirgemmConfig",
     "Plan",
     "__version__",
     "dequantize",

@@ -24,3 +24,9 @@ assert_type(
     ),
     PreTrainedModel,
 )
+assert_type(mirgemm.from_pretrained("some/model", device_map="auto", dtype="auto"), PreTrainedModel)
+assert_type(
+    mirgemm.from_pretrained("some/model", device_map={"a": 0, "b": "disk"}), PreTrainedModel
+)
+
+assert_type(mirgemm.MirgemmConfig("block", skip="*.mlp.*", include=["lm_head"]).skip, list[str])

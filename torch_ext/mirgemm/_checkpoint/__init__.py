@@ -7,7 +7,7 @@ Loading goes one way, and only its last step touches the model:
     contents    each FP8 weight with its scales, and the other tensors
     naming      what the model calls each of them, and which of them make up its `stacks`
     plan        where each of them goes in the model, with every check
-    load        reads one tensor at a time into its place
+    load        reads one tensor at a time into its place, on the device that `placement` gives
 
 Saving and converting go the other way:
 
@@ -16,11 +16,13 @@ Saving and converting go the other way:
     writer      puts them on disk, and into place
 
 `linear` and `experts` hold what is particular to each kind of layer, for loading and for saving.
+`hf` and `diffusers_models` hold what is particular to transformers and to diffusers.
 Packages other than torch are imported by the functions that use them.
 """
 
+from mirgemm._checkpoint.hf.config import MirgemmConfig
 from mirgemm._checkpoint.load import load_checkpoint
 from mirgemm._checkpoint.pretrained import from_pretrained
 from mirgemm._checkpoint.save import save_checkpoint
 
-__all__ = ["from_pretrained", "load_checkpoint", "save_checkpoint"]
+__all__ = ["MirgemmConfig", "from_pretrained", "load_checkpoint", "save_checkpoint"]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mirgemm._checkpoint.files import Files, Stored
-from mirgemm._checkpoint.formats.base import Format, Layout, beside_stack, layer_of, member
+from mirgemm._checkpoint.formats.base import Format, Layout, beside_stack, member
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES
 from mirgemm._ops import dequantize
 from mirgemm.nn._float_experts import STACKS
@@ -109,7 +109,8 @@ class Fp8Weight:
             return self._is_one_each(shape)
         # A row scale may be flat, and ModelOpt keeps the blocks' dimensions.
         other = (math.prod(grid),) if self.layout.form == "row" else (grid[0], 1, grid[1], 1)
-        return shape in (self._experts + grid, self._experts + other)
+        is_one_block = grid == (1, 1) and self._is_one_each(shape) and not self._experts
+        return is_one_block or shape in (self._experts + grid, self._experts + other)
 
 
 Entry: TypeAlias = Stored | Fp8Weight
@@ -121,6 +122,10 @@ def contents_of(files: Files, format: Format) -> dict[str, Entry]:
     for name, values in files.tensors.items():
         if values.dtype in FP8_TYPES and (layout := _layout_of(values, format)):
             weight = _with_scales(values, layout, files, format)
+            layer, _, attribute = name.rpartition(".")
+            if attribute == format.weight_name != "weight":
+                del entries[name]
+                name = member(layer, "weight")
             entries[name] = weight
             for scale in filter(None, (weight.scale, weight.input_scale)):
                 entries.pop(scale.name)
@@ -149,7 +154,7 @@ def _layout_of(values: Stored, format: Format) -> Layout | None:
 
 def _scale_names(values: Stored, attributes: tuple[str, ...]) -> list[str]:
     if not _is_stack(values):
-        return [member(layer_of(values.name) or "", attribute) for attribute in attributes]
+        return [member(values.name.rpartition(".")[0], attribute) for attribute in attributes]
     names = [beside_stack(values.name, attribute) for attribute in attributes]
     return list(dict.fromkeys(names + [f"{values.name}_{attribute}" for attribute in attributes]))
 
@@ -170,6 +175,10 @@ def _with_scales(values: Stored, layout: Layout, files: Files, format: Format) -
     if (layout.form in ("row", "block") or layout.transposed) and not is_matrix:
         raise values.fault(f"must have 2 dimensions, got shape {list(values.shape)}")
     scale = None if layout.form == "none" else find(format.scale_names)
+    input_names = _scale_names(values, format.input_scale_names)
+    lacks_input_scale = format.may_lack_input_scale and files.tensors.keys().isdisjoint(input_names)
+    if layout.scheme.act_quant == "static" and lacks_input_scale:
+        layout = replace(layout, scheme=replace(layout.scheme, act_quant="none"))
     input_scale = find(format.input_scale_names) if layout.scheme.act_quant == "static" else None
     if values.dtype == torch.float8_e5m2:  # activations are quantized only for e4m3 weights
         layout = replace(layout, scheme=Scheme(w_block=layout.scheme.w_block))

@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from mirgemm._checkpoint import experts, linear, ties
+from mirgemm._checkpoint import diffusers_models, experts, hf, linear
 from mirgemm._checkpoint.contents import stored_of
 from mirgemm._checkpoint.errors import fault, require
 from mirgemm._checkpoint.export import Export
 from mirgemm._checkpoint.files import CONFIG, Files, Stored, open_files
 from mirgemm._checkpoint.formats.base import layer_of, member
-from mirgemm._checkpoint.hf_models import skeleton_of
-from mirgemm._checkpoint.hub import locate, side_files_in
+from mirgemm._checkpoint.hub import Source, locate, side_files_in
 from mirgemm._checkpoint.packing import Item
 from mirgemm._checkpoint.plan import Plan, plan_for
+from mirgemm._checkpoint.skeleton import skeleton_of
 from mirgemm._checkpoint.swaps import Swap
 from mirgemm._checkpoint.wrappers import plain_name
 from mirgemm._checkpoint.writer import draft_for, is_temporary
@@ -31,19 +31,18 @@ _CPU = torch.device("cpu")
 
 
 def convert(
-    source: str,
+    source: Source,
     target: Path,
     recipe: Recipe,
     skip: Sequence[str] = (),
     include: Sequence[str] = (),
-    revision: str | None = None,
 ) -> ConversionReport:
     """Layers keep their names, which other engines go by, and each shard gives a shard."""
     require("convert", "transformers", "safetensors", "tqdm")
     from tqdm import tqdm
 
     _check_vacant(target)
-    with open_files(locate(source, revision, side_files=True)) as files:
+    with open_files(locate(source, side_files=True), source.variant) as files:
         # Only the model can tell a linear layer's weight from an embedding, or from a tied one.
         model = skeleton_of(files)
         plan = plan_for(model, files, recipe, skip, include, lenient=True)
@@ -65,8 +64,8 @@ def convert(
             jobs |= _jobs(swap, floats[swap.name], export, recipe)
         renamed = {stored: export.name_of(name) for name, stored in names.items()}
         config = files.settings(CONFIG).values
-        ties.describe(model, config)
-        side_files = side_files_in(files.path.parent)
+        hf.ties.describe(model, config)
+        side_files = side_files_in(files.folder)
 
         def converted(tensors: Iterable[Stored]) -> Iterator[Item]:
             for stored in tensors:
@@ -85,9 +84,9 @@ def convert(
             for _, shard in groupby(files.tensors.values(), lambda stored: stored.file):
                 export.dialect.write(converted(shard), draft)
             for name in side_files:
-                draft.add_copy(name, files.path.parent / name)
+                draft.add_copy(name, files.folder / name)
             draft.add_json(CONFIG, export.dialect.described(config))
-            draft.publish_folder(check=lambda: _check_vacant(target))
+            draft.publish_folder(diffusers_models.stem_of(model), lambda: _check_vacant(target))
     return report_of(swapped, plan.left)
 
 

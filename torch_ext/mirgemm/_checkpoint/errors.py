@@ -12,6 +12,12 @@ def fault(file: Path, text: str) -> RuntimeError:
     return RuntimeError(f"mirgemm: {file}: {text}")
 
 
+def check_not_pointer(file: Path, start: bytes) -> None:
+    """`start` is the beginning of the file."""
+    if start.startswith(b"version https://git-lfs."):
+        raise fault(file, "is a Git LFS pointer, and not the file itself: run git lfs pull")
+
+
 def warn(text: str) -> None:
     """Points at the line that called mirgemm."""
     frame, level = inspect.currentframe(), 1
@@ -29,7 +35,8 @@ def listed(names: Collection[str], limit: int = 4) -> str:
 def require(purpose: str, *packages: str) -> None:
     """Names every package that is missing, before any work is done."""
     if missing := [package for package in packages if find_spec(package) is None]:
+        extra = "diffusers" if "diffusers" in packages else "models"
         raise ModuleNotFoundError(
-            f"mirgemm: {purpose} needs {' and '.join(missing)}: pip install 'mirgemm[models]'",
+            f"mirgemm: {purpose} needs {' and '.join(missing)}: pip install 'mirgemm[{extra}]'",
             name=missing[0],
         )

@@ -10,7 +10,7 @@ from itertools import cycle
 import torch
 from torch import nn
 
-from mirgemm._checkpoint.contents import Fp8Weight
+from mirgemm._checkpoint.contents import Fp8Weight, stored_of
 from mirgemm._checkpoint.formats.base import Layout, member
 from mirgemm._checkpoint.packing import Packed
 from mirgemm._checkpoint.slots import Slot
@@ -147,7 +147,7 @@ def _copy(piece: Piece, weight: Fp8Weight, stack: Stack) -> None:
 
 
 def _quantize(piece: Piece, name: str, module: Fp8Experts) -> None:
-    values = piece.read_float()
+    values = stored_of(piece.entry).check_finite(piece.read_float())
     if values.dim() == 2:
         module._quantize(name, piece.experts.start, piece.rows, values)
         return

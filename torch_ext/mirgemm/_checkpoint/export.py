@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from mirgemm._checkpoint import experts, hf_models, hf_names, linear, ties
+from mirgemm._checkpoint import experts, hf, linear
 from mirgemm._checkpoint.formats import compressed_tensors, fp8
 from mirgemm._checkpoint.formats.base import layer_of, member
 from mirgemm._checkpoint.ignore_list import float_layers_of
@@ -52,8 +52,8 @@ class Export:
     ) -> None:
         self._model = model
         self._is_published = for_others and is_transformers(model)
-        self._labels = hf_names.expert_labels(model)
-        self._twins = dict(hf_models.float_twins(model))
+        self._labels = hf.names.expert_labels(model)
+        self._twins = dict(hf.models.float_twins(model))
         state = model.state_dict(keep_vars=True)
         self._dtype = _main_dtype(state.values())
         layers = {n: m for n, m in model.named_modules() if isinstance(m, Fp8Module)}
@@ -139,19 +139,19 @@ class Export:
     def _misread_as_fp8(
         self, weights: Mapping[str, list[Packed]], heads: Collection[str]
     ) -> Iterator[str]:
-        if hf_names.splits_weights(self._model):
+        if hf.names.splits_weights(self._model):
             yield from weights
             return
         roles = roles_in(self._twins[""]) if "" in self._twins else {}
-        has_tied = ties.still_ties(self._model, weights)
+        has_tied = hf.ties.still_ties(self._model, weights)
         for name, (first, *others) in weights.items():
             if (
                 # transformers applies an expert's scales only as it stacks the matrices.
                 (others and member(name, "down_proj") not in self._labels)
                 # It compares tied weights as floats, and casts only weights that have a scale.
-                or (has_tied and ties.still_ties(self._model, [name]))
+                or (has_tied and hf.ties.still_ties(self._model, [name]))
                 or first.scale is None
-                or hf_names.is_mistakable(name)
+                or hf.names.is_mistakable(name)
                 # Servers build routers and classifiers as float layers, whatever the config says.
                 or (self._twins.get(name) in roles and name not in heads)
             ):
@@ -168,14 +168,14 @@ class Export:
         stacks = [stack for stack in self._labels if stack in state]
         matrices = [name for s in stacks for name in self._matrices_in(s, len(state[s]))]
         scaled = {member(name, "weight") for name in weights if name not in self._as_floats}
-        return hf_names.published_names(self._model, state, matrices, scaled, stored_names)
+        return hf.names.published_names(self._model, state, matrices, scaled, stored_names)
 
     def _fits_groups(self, weights: Sequence[Packed]) -> bool:
         """Whether to write compressed-tensors' format. Blocks alone have a more usual one."""
         recipes = {packed.recipe() for packed in weights}
         if None in recipes or recipes <= {"block"} or any(p.layout.transposed for p in weights):
             return False
-        if hf_names.fails_on_compressed_tensors(self._model, has_blocks="block" in recipes):
+        if hf.names.fails_on_compressed_tensors(self._model, has_blocks="block" in recipes):
             return False
         # There transformers applies a grid of scales neither to an expert nor to a partial block.
         modules = dict(self._model.named_modules())

@@ -1,14 +1,28 @@
 """Finds a model's folder, on this machine or on the Hugging Face hub."""
 
 import os
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path, PurePath
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath, PurePosixPath
 
+from mirgemm._checkpoint import diffusers_models
 from mirgemm._checkpoint.errors import require, warn
-from mirgemm._checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_index
+from mirgemm._checkpoint.files import (
+    CONFIG,
+    DIFFUSERS_STEM,
+    GENERATION_CONFIG,
+    PIPELINE,
+    STEM,
+    entry_points,
+    named_weights,
+    pipeline_fault,
+    read_index,
+)
 from mirgemm._checkpoint.formats import modelopt
+from mirgemm._checkpoint.settings import Settings
 
 # Weights in any format, and their indexes. A repository often has the same ones in several.
 _WEIGHT_SUFFIXES = (
@@ -26,24 +40,35 @@ _USUAL_SIDE_FILES = (
 _DOWNLOADS_AT_ONCE = 8
 
 
-def locate(
-    name_or_path: str | os.PathLike[str], revision: str | None, *, side_files: bool = False
-) -> Path:
+@dataclass(frozen=True)
+class Source:
+    """A model's folder or name, with the arguments of transformers' `from_pretrained` for it."""
+
+    name_or_path: str | os.PathLike[str]
+    revision: str | None = None
+    subfolder: str | None = None
+    variant: str | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    local_files_only: bool = False
+
+
+def locate(source: Source, *, side_files: bool = False) -> Path:
     """Downloads what is not in the hub's cache yet: configs, weights and, if asked, the rest."""
-    name = os.fspath(name_or_path)
+    name = os.fspath(source.name_or_path)
     if Path(name).exists():
-        if revision is not None:
+        if source.revision is not None:
             raise ValueError(f"mirgemm: revision is for the hub, but {name} is on this machine")
-        return Path(name)
-    if not isinstance(name_or_path, str) or name.startswith((".", "/", "~")):
+        return Path(name, source.subfolder or "")
+    if not isinstance(source.name_or_path, str) or name.startswith((".", "/", "~")):
         raise FileNotFoundError(f"mirgemm: {name}: no such folder")
     require("loading from the hub", "huggingface_hub")
     try:
-        snapshot = _Snapshot(name, revision)
+        snapshot = _Snapshot(source)
         snapshot.fetch_model()
         if side_files:
             snapshot.fetch_side_files()
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise OSError(
             f"mirgemm: {name} is not a folder, and cannot be fetched from the hub: {_reason(error)}"
         ) from error
@@ -61,7 +86,8 @@ def _is_side_file(file: PurePath) -> bool:
     return (
         str(file.parent) in (".", _TEMPLATES)
         and not (file.name.startswith(".") or file.name == CONFIG)
-        and PurePath(file.name.removesuffix(".index.json")).suffix not in _WEIGHT_SUFFIXES
+        and PurePath(re.sub(r"\.index(\.\w+)?\.json$", "", file.name)).suffix
+        not in _WEIGHT_SUFFIXES
     )
 
 
@@ -76,28 +102,41 @@ class _Snapshot:
     mirror serves, and without one it passes off whatever is cached as the whole.
     """
 
-    def __init__(self, name: str, revision: str | None) -> None:
-        from huggingface_hub import hf_hub_download
+    def __init__(self, source: Source) -> None:
+        from huggingface_hub.errors import RemoteEntryNotFoundError
 
-        self.folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
-        self._name = name
-        self._revision = revision
-        self._commit = self.folder.name  # in case the branch moves meanwhile
+        self._source, self._name = source, os.fspath(source.name_or_path)
+        self._subfolder = PurePosixPath(source.subfolder or "")
+        self._cache = None if source.cache_dir is None else Path(source.cache_dir).expanduser()
+        self._revision = source.revision
+        try:
+            self.folder = self._fetch(CONFIG).parent
+        except RemoteEntryNotFoundError:
+            with suppress(OSError):
+                raise pipeline_fault(self._fetch(PIPELINE).parent) from None
+            raise
+        # From now on the commit, in case the branch moves meanwhile.
+        self._revision = self.folder.parts[-1 - len(self._subfolder.parts)]
 
     def fetch_model(self) -> None:
         from huggingface_hub.errors import LocalEntryNotFoundError
 
-        for file in GENERATION_CONFIG, modelopt.SIDE_FILE:
-            with suppress(LocalEntryNotFoundError):
-                self._fetch_if_present(file)
-        try:
-            if self._fetch_if_present(WEIGHTS):
-                return
-        except LocalEntryNotFoundError:
-            if not self._fetch_if_present(INDEX):
-                raise
-        if self._fetch_if_present(INDEX):
-            shards = sorted(set(read_index(self.folder / INDEX).values()))
+        config = Settings.read(self.folder / CONFIG)
+        stem = DIFFUSERS_STEM if diffusers_models.describes(config) else STEM
+        named = named_weights(config)
+        starts = [named] if named else entry_points(stem, self._source.variant)
+        cached = [file for file in starts if (self.folder / file).exists()]
+        unknown = [
+            file for file in (GENERATION_CONFIG, modelopt.SIDE_FILE) if not self._is_known(file)
+        ]
+        # The client retries for half a minute if the hub is down. A cached model does without.
+        if unknown and (not cached or self._hub_answers()):
+            for file in unknown:
+                with suppress(LocalEntryNotFoundError):
+                    self._fetch_if_present(file)
+        start = next(filter(self._fetch_if_present, cached or starts), "")
+        if start.endswith(".json"):
+            shards = sorted(set(read_index(self.folder / start).values()))
             self._fetch_all(shard.relative_to(self.folder).as_posix() for shard in shards)
 
     def fetch_side_files(self) -> None:
@@ -105,25 +144,46 @@ class _Snapshot:
         from huggingface_hub.errors import LocalEntryNotFoundError
 
         try:
-            files = list_repo_files(self._name, revision=self._revision)
+            names = list_repo_files(self._name, revision=self._revision, token=self._source.token)
         except Exception as error:  # which HTTP library raises depends on the hub's version
             warn(
                 f"the hub does not list the files of {self._name}, so those that it does not serve "
                 f"under a usual name are copied only if they are cached: {_reason(error)}"
             )
-            with suppress(LocalEntryNotFoundError):  # the hub cannot be reached at all
-                for file in _USUAL_SIDE_FILES:
+            with suppress(LocalEntryNotFoundError):
+                for file in _USUAL_SIDE_FILES if self._hub_answers() else ():
                     self._fetch_if_present(file)
         else:
-            self._fetch_all(file for file in files if _is_side_file(PurePath(file)))
+            inside = (p for p in map(PurePosixPath, names) if p.is_relative_to(self._subfolder))
+            files = (path.relative_to(self._subfolder) for path in inside)
+            self._fetch_all(map(str, filter(_is_side_file, files)))
+
+    def _hub_answers(self) -> bool:
+        """Asks once, with no retries."""
+        from huggingface_hub import file_exists
+
+        if self._source.local_files_only:
+            return False
+        try:
+            config = str(self._subfolder / CONFIG)
+            return file_exists(
+                self._name, config, revision=self._revision, token=self._source.token
+            )
+        except Exception:
+            return False
+
+    def _is_known(self, file: str) -> bool:
+        """The cache remembers absent files too."""
+        from huggingface_hub import try_to_load_from_cache
+
+        path = str(self._subfolder / file)
+        return try_to_load_from_cache(self._name, path, self._cache, self._revision) is not None
 
     def _fetch_if_present(self, file: str) -> bool:
         """Raises LocalEntryNotFoundError if the cache does not know and the hub does not say."""
-        from huggingface_hub import try_to_load_from_cache
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
-        # The cache remembers absent files too, which saves the retries of an unreachable hub.
-        if try_to_load_from_cache(self._name, file, revision=self._commit) is None:
+        if not self._is_known(file):
             with suppress(RemoteEntryNotFoundError):
                 self._fetch(file)
         return (self.folder / file).exists()
@@ -132,7 +192,20 @@ class _Snapshot:
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             list(pool.map(self._fetch, files))
 
-    def _fetch(self, file: str) -> None:
+    def _fetch(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        hf_hub_download(self._name, file, revision=self._commit)
+        try:
+            path = hf_hub_download(
+                self._name,
+                str(self._subfolder / file),
+                revision=self._revision,
+                cache_dir=self._cache,
+                token=self._source.token,
+                local_files_only=self._source.local_files_only,
+            )
+        except OSError:
+            raise
+        except Exception as error:  # as the HTTP library and Xet raise for a download that is cut
+            raise OSError(f"{file}: {type(error).__name__}: {error}") from error
+        return Path(path)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from torch import Tensor, nn
 
-from mirgemm._checkpoint import hf_names
+from mirgemm._checkpoint import hf
 from mirgemm._checkpoint.formats.base import layer_of, member
 from mirgemm.nn._experts import Fp8Experts
 from mirgemm.nn._float_experts import stacks_experts
@@ -17,7 +17,7 @@ def float_layers_of(
 
     `fp8` has the modules that are stored as FP8, and `projections` names a module's matrices.
     """
-    published = hf_names.reverser(model)
+    published = hf.names.reverser(model)
     base = f"{getattr(model, 'base_model_prefix', '')}."
     for name, module in model.named_modules(remove_duplicate=False):
         if module in fp8:

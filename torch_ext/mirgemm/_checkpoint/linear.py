@@ -35,7 +35,7 @@ class FloatWeight:
     recipe: Recipe
 
     def quantize(self, bias: Tensor | None, device: torch.device) -> Fp8Linear:
-        weight = self.values.read().to(device)
+        weight = self.values.check_finite(self.values.read().to(device))
         return Fp8Linear._from_floats(weight.T if self.transposed else weight, bias, self.recipe)
 
     def build(self, old: nn.Module, device: torch.device) -> Fp8Linear:

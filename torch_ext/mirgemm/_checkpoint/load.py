@@ -6,11 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from mirgemm._checkpoint import ties
+from mirgemm._checkpoint import hf
 from mirgemm._checkpoint.errors import require
 from mirgemm._checkpoint.files import open_files
 from mirgemm._checkpoint.formats.base import member
-from mirgemm._checkpoint.hf_models import computed_values
+from mirgemm._checkpoint.hf.config import mark_quantized
+from mirgemm._checkpoint.hf.models import computed_values
+from mirgemm._checkpoint.placement import Placement, real_device
 from mirgemm._checkpoint.plan import Plan, plan_for
 from mirgemm._checkpoint.slots import Slot
 from mirgemm._checkpoint.wrappers import unwrapped
@@ -38,47 +40,42 @@ def load_checkpoint(
         Which layers are FP8 now, and why the others are not.
     """
     require("load_checkpoint", "safetensors")
-    device = real_device(device)
+    placement = Placement({"": real_device(device)})
     with unwrapped(model) as plain, open_files(Path(path)) as files:
-        return carry_out(plan_for(plain, files), plain, device)
+        return carry_out(plan_for(plain, files), plain, placement)
 
 
-def real_device(device: torch.device | str | int | None) -> torch.device:
-    """Raises at once for a device that is not there, and not with half of a model loaded."""
-    found = torch.empty(0, device=device).device
-    if found.type != "meta":
-        return found
-    if device is not None:
-        raise ValueError("mirgemm: device must be one that can hold values, got meta")
-    return torch.device("cpu")
-
-
-def carry_out(plan: Plan, model: nn.Module, device: torch.device) -> ConversionReport:
-    """Uses up a plan, one tensor at a time. `device` is for those that replace meta tensors."""
-    for slot, values in _unstored_values(plan, model).items():
-        slot.fill(values, device)
+def carry_out(plan: Plan, model: nn.Module, placement: Placement) -> ConversionReport:
+    """Uses up a plan, one tensor at a time. `placement` is for those that replace meta tensors."""
+    for name, slot, values in _unstored_values(plan, model):
+        slot.fill(values, placement.device_of(name))
     # Fills come first, as swaps take over the biases. Each is dropped, since it refers to its layer
     # and would keep a float weight alive.
     while plan.fills:
-        plan.fills.popleft().run(device)
+        plan.fills.popleft().run(placement)
     follow_state_dicts(model, (swap.name for swap in plan.swaps), plan.recipe)
-    swapped = {swap.name: swap.run(model, device) for swap in plan.swaps}
-    ties.forget_broken(model)
+    swapped = {}
+    for swap in plan.swaps:
+        swapped[swap.name] = swap.run(model, placement.device_of(swap.name))
+        placement.offload(model.get_submodule(swap.name), [swap.name, *swap.aliases])
+    hf.ties.forget_broken(model)
+    mark_quantized(model)
     return report_of(swapped, plan.left)
 
 
-def _unstored_values(plan: Plan, model: nn.Module) -> dict[Slot, Tensor]:
+def _unstored_values(plan: Plan, model: nn.Module) -> list[tuple[str, Slot, Tensor]]:
     """Values for the meta tensors that no checkpoint holds. Raises unless all have some."""
     names = {module: name for name, module in model.named_modules()}
-    values = {}
+    values = []
     for slot in plan.unstored:
         module, attribute = slot.holders[0]
         if slot.tensor.is_meta:
+            name = member(names[module], attribute)
             computed = computed_values(model, names[module], attribute)
             if computed is None:
                 raise RuntimeError(
-                    f"mirgemm: {member(names[module], attribute)} is on the meta device and is "
-                    "not part of a checkpoint: give it its values before loading"
+                    f"mirgemm: {name} is on the meta device and is not part of a checkpoint: "
+                    "give it its values before loading"
                 )
-            values[slot] = computed
+            values.append((name, slot, computed))
     return values

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 
 from torch import nn
 
-from mirgemm._checkpoint import hf_names
+from mirgemm._checkpoint import hf
 from mirgemm._checkpoint.contents import Entry, is_spare, stored_of
 from mirgemm._checkpoint.formats import own
 from mirgemm._checkpoint.formats.base import Format, member
-from mirgemm._checkpoint.hf_names import ONE_EXPERT, Share, Target
+from mirgemm._checkpoint.hf.names import ONE_EXPERT, Share, Target
 from mirgemm._checkpoint.slots import Slot
 from mirgemm._checkpoint.stacks import Stacked
 from mirgemm._checkpoint.wrappers import plain_names
@@ -39,7 +39,7 @@ def by_model_names(
         if name not in slots:
             if is_spare(stored_name, format) or is_spare(name, format):
                 continue
-            if hf_names.may_be_extra(model, name):
+            if hf.names.may_be_extra(model, name):
                 continue
         if target.share and name in slots:
             shares[name].append((target.share, entry))
@@ -87,7 +87,7 @@ def _targets(
     names = plain_names(stored_names, slots)
 
     def by_rules(*, older_names: bool) -> dict[str, Target]:
-        rename = hf_names.renamer(model, slots, older_names=older_names)
+        rename = hf.names.renamer(model, slots, older_names=older_names)
         # Sorted, as some rules apply only once they have seen a name that comes earlier.
         targets = {name: _target(names[name], rename, usual) for name in sorted(names)}
         return {name: targets[name] for name in names}

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from mirgemm._checkpoint.files import NAMED_WEIGHTS
 from mirgemm._checkpoint.formats import fp8, own, without_quantization
 from mirgemm._checkpoint.formats.base import Layout, member
 from mirgemm._checkpoint.notes import Matrix, Notes, Outline, repeated
@@ -117,6 +118,7 @@ class Dialect:
     def described(self, model_config: dict[str, Any]) -> dict[str, Any]:
         """A model's config with this format in it, in place of any other."""
         plain = without_quantization(model_config)
+        plain.pop(NAMED_WEIGHTS, None)  # the files have their usual names now
         return plain if self.config is None else {**plain, "quantization_config": self.config}
 
     def _part(self, item: Item) -> _Shard:

@@ -8,14 +8,15 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from mirgemm._checkpoint import experts, hf_names, linear, ties
+from mirgemm._checkpoint import experts, hf, linear
 from mirgemm._checkpoint.contents import CASTABLE, Entry, Fp8Weight, contents_of, stored_of
 from mirgemm._checkpoint.errors import fault, listed
 from mirgemm._checkpoint.files import Files, Stored
 from mirgemm._checkpoint.formats import own, recognise
 from mirgemm._checkpoint.formats.base import member
-from mirgemm._checkpoint.hf_models import computed_values
+from mirgemm._checkpoint.hf.models import computed_values
 from mirgemm._checkpoint.naming import by_model_names
+from mirgemm._checkpoint.placement import Placement
 from mirgemm._checkpoint.slots import Slot, slots_of
 from mirgemm._checkpoint.stacks import Stacked
 from mirgemm._checkpoint.swaps import Swap, is_bare
@@ -44,8 +45,8 @@ class Fill:
             return self.source.read()
         return self.source.read_float().T if self._is_conv1d() else self.source.read_float()
 
-    def run(self, meta_device: torch.device) -> None:
-        self.slot.fill(self.read(), meta_device)
+    def run(self, placement: Placement) -> None:
+        placement.fill(self.slot, self.read())
 
     def check(self) -> None:
         if not isinstance(self.source, Stacked):
@@ -112,11 +113,11 @@ def plan_for(
     entries, stacks = by_model_names(contents_of(files, format), model, slots, format)
     if recipe is not None:
         _check_float([*entries.values(), *stacks.values()])
-    untied = ties.untie_differing(model, slots, entries) if lenient else {}
+    untied = hf.ties.untie_differing(model, slots, entries) if lenient else {}
     if untied:
         every_slot = slots_of(model)
         slots = {name: slot for slot in every_slot for name in slot.names}
-    ties.join_declared(model, slots, entries)
+    hf.ties.join_declared(model, slots, entries)
 
     # Without a recipe, a head or router that is stored as FP8 is used as stored, like any layer.
     obstacles = survey(model, skip, include if recipe else ["*"], loading=True)
@@ -182,9 +183,9 @@ def _is_optional(model: nn.Module, slot: Slot) -> bool:
     """transformers lets some learned parameters be missing too, which it leaves random."""
     name = slot.names[0]
     if not isinstance(slot.tensor, nn.Parameter):
-        return hf_names.may_be_missing(model, name)
-    never_saved = hf_names.is_never_saved(model, name)
-    if not (slot.tensor.is_meta and (never_saved or hf_names.may_be_missing(model, name))):
+        return hf.names.may_be_missing(model, name)
+    never_saved = hf.names.is_never_saved(model, name)
+    if not (slot.tensor.is_meta and (never_saved or hf.names.may_be_missing(model, name))):
         return never_saved
     module, _, attribute = name.rpartition(".")
     return computed_values(model, module, attribute) is not None
@@ -218,7 +219,7 @@ def _fills(sources: Mapping[str, Entry | Stacked], slots: dict[str, Slot]) -> di
             fill = Fill(slots[name], source)
             fill.check()
             first = fills.setdefault(fill.slot, fill)
-            if first is not fill and not ties.same_values(first.read(), fill.read()):
+            if first is not fill and not hf.ties.same_values(first.read(), fill.read()):
                 raise fill.stored.fault(
                     f"differs from {first.stored.name}, but the model ties the two"
                 )

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mirgemm._checkpoint import diffusers_models, hf_models
+from mirgemm._checkpoint import diffusers_models, hf
 from mirgemm._checkpoint.errors import listed, require
 from mirgemm._checkpoint.export import Export
-from mirgemm._checkpoint.files import CONFIG, DTYPES, STEM
+from mirgemm._checkpoint.files import CONFIG, DTYPES
 from mirgemm._checkpoint.formats import without_quantization
 from mirgemm._checkpoint.packing import Dialect, Item
+from mirgemm._checkpoint.placement import brought_back, is_offloaded
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._checkpoint.slots import Slot, slots_of
 from mirgemm._checkpoint.wrappers import plain_name, unwrapped
@@ -25,11 +26,11 @@ from mirgemm.nn._module import Fp8Module
 
 # The options of `save_pretrained` that ask for other files, and what to do in place of each.
 _REFUSED = {
-    "push_to_hub": "call the model's push_to_hub",
     "variant": "variants share a config, so save to a folder of its own",
     "use_flashpack": "FP8 layers are saved as safetensors",
     "distributed_checkpoint": "save the model before it is parallelized",
 }
+_FOR_THE_HUB = ("commit_message", "create_pr", "private", "token")
 
 
 def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -47,20 +48,31 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
     _save(model, target, single_file=target.suffix == ".safetensors" and not target.is_dir())
 
 
-def save_pretrained(model: nn.Module, arguments: Mapping[str, Any]) -> None:
+def save_pretrained(model: Any, arguments: Mapping[str, Any]) -> None:
     """Stands in for the method of transformers and diffusers, and takes its arguments by name."""
     for option, remedy in _REFUSED.items():
         if arguments.get(option):
             raise ValueError(f"mirgemm: a model with FP8 layers cannot take {option}: {remedy}")
-    if arguments.get("is_main_process", True):
-        if arguments.get("state_dict") is not None:
-            _check_is_own(arguments["state_dict"], model)
-        size = arguments.get("max_shard_size")
-        _save(model, Path(arguments["save_directory"]), shard_bytes=size and _bytes_of(size))
+    if not arguments.get("is_main_process", True):
+        return
+    folder, size = Path(arguments["save_directory"]), arguments.get("max_shard_size")
+    state = arguments.get("state_dict")
+    if state is not None and arguments.get("push_to_hub"):
+        raise ValueError("mirgemm: a state_dict cannot be pushed: call load_state_dict first")
+    _save(model, folder, shard_bytes=size and _bytes_of(size), state=state)
+    if arguments.get("push_to_hub"):
+        options = {**arguments, **arguments.get("kwargs", {})}
+        given = {key: options[key] for key in _FOR_THE_HUB if key in options}
+        model.push_to_hub(options.get("repo_id", folder.resolve().name), **given)
 
 
 def _save(
-    model: nn.Module, path: Path, *, single_file: bool = False, shard_bytes: int | None = None
+    model: nn.Module,
+    path: Path,
+    *,
+    single_file: bool = False,
+    shard_bytes: int | None = None,
+    state: Mapping[str, Tensor] | None = None,
 ) -> None:
     require("save_checkpoint", "safetensors", "numpy")
     if not single_file and path.exists() and not path.is_dir():
@@ -68,10 +80,11 @@ def _save(
     with unwrapped(model) as model:
         slots = [slot for slot in slots_of(model) if slot.names]
         _check_storable(slots)
-        stem = diffusers_models.STEM if diffusers_models.is_diffusers(model) else STEM
+        values = {} if state is None else _values_in(state, slots)
+        stem = diffusers_models.stem_of(model)
         for_others = not single_file or is_weight_file(path, stem)
         export = Export(model, for_others=for_others)
-        dialect, items = export.dialect, _items(model, slots, export)
+        dialect, items = export.dialect, _items(model, slots, export, values)
 
         def check_config() -> None:
             if for_others:
@@ -84,24 +97,40 @@ def _save(
                 draft.publish_file(check_config)
             return
 
-        configs = hf_models.configs_of(model) or diffusers_models.configs_of(model)
-        # Unless the model has a config, one that is there is the user's own.
-        configs = configs or {CONFIG: Settings.read_optional(path / CONFIG).values}
         with draft_for(path) as draft:
+            hf.models.copy_code(model, draft.folder)
+            configs = hf.models.configs_of(model) or diffusers_models.configs_of(model)
+            # Unless the model has a config, one that is there is the user's own.
+            configs = configs or {CONFIG: Settings.read_optional(path / CONFIG).values}
             dialect.write(items, draft, shard_bytes)
-            for name, values in configs.items():
-                draft.add_json(name, dialect.described(values) if name == CONFIG else values)
+            for name, config in configs.items():
+                draft.add_json(name, dialect.described(config) if name == CONFIG else config)
             draft.publish_folder(stem)
 
 
-def _items(model: nn.Module, slots: list[Slot], export: Export) -> Iterator[Item]:
-    """A tied tensor is stored once, under its first name."""
+def _items(
+    model: nn.Module, slots: list[Slot], export: Export, values: Mapping[Slot, Tensor]
+) -> Iterator[Item]:
+    """A tied tensor is stored once, under its first name. `values` replace the model's own."""
     for slot in slots:
-        if not any(isinstance(m, Fp8Module) and name in m._QUANTIZED for m, name in slot.holders):
-            yield from export.float_items(slot.names[0], slot.tensor)
+        if not _is_quantized(slot):
+            module, attribute = slot.holders[0]
+            with brought_back(module):
+                tensor = values.get(slot, getattr(module, attribute))
+            yield from export.float_items(slot.names[0], tensor)
     for name, module in model.named_modules():
         if isinstance(module, Fp8Module):
-            yield from export.fp8_items(name, module)
+            with brought_back(module):
+                items = export.fp8_items(name, module)
+            yield from items
+
+
+def _is_quantized(slot: Slot) -> bool:
+    return any(isinstance(m, Fp8Module) and name in m._QUANTIZED for m, name in slot.holders)
+
+
+def _is_empty(slot: Slot) -> bool:
+    return slot.tensor.is_meta and not is_offloaded(slot.holders[0][0])
 
 
 def _check_config_beside(file: Path, dialect: Dialect) -> None:
@@ -117,7 +146,7 @@ def _check_config_beside(file: Path, dialect: Dialect) -> None:
 
 
 def _check_storable(slots: list[Slot]) -> None:
-    if empty := [slot.names[0] for slot in slots if slot.tensor.is_meta]:
+    if empty := [slot.names[0] for slot in slots if _is_empty(slot)]:
         raise RuntimeError(f"mirgemm: meta tensors have no values to save: {listed(empty)}")
     for slot in slots:
         if slot.tensor.dtype not in DTYPES.values():
@@ -126,21 +155,35 @@ def _check_storable(slots: list[Slot]) -> None:
             )
 
 
-def _check_is_own(given: Mapping[str, Tensor], model: nn.Module) -> None:
-    """accelerate and Trainer pass the model's own state, or a copy of it."""
-
-    def bits(tensor: Tensor) -> Tensor:
-        return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-
-    theirs, own = ({plain_name(n): t for n, t in s.items()} for s in (given, model.state_dict()))
-    others = theirs.keys() ^ own.keys() or [
-        name for name, tensor in own.items() if not torch.equal(bits(theirs[name]), bits(tensor))
-    ]
-    if others:
+def _values_in(state: Mapping[str, Tensor], slots: list[Slot]) -> dict[Slot, Tensor]:
+    """The float tensors of a state dict, such as averaged ones. Its FP8 layers are the model's."""
+    given = {plain_name(name): tensor for name, tensor in state.items()}
+    values, unfit = {}, []
+    for slot in slots:
+        tensors = [given.pop(name) for name in slot.names if name in given]
+        # Those that have to agree: the names of a tie, and an FP8 layer with the model's.
+        alike = [*tensors, slot.tensor] if _is_quantized(slot) else tensors
+        if (
+            not tensors
+            or tensors[0].shape != slot.tensor.shape
+            or not all(_same_bits(alike[0], other) for other in alike[1:])
+        ):
+            unfit.append(slot.names[0])
+        elif not tensors[0].is_meta:  # as an offloaded model's own state is
+            values[slot] = tensors[0]
+    if unfit := [*given, *unfit]:
         raise ValueError(
-            f"mirgemm: state_dict differs from the model's in {listed(others)}, but a model with "
-            "FP8 layers is saved as it is: call load_state_dict first"
+            f"mirgemm: state_dict differs from the model's in {listed(unfit)}. Only the values of "
+            "float tensors may: call load_state_dict first"
         )
+    return values
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    if a.is_meta or b.is_meta:
+        return a.is_meta == b.is_meta
+    a, b = (each.detach().cpu().contiguous().view(-1).view(torch.uint8) for each in (a, b))
+    return torch.equal(a, b)
 
 
 def _bytes_of(size: int | str) -> int:

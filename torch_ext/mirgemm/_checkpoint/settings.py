@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mirgemm._checkpoint.errors import fault
+from mirgemm._checkpoint.errors import check_not_pointer, fault
 from mirgemm._ops import Block
 
 T = TypeVar("T")
@@ -32,16 +32,18 @@ class Settings:
     prefix: str = ""  # the keys that lead here, as in "quantization_config."
 
     @classmethod
-    def read(cls, file: Path) -> "Settings":
+    def read(cls, file: Path, *, may_be_blank: bool = False) -> "Settings":
         try:
-            return cls.parse(file.read_bytes(), file)
+            text = file.read_bytes()
         except OSError as error:
             raise fault(file, f"cannot be read: {error.strerror}") from None
+        check_not_pointer(file, text)
+        return cls({}, file) if may_be_blank and not text.strip() else cls.parse(text, file)
 
     @classmethod
-    def read_optional(cls, file: Path) -> "Settings":
+    def read_optional(cls, file: Path, *, may_be_blank: bool = False) -> "Settings":
         """Empty if there is no such file. A link that leads nowhere is still an error."""
-        return cls.read(file) if os.path.lexists(file) else cls({}, file)
+        return cls.read(file, may_be_blank=may_be_blank) if os.path.lexists(file) else cls({}, file)
 
     @classmethod
     def parse(cls, text: str | bytes, file: Path, key: str = "") -> "Settings":

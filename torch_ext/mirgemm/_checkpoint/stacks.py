@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mirgemm._checkpoint.contents import CASTABLE, Entry, Fp8Weight, stored_of
-from mirgemm._checkpoint.hf_names import Share
+from mirgemm._checkpoint.hf.names import Share
 
 
 @dataclass(frozen=True)

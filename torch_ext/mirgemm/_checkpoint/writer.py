@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from mirgemm._checkpoint.files import CONFIG, STEM, read_index
+from mirgemm._checkpoint.files import CONFIG, STEM, entry_points, read_index, shard_name
 from mirgemm._checkpoint.formats import unfinished
 from mirgemm._checkpoint.locks import locked
 from mirgemm._checkpoint.settings import Settings
@@ -30,7 +30,7 @@ class Draft:
     """
 
     def __init__(self, folder: Path, target: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._target = target
         self._shards: list[Path] = []
         self._shard_of: dict[str, int] = {}
@@ -40,24 +40,24 @@ class Draft:
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 
-        file = self._folder / f"{len(self._shards)}.partial"
+        file = self.folder / f"{len(self._shards)}.partial"
         try:
             save_file(_unshared(tensors), file, {**metadata, "format": "pt"})
         except SafetensorError as error:  # which is how it reports a full disk
             raise OSError(f"mirgemm: {self._target}: cannot be written: {error}") from None
         # safetensors makes files that only their owner can read. The folder's mode has the umask.
-        file.chmod(self._folder.stat().st_mode & 0o666)
+        file.chmod(self.folder.stat().st_mode & 0o666)
         self._shard_of |= dict.fromkeys(tensors, len(self._shards))
         self._bytes += sum(tensor.nbytes for tensor in tensors.values())
         self._shards.append(file)
 
     def add_json(self, name: str, values: Mapping[str, object]) -> None:
         text = json.dumps(values, indent=2, sort_keys=True)
-        (self._folder / name).write_text(f"{text}\n", encoding="utf-8")
+        (self.folder / name).write_text(f"{text}\n", encoding="utf-8")
 
     def add_copy(self, name: Path, source: Path) -> None:
-        (self._folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source, self._folder / name)
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, self.folder / name)
 
     def publish_file(self, check: Callable[[], None]) -> None:
         (shard,) = self._shards
@@ -69,7 +69,7 @@ class Draft:
 
     def publish_folder(self, stem: str = STEM, check: Callable[[], None] = lambda: None) -> None:
         """`stem` is what the model's library calls its weight files."""
-        for path in self._folder.rglob("*"):
+        for path in self.folder.rglob("*"):
             _flush(path)
         if not os.path.lexists(self._target) and self._become_target(stem):
             return
@@ -81,9 +81,9 @@ class Draft:
     def _become_target(self, stem: str) -> bool:
         """False if another process has just made that folder, and put something into it."""
         self._name_shards(stem)
-        _flush(self._folder)
+        _flush(self.folder)
         try:
-            self._folder.rename(self._target)
+            self.folder.rename(self._target)
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
@@ -93,8 +93,8 @@ class Draft:
 
     def _name_shards(self, stem: str) -> list[str]:
         """Returns the new weight files. The last is the one from which a reader starts."""
-        count, (whole, index) = len(self._shards), _entry_points(stem)
-        names = [f"{stem}-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+        count, (whole, index) = len(self._shards), entry_points(stem)
+        names = [shard_name(stem, i, count) for i in range(count)]
         if count == 1:
             names = [whole]
         elif any(os.path.lexists(self._target / name) for name in names):
@@ -102,14 +102,14 @@ class Draft:
             tag = secrets.token_hex(4)
             names = [name.replace(stem, f"{stem}-{tag}") for name in names]
         self._shards = [
-            shard.rename(self._folder / name)
+            shard.rename(self.folder / name)
             for shard, name in zip(self._shards, names, strict=True)
         ]
         if count == 1:
             return names
         weight_map = {tensor: names[shard] for tensor, shard in self._shard_of.items()}
         self.add_json(index, {"metadata": {"total_size": self._bytes}, "weight_map": weight_map})
-        _flush(self._folder / index)
+        _flush(self.folder / index)
         return [*names, index]
 
     def _move_in(self, weights: list[str], stem: str) -> None:
@@ -120,18 +120,18 @@ class Draft:
         """
         stems = dict.fromkeys((stem, STEM))  # mirgemm reads the second first, whatever the library
         outdated = {name for each in stems for name in _weight_files(self._target, each)}
-        starts = [name for each in stems for name in _entry_points(each)]
-        others = sorted({path.name for path in self._folder.iterdir()} - {*weights, CONFIG})
+        starts = [name for each in stems for name in entry_points(each)]
+        others = sorted({path.name for path in self.folder.iterdir()} - {*weights, CONFIG})
         with self._config_suspended():
             for name in weights:
-                (self._folder / name).replace(self._target / name)
+                (self.folder / name).replace(self._target / name)
             for name in starts:
                 if name not in weights:
                     (self._target / name).unlink(missing_ok=True)
         for name in others:
-            (self._folder / name).replace(self._target / name)
+            (self.folder / name).replace(self._target / name)
         _flush(self._target)
-        (self._folder / CONFIG).replace(self._target / CONFIG)
+        (self.folder / CONFIG).replace(self._target / CONFIG)
         for name in outdated.difference(weights):
             (self._target / name).unlink(missing_ok=True)
 
@@ -142,11 +142,11 @@ class Draft:
         transformers misreads either weights beside the other's config, and takes default values
         where there is none.
         """
-        config, new = self._target / CONFIG, self._folder / CONFIG
+        config, new = self._target / CONFIG, self.folder / CONFIG
         if config.is_file() and config.read_bytes() == new.read_bytes():
             yield
             return
-        previous, interim = self._folder / f".old-{CONFIG}", self._folder / f".interim-{CONFIG}"
+        previous, interim = self.folder / f".old-{CONFIG}", self.folder / f".interim-{CONFIG}"
         if os.path.lexists(config):
             shutil.copy(config, previous, follow_symlinks=False)
         self.add_json(interim.name, unfinished(Settings.read(new).values))
@@ -204,14 +204,9 @@ def _remove_dead_drafts(folder: Path) -> None:
                     shutil.rmtree(draft, ignore_errors=True)
 
 
-def _entry_points(stem: str) -> tuple[str, str]:
-    """The name of a checkpoint's only weight file, and that of its index of shards."""
-    return f"{stem}.safetensors", f"{stem}.safetensors.index.json"
-
-
 def _weight_files(folder: Path, stem: str) -> set[str]:
     """With the shards that no index lists, which a save leaves if it is killed as it moves in."""
-    whole, index = _entry_points(stem)
+    whole, index = entry_points(stem)
     pattern = re.compile(rf"{stem}(-[0-9a-f]{{8}})?-\d{{5}}-of-\d{{5}}\.safetensors")
     shards = {file for file in folder.glob(f"{stem}-*") if pattern.fullmatch(file.name)}
     with suppress(RuntimeError):  # there may be no index, or no sound one

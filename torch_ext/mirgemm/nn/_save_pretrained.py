@@ -1,9 +1,9 @@
 """Makes ``save_pretrained`` write what ``save_checkpoint`` writes, for a model with FP8 layers.
 
 transformers and diffusers would write the weights with no word of their scales, and then load them
-as wrong floats. Neither has a hook that a layer could use, and a layer that was put in by hand
-cannot reach its model. So the method of their base classes is wrapped, once a process has an FP8
-layer. For any other model it does what it did.
+as wrong floats. A quantizer's hook cannot mend that: it gives all shards one header, and has no
+say in the tensors' names. And a layer that was put in by hand cannot reach its model. So the method
+of their base classes is wrapped, once a process has an FP8 layer. Other models are saved as before.
 """
 
 import functools

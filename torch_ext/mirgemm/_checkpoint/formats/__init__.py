@@ -11,13 +11,13 @@ from mirgemm._checkpoint.formats import (
     fp8,
     modelopt,
     own,
+    torchao,
     unscaled,
 )
 from mirgemm._checkpoint.formats.base import Format
 from mirgemm._checkpoint.settings import Settings
 
 _BY_METHOD = {
-    "fp8": fp8.read,
     "compressed-tensors": compressed_tensors.read,
     "fbgemm_fp8": fbgemm.read,
     "modelopt": modelopt.read,
@@ -28,7 +28,7 @@ _UNFINISHED = {"mirgemm": "a save into this folder has not finished: save the mo
 
 def recognise(files: Files) -> Format:
     # What a file says of itself comes first: the config beside it may belong to another.
-    if found := own.read(files) or comfyui.read(files):
+    if found := own.read(files) or comfyui.read(files) or torchao.read(files):
         return found
     check_finished(files.settings(CONFIG))
     config = _quantization_config(files.settings(CONFIG))
@@ -38,7 +38,8 @@ def recognise(files: Files) -> Format:
             return modelopt.read(side_file)
     if config is None:
         return unscaled.read(files)
-    return _BY_METHOD[config.choice("quant_method", _BY_METHOD)](config)
+    method = config.choice("quant_method", (*fp8.METHODS, *_BY_METHOD))
+    return fp8.read(config, files) if method in fp8.METHODS else _BY_METHOD[method](config)
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The terms in which every format is described."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mirgemm._ops import Block
 from mirgemm.nn._scheme import ScaleForm, Scheme
@@ -32,9 +32,13 @@ class Format:
     input_scale_names: tuple[str, ...] = ("input_scale",)
     # Tensors that tell other engines something that makes no difference here.
     spare_names: tuple[str, ...] = ()
+    weight_name: str = "weight"
+    # Whether a static layer may have no input scale, and then takes float inputs.
+    may_lack_input_scale: bool = False
 
 
 UNSCALED = Layout("none", Scheme())
+MX_GROUP = 32  # the values that share a scale in MXFP8
 
 
 def layer_of(name: str) -> str | None:
@@ -54,3 +58,9 @@ def beside_stack(stack: str, attribute: str) -> str:
 
 def for_every_weight(layout: Layout) -> Callable[[str], Layout | None]:
     return lambda name: None if layer_of(name) is None else layout
+
+
+def in_groups(scheme: Scheme, block: Block) -> Scheme:
+    """Inputs get a scale for each block. It is left to its default where it can, as in a recipe."""
+    is_default = scheme.w_block is not None and block == (1, scheme.w_block[1])
+    return replace(scheme, act_quant="group", x_block=None if is_default else block)

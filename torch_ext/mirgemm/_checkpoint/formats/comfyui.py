@@ -1,12 +1,16 @@
-"""ComfyUI's single files, marked by a tensor or, more recently, in the header."""
+"""ComfyUI's single files, marked by one tensor, in the header, or by a tensor for each layer."""
 
-from mirgemm._checkpoint.files import Files
+import torch
+
+from mirgemm._checkpoint.files import Files, Stored
 from mirgemm._checkpoint.formats.base import UNSCALED, Format, Layout, layer_of, member
 from mirgemm._checkpoint.settings import Settings
 from mirgemm.nn._scheme import Scheme
 
 _MARKER = "scaled_fp8"
 _KEY = "_quantization_metadata"
+_RECORD = "comfy_quant"
+_FORMATS = ("float8_e4m3fn", "float8_e5m2")
 _SCALES = ("scale_weight", "weight_scale")
 _INPUT_SCALES = ("scale_input", "input_scale")
 
@@ -34,23 +38,36 @@ def read(files: Files) -> Format | None:
         static = has(layer, _INPUT_SCALES) and not stays_float
         return Layout("tensor", Scheme(act_quant="static" if static else "none"))
 
-    return Format("ComfyUI", layout_of, _SCALES, _INPUT_SCALES, (_MARKER, *_INPUT_SCALES))
+    return Format("ComfyUI", layout_of, _SCALES, _INPUT_SCALES, (_MARKER, _RECORD, *_INPUT_SCALES))
 
 
 def _listed_layers(files: Files) -> dict[str, bool] | None:
-    """For each layer in the header, whether it asks for float products."""
+    """For each layer that has a record, whether it asks for float products."""
     for file, metadata in files.metadata.items():
         if _KEY in metadata:
             layers = Settings.parse(metadata[_KEY], file, _KEY).section("layers")
-            return {name: _stays_float(layers, name) for name in layers.values}
-    return None
+            return {name: _stays_float(_in_header(layers, name)) for name in layers.values}
+    listed = {}
+    for name, tensor in files.tensors.items():
+        layer, _, attribute = name.rpartition(".")
+        if attribute == _RECORD:
+            listed[layer] = _stays_float(_in_tensor(tensor))
+    return listed or None
 
 
-def _stays_float(layers: Settings, name: str) -> bool:
-    formats = ("float8_e4m3fn", "float8_e5m2")
+def _in_header(layers: Settings, name: str) -> Settings:
     if isinstance(layers.values[name], str):  # the format alone
-        layers.choice(name, formats)
-        return False
-    layer = layers.section(name)
-    layer.choice("format", formats)
-    return layer.get("full_precision_matrix_mult", bool, False)
+        layers.choice(name, _FORMATS)
+        return Settings({"format": layers.values[name]}, layers.file)
+    return layers.section(name)
+
+
+def _in_tensor(record: Stored) -> Settings:
+    if record.dtype != torch.uint8:
+        raise record.fault(f"must hold JSON as torch.uint8, got {record.dtype}")
+    return Settings.parse(bytes(record.read().flatten().tolist()), record.file, record.name)
+
+
+def _stays_float(record: Settings) -> bool:
+    record.choice("format", _FORMATS)
+    return record.get("full_precision_matrix_mult", bool, False)

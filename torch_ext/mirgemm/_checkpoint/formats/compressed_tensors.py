@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from mirgemm._checkpoint.errors import fault
-from mirgemm._checkpoint.formats.base import Format, Layout, layer_of
+from mirgemm._checkpoint.formats.base import Format, Layout, in_groups, layer_of
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._ops import Block
 from mirgemm.nn._scheme import ScaleForm, Scheme
@@ -138,10 +138,7 @@ def _with_inputs(scheme: Scheme, inputs: Settings, *, pow2: bool) -> Scheme:
         return replace(
             scheme, act_quant="token" if strategy == "token" else "tensor", act_pow2=pow2
         )
-    size = inputs.size("group_size")
-    # Left to its default where that is the same, so that the scheme equals a recipe's.
-    x_block = None if scheme.w_block and scheme.w_block[1] == size else (1, size)
-    return replace(scheme, act_quant="group", x_block=x_block, act_pow2=pow2)
+    return replace(in_groups(scheme, (1, inputs.size("group_size"))), act_pow2=pow2)
 
 
 def _fp8_section(group: Settings, key: str) -> Settings:

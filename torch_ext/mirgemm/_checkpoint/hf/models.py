@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from mirgemm._checkpoint import ties
 from mirgemm._checkpoint.errors import fault, warn
-from mirgemm._checkpoint.files import CONFIG, GENERATION_CONFIG, Files
-from mirgemm._checkpoint.formats import check_finished, without_quantization
+from mirgemm._checkpoint.files import CONFIG, GENERATION_CONFIG, Files, largest_dtype
+from mirgemm._checkpoint.formats import without_quantization
 from mirgemm._checkpoint.formats.base import member
+from mirgemm._checkpoint.hf import ties
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._fakes.checks import FLOAT_TYPES
 from mirgemm.nn._origins import is_transformers
@@ -36,30 +36,27 @@ def skeleton_of(
     from transformers import AutoConfig, GenerationConfig
 
     settings, generation = files.settings(CONFIG), files.settings(GENERATION_CONFIG)
-    if not settings.values:
-        raise fault(settings.file, "is missing or empty, so there is no telling what model this is")
-    check_finished(settings)
     cls = _model_class(settings)
     culprit = settings
     with tempfile.TemporaryDirectory() as folder:
         # transformers reads copies: it refuses a byte-order mark, and would act on quantization.
-        Path(folder, CONFIG).write_text(json.dumps(without_quantization(settings.values)))
+        plain = without_quantization(settings.values)
+        Path(folder, CONFIG).write_text(json.dumps(plain))
         Path(folder, GENERATION_CONFIG).write_text(json.dumps(generation.values))
         try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            config.name_or_path = str(files.path.parent)
-            if attn_implementation is not None:
-                config._attn_implementation = attn_implementation
-            model = _on_meta(cls, config, dtype or config.dtype or _stored_dtype(files))
+            options = {"attn_implementation": attn_implementation} if attn_implementation else {}
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **options)
+            config.name_or_path = str(files.folder)
+            model = _on_meta(
+                cls, config, dtype or config.dtype or largest_dtype(files.tensors.values())
+            )
             if model.can_generate() and generation.values:
                 culprit = generation
                 model.generation_config = GenerationConfig.from_pretrained(folder)
             elif model.can_generate():  # older models keep these settings in their config
-                model.generation_config = GenerationConfig.from_pretrained(
-                    folder, config_file_name=CONFIG, _from_model_config=True
-                )
+                model.generation_config = GenerationConfig.from_model_config(plain)
         except Exception as error:  # a bad value can raise anything, anywhere in a constructor
-            reason = f"{type(error).__name__}: {error}".replace(folder, str(files.path.parent))
+            reason = f"{type(error).__name__}: {error}".replace(folder, str(files.folder))
             how = f" with {attn_implementation=}" if attn_implementation else ""
             raise fault(culprit.file, f"transformers cannot use it{how}: {reason}") from error
     return model
@@ -96,6 +93,16 @@ def configs_of(model: nn.Module) -> dict[str, dict[str, Any]]:
         return {CONFIG: config}
     generation = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
     return {CONFIG: config, GENERATION_CONFIG: json.loads(generation)}
+
+
+def copy_code(model: nn.Module, folder: Path) -> None:
+    """That of a model from the hub, or of one registered for an Auto class. Its config names it."""
+    if is_transformers(model):
+        for each in model, model.config:
+            if each._auto_class is not None:
+                from transformers.dynamic_module_utils import custom_object_save
+
+                custom_object_save(each, folder, config=cast(Any, model.config))
 
 
 def computed_values(model: nn.Module, name: str, attribute: str) -> Tensor | None:
@@ -168,13 +175,6 @@ def _stand_ins(wanted: str, model_type: str) -> Iterator[str]:
             yield classes[task[1].lower()]
     elif "causallm" in classes and classes.keys().isdisjoint(_OTHER_MAIN_TASKS):
         yield classes["causallm"]
-
-
-def _stored_dtype(files: Files) -> torch.dtype:
-    """That of the largest float tensor, which is not a scale."""
-    floats = [tensor for tensor in files.tensors.values() if tensor.dtype in FLOAT_TYPES]
-    largest = max(floats, key=lambda tensor: tensor.nbytes, default=None)
-    return torch.bfloat16 if largest is None else largest.dtype
 
 
 def _on_meta(

@@ -29,8 +29,14 @@ def describe(model: nn.Module, values: dict[str, Any]) -> None:
 
 def still_ties(model: nn.Module, layers: Iterable[str]) -> bool:
     """Whether the config that `describe` leaves ties the weight of any of these layers."""
-    ties = {} if _outdated_configs(model) else _declared(model)
-    return not {*ties, *ties.values()}.isdisjoint(member(layer, "weight") for layer in layers)
+    tied = set() if _outdated_configs(model) else tied_names(model)
+    return not tied.isdisjoint(member(layer, "weight") for layer in layers)
+
+
+def tied_names(model: nn.Module) -> set[str]:
+    """The tensors at either end of a tie that the config declares."""
+    ties = _declared(model)
+    return {*ties, *ties.values()}
 
 
 def forget_broken(model: nn.Module) -> None:
