@@ -9,6 +9,7 @@ import transformers
 
 import mirgemm
 from mirgemm._checkpoint.convert import convert
+from mirgemm._checkpoint.hub import Source
 from support.architectures import ARCHITECTURES, build, result_of
 from support.checkpoints import assert_same_state, dequantized, loaded_by_transformers
 from support.data import BF16, F16, F32
@@ -47,7 +48,7 @@ def test_a_saved_or_converted_model_stays_the_same(name, recipe, include, dtype,
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "mirgemm")
         mirgemm.save_checkpoint(model, tmp_path / "saved")
-        convert(str(tmp_path / "float"), tmp_path / "converted", recipe, skip, include)
+        convert(Source(tmp_path / "float"), tmp_path / "converted", recipe, skip, include)
     for folder in "saved", "converted":
         assert_stays_the_same(model, floats, tmp_path / folder, device)
 
@@ -63,6 +64,14 @@ def test_a_mix_of_recipes_in_float16_stays_the_same(name, recipes, device, tmp_p
     mirgemm.quantize_model(model, recipes[1])
     mirgemm.save_checkpoint(model, tmp_path / "saved")
     assert_stays_the_same(model, floats, tmp_path / "saved", device)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_transformers_own_loader_quantizes_alike(name, tmp_path):
+    (floats := build(name).to(BF16)).save_pretrained(tmp_path)
+    mirgemm.quantize_model(expected := type(floats).from_pretrained(tmp_path))
+    model = type(floats).from_pretrained(tmp_path, quantization_config=mirgemm.MirgemmConfig())
+    assert_same_state(model, expected)
 
 
 def test_a_model_loads_without_its_head(tmp_path):

@@ -52,6 +52,9 @@ def holder(experts=None):
 
 def write(folder, family, tensors):
     markers = {name: tensor for name, tensor in family.extras.items() if name == "scaled_fp8"}
+    if (record := family.extras.get("up.comfy_quant")) is not None:
+        layers = [name.removesuffix("weight") for name in tensors if name.endswith(".weight")]
+        markers = {f"{layer}comfy_quant": record.clone() for layer in layers}
     write_weights(folder, tensors | markers)
     if family.config is not None:
         write_json(folder / "config.json", {"quantization_config": family.config})

@@ -14,6 +14,7 @@ import torch
 import mirgemm
 from mirgemm._checkpoint import packing
 from mirgemm._checkpoint.convert import convert
+from mirgemm._checkpoint.hub import Source
 from mirgemm._checkpoint.writer import Draft
 from mirgemm._cli import main
 from support.checkpoints import Net, assert_same_state, file_bytes, loaded, quantized
@@ -158,7 +159,7 @@ def test_the_next_save_removes_what_a_killed_one_left(writer, exists, tmp_path, 
 
     def write():
         if writer == "convert":
-            convert(str(tmp_path / "float"), target, "row")
+            convert(Source(tmp_path / "float"), target, "row")
         else:
             mirgemm.save_checkpoint(model, target)
 

@@ -117,6 +117,14 @@ def test_an_unusual_folder_loads_and_converts(change, folder, tmp_path):
     assert torch.equal(logits(mirgemm.from_pretrained(tmp_path / "fp8")), logits(expected))
 
 
+def test_the_file_that_a_float_config_names_is_not_saved_over(folder):
+    model = load(folder)
+    with edited(folder / "config.json") as config:
+        config["transformers_weights"] = "mine.safetensors"
+    with pytest.raises(FileExistsError, match="would be misread"):
+        mirgemm.save_checkpoint(model, folder / "mine.safetensors")
+
+
 def test_a_config_names_no_file_outside_its_folder(folder):
     with edited(folder / "config.json") as config:
         config["transformers_weights"] = "../model.safetensors"

@@ -9,6 +9,7 @@ from torch import nn
 
 import mirgemm
 from mirgemm._checkpoint.convert import convert
+from mirgemm._checkpoint.hub import Source
 from support import language_models
 from support.architectures import build
 from support.data import E4M3
@@ -21,7 +22,7 @@ def write(request, tmp_path):
     def run(model, recipe, skip=(), include=()):
         model.save_pretrained(tmp_path / "float")
         if request.param == "convert":
-            convert(str(tmp_path / "float"), tmp_path / "fp8", recipe, skip, include)
+            convert(Source(tmp_path / "float"), tmp_path / "fp8", recipe, skip, include)
         else:
             mirgemm.quantize_model(model, recipe, skip=skip, include=include)
             mirgemm.save_checkpoint(model, tmp_path / "fp8")

@@ -3,6 +3,7 @@
 # mypy: disallow-any-expr
 
 from pathlib import Path
+from typing import Literal
 
 import torch
 from transformers import PreTrainedModel
@@ -29,4 +30,9 @@ assert_type(
     mirgemm.from_pretrained("some/model", device_map={"a": 0, "b": "disk"}), PreTrainedModel
 )
 
-assert_type(mirgemm.MirgemmConfig("block", skip="*.mlp.*", include=["lm_head"]).skip, list[str])
+config = mirgemm.MirgemmConfig("block", skip="*.mlp.*", include=["lm_head"])
+assert_type(config.recipe, Literal["row", "block", "tensor", "weight_only"])
+assert_type(config.skip, list[str])
+assert_type(config.include, list[str])
+assert_type(config.quant_method, str)
+assert_type(config.to_dict(), dict[str, object])

@@ -12,7 +12,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from mirgemm._checkpoint.files import CONFIG, STEM, entry_points, read_index, shard_name
+from mirgemm._checkpoint.files import (
+    CONFIG,
+    STEM,
+    entry_points,
+    named_weights,
+    read_index,
+    shard_name,
+)
 from mirgemm._checkpoint.formats import unfinished
 from mirgemm._checkpoint.locks import locked
 from mirgemm._checkpoint.settings import Settings
@@ -192,6 +199,9 @@ def is_temporary(path: Path) -> bool:
 
 def is_weight_file(file: Path, stem: str) -> bool:
     """Whether a reader of its folder would take it for the model's weights, or a part of them."""
+    with suppress(RuntimeError):  # there may be no config, or no sound one
+        if file.name == named_weights(Settings.read(file.with_name(CONFIG))):
+            return True
     return file.name in _weight_files(file.parent, stem)
 
 

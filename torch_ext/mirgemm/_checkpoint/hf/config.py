@@ -40,7 +40,7 @@ class MirgemmConfig:
         require("MirgemmConfig", "transformers")
         from mirgemm._checkpoint.hf import quantizer  # noqa: F401 (which registers itself)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """As transformers shows it in a model's config."""
         return {"quant_method": self.quant_method, **asdict(self)}
 
@@ -65,5 +65,5 @@ def mark_quantized(model: nn.Module) -> None:
         vars(model).update(
             is_quantized=True,
             quantization_method=MirgemmConfig.quant_method,
-            hf_quantizer=Quantizer(MirgemmConfig()),
+            hf_quantizer=Quantizer(MirgemmConfig()),  # whose recipe nothing reads from now on
         )
