@@ -13,7 +13,7 @@ from support import language_models
 from support.checks import assert_same_bits
 from support.data import BF16
 from support.language_models import distance, logits
-from support.layers import assert_same_state, float_weight, snapshot
+from support.layers import float_weight
 
 
 def with_original(model, **options):
@@ -78,69 +78,6 @@ def test_t5_casts_to_the_dtype_of_a_weight():
 def test_a_language_model_compiles_whole():
     quantize_model(model := language_models.llama(num_hidden_layers=1, use_cache=False))
     assert_same_bits(logits(torch.compile(model, backend="eager", fullgraph=True)), logits(model))
-
-
-@torch.no_grad()
-def test_wan_casts_to_the_dtype_of_a_parameter():
-    diffusers = pytest.importorskip("diffusers")
-    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 1, "ffn_dim": 32}
-    wan = diffusers.WanTransformer3DModel(**sizes, in_channels=4, out_channels=4, text_dim=16)
-    model, original = with_original(wan)
-    inputs = torch.randn(1, 4, 2, 8, 8), torch.tensor([500]), torch.randn(1, 6, 16)
-    assert 0 < distance(model(*inputs).sample, original(*inputs).sample) < 0.1
-
-
-def test_a_flux_pipeline_takes_its_dtype_from_the_transformer():
-    diffusers = pytest.importorskip("diffusers")
-    flux = diffusers.FluxTransformer2DModel(
-        in_channels=4,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=32,
-        pooled_projection_dim=32,
-        axes_dims_rope=(4, 4, 8),
-    )
-    embeddings = {
-        "prompt_embeds": torch.randn(1, 6, 32),
-        "pooled_prompt_embeds": torch.randn(1, 32),
-    }
-
-    def latents(transformer):
-        absent = dict.fromkeys(
-            ["vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"]
-        )
-        scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-        pipeline = diffusers.FluxPipeline(scheduler, **absent, transformer=transformer)
-        options = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
-        return pipeline(**embeddings, **options, generator=torch.manual_seed(0)).images
-
-    model, original = with_original(flux)
-    assert 0 < distance(latents(model), latents(original)) < 0.1
-    assert model.to(BF16).dtype == BF16
-
-
-@pytest.mark.parametrize("offload_buffers", [False, True])
-@pytest.mark.parametrize("build", [language_models.llama, language_models.qwen3_moe])
-def test_accelerate_offloads_and_brings_back_every_bit(device, build, offload_buffers):
-    accelerate = pytest.importorskip("accelerate")
-    quantize_model(model := build().to(BF16), "block")
-    expected, before = logits(model.to(device)), snapshot(model.cpu())
-    accelerate.cpu_offload(model, device, offload_buffers=offload_buffers)
-    assert all(parameter.is_meta for parameter in model.parameters())
-    with torch.no_grad():
-        for _ in range(2):
-            assert_same_bits(model(language_models.tokens()).logits.float(), expected)
-    accelerate.hooks.remove_hook_from_module(model, recurse=True)
-    assert_same_state(model.state_dict(), before)
-
-
-def test_accelerate_cannot_load_float_values_as_codes():
-    accelerate = pytest.importorskip("accelerate")
-    layer = Fp8Linear(8, 8, device="meta")
-    with pytest.raises(RuntimeError, match="pass float values to requantize_"):
-        accelerate.utils.set_module_tensor_to_device(layer, "weight", "cpu", torch.randn(8, 8))
 
 
 @pytest.mark.cuda

@@ -11,11 +11,7 @@ from support.process import run_python
 def test_sharded_layers_agree_with_whole_ones(tmp_path, monkeypatch):
     from support import ranks
 
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torch.multiprocessing.spawn(ranks.run, (tmp_path,), ranks.RANKS)
-    for rank in range(ranks.RANKS):
-        assert (tmp_path / f"passed{rank}").read_text().split() == list(ranks.CHECKS)
+    ranks.assert_all_pass(ranks.CHECKS, tmp_path, monkeypatch)
 
 
 def test_only_the_styles_need_torch_distributed():

@@ -108,7 +108,7 @@ def test_a_users_own_model(kind):
         ("LlamaForSequenceClassification", ["score"], []),
         ("BertForMaskedLM", ["cls.predictions.decoder"], []),
         ("BertForQuestionAnswering", ["qa_outputs"], []),
-        ("RobertaForSequenceClassification", ["classifier.out_proj"], []),
+        ("RobertaForSequenceClassification", ["classifier.dense", "classifier.out_proj"], []),
         ("ViTForImageClassification", ["classifier"], []),
         ("Phi3ForCausalLM", ["lm_head"], []),
         ("Qwen2MoeForCausalLM", ["lm_head"], ["model.layers.0.mlp.shared_expert_gate"]),

@@ -64,6 +64,11 @@ def exact_product(layer, x):
     return reference.fp8_mm(q, weight, scale, weight_scale, bias, **blocks)
 
 
+def share_kept(change, update):
+    """How far a change goes in the direction of an update, as a part of that."""
+    return ((change * update).sum() / update.square().sum()).item()
+
+
 def snapshot(module):
     return {name: tensor.clone() for name, tensor in module.state_dict().items()}
 

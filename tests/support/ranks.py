@@ -11,9 +11,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import mirgemm
 from mirgemm.parallel import Fp8ColwiseParallel, Fp8RowwiseParallel
@@ -174,7 +173,7 @@ def misuse_is_refused(mesh):
     with pytest.raises(ValueError, match="sharded already"):
         parallelize_module(layer, mesh, Fp8RowwiseParallel())
     with pytest.raises(RuntimeError, match="cannot be sharded as floats"):
-        fully_shard(make_layer("row", 8, 8), mesh=mesh)
+        parallelize_module(make_layer("row", 8, 8), mesh, ColwiseParallel(), src_data_rank=None)
     with pytest.raises(RuntimeError, match="sharded layer cannot be requantized"):
         layer.requantize_(torch.ones(8, 8))
     for each in layer, sharded(make_layer("weight_only", 8, 8), mesh, Fp8RowwiseParallel()):
@@ -251,7 +250,7 @@ CHECKS = {
 }
 
 
-def run(rank, folder):
+def run(rank, folder, checks):
     """Stops at the first failure, after which the ranks' collectives would no longer pair up."""
     torch.set_num_threads(1)
     os.chdir(folder)
@@ -259,7 +258,7 @@ def run(rank, folder):
     timeout = datetime.timedelta(minutes=2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
     mesh = init_device_mesh("cpu", (RANKS,))
-    for name, check in CHECKS.items():
+    for name, check in checks.items():
         torch.manual_seed(0)
         try:
             check(mesh)
@@ -267,4 +266,12 @@ def run(rank, folder):
             raise AssertionError(f"{name} failed on rank {rank}") from error
     dist.barrier()
     dist.destroy_process_group()
-    (folder / f"passed{rank}").write_text("\n".join(CHECKS))
+    (folder / f"passed{rank}").write_text("\n".join(checks))
+
+
+def assert_all_pass(checks, folder, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torch.multiprocessing.spawn(run, (folder, checks), RANKS)
+    for rank in range(RANKS):
+        assert (folder / f"passed{rank}").read_text().split() == list(checks)

@@ -5,6 +5,7 @@ that only saves time leaves the package working, and fails tests/ops/test_torch_
 tests/ops/test_shortcut.py.
 """
 
+import dataclasses
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -220,3 +221,15 @@ def untraced() -> AbstractContextManager[object]:
 ITEM = torch.ops.aten._local_scalar_dense.default
 PIN_MEMORY = torch.ops.aten._pin_memory.default
 SCALED_PRODUCTS = ("aten._scaled_mm", "aten._scaled_grouped_mm")
+
+
+# DTensor. Its to_local() gives a view, and from_local() moves an offloaded shard to the GPU.
+
+LOCAL_TENSOR = "_local_tensor"
+
+
+def with_local(like: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor that is sharded like another, around a local tensor of any dtype and device."""
+    meta = like._spec.tensor_meta._replace(dtype=local.dtype)
+    spec = dataclasses.replace(like._spec, tensor_meta=meta)
+    return type(like)(local, spec, requires_grad=False)  # type: ignore[no-any-return]

@@ -20,6 +20,7 @@ assert_type(mirgemm.Fp8Linear.from_linear(nn.Linear(256, 8), "weight_only"), mir
 
 layer = mirgemm.Fp8Linear(256, 8, False, "cpu", torch.bfloat16, recipe="block")
 assert_type(layer.requantize_(torch.randn(8, 256)), mirgemm.Fp8Linear)
+as_linear: nn.Linear = layer
 assert_type(layer.to("cuda"), mirgemm.Fp8Linear)
 assert_type(layer.in_features, int)
 assert_type(layer.out_features, int)

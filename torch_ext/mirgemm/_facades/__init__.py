@@ -7,6 +7,17 @@ to multiply, as those values hold it already. mirgemm's operators take either fo
 
 from mirgemm._facades.base import Facade, stored_of
 from mirgemm._facades.scale import ScaleFacade
+from mirgemm._facades.shard import adopt_shard, is_shard, sharded_codes, show_codes
 from mirgemm._facades.weight import Owner, WeightFacade
 
-__all__ = ["Facade", "Owner", "ScaleFacade", "WeightFacade", "stored_of"]
+__all__ = [
+    "Facade",
+    "Owner",
+    "ScaleFacade",
+    "WeightFacade",
+    "adopt_shard",
+    "is_shard",
+    "sharded_codes",
+    "show_codes",
+    "stored_of",
+]

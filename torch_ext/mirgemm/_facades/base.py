@@ -23,7 +23,7 @@ from mirgemm._torch_private import (
 USE_STATE_DICT = "for the FP8 codes and their scale as plain tensors, use layer.state_dict()"
 _NO_MEMORY = (
     "an FP8 layer's weight and scale have no memory to share, as with another tensor's data: "
-    f"weight.clone() gives the values, and {USE_STATE_DICT}"
+    f"weight.clone() gives the values, mirgemm.parallel shards a layer, and {USE_STATE_DICT}"
 )
 
 _T = TypeVar("_T")
@@ -38,6 +38,8 @@ class Facade(Tensor):
     """A tensor that stands for a stored one, and decides what each operator gets in its place."""
 
     stored: Tensor
+    # Whether a layer keeps this object as its parameter or buffer.
+    is_kept = False
 
     @classmethod
     def _around(cls, stored: Tensor, dtype: torch.dtype, offset: int = 0) -> Self:
@@ -55,6 +57,14 @@ class Facade(Tensor):
         with without_torch_function():
             _SET_DATA(self, other)
         vars(self).update(vars(other))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch.utils.swap_tensors, by which FSDP2 and diffusers move a subclass, sets these two.
+        if name == "__class__" and self.is_kept and value is not type(self):
+            fail(f"an FP8 layer's weight or scale cannot be swapped with a {value.__name__}")
+        if name == "__dict__" and self.is_kept:
+            value = _with_data_of(vars(self), value)
+        object.__setattr__(self, name, value)
 
     def _assign(self, data: Tensor) -> None:
         """What ``facade.data = data`` does."""
@@ -163,6 +173,25 @@ def written_by(
     for index, argument in enumerate(schema_of(operator).arguments):
         if argument.alias_info and argument.alias_info.is_write:
             yield from tensors_in(args[index] if index < len(args) else kwargs.get(argument.name))
+
+
+def _with_data_of(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """A facade's attributes after a swap. Its layer holds their tensors, so only data changes.
+
+    `own`, which the other facade is about to get, is left with the old data.
+    """
+
+    def outline(attributes: dict[str, Any]) -> tuple[object, dict[str, object]]:
+        tensors = {name: t for name, t in attributes.items() if isinstance(t, Tensor)}
+        return attributes.get("block"), mapped(lambda t: (t.shape, t.dtype), tensors)
+
+    if outline(own) != outline(other):
+        fail("an FP8 layer's weight or scale can be swapped only with one of the same form")
+    kept = own.copy()
+    for name in outline(own)[1]:
+        own[name], kept[name].data = own[name].detach(), other[name]
+    own["is_kept"] = False
+    return kept
 
 
 def _export(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

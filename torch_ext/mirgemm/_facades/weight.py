@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -30,9 +30,16 @@ class Owner(Protocol):
     """The layer that a weight belongs to."""
 
     _float_dtype: torch.dtype
+    _is_fully_sharded: bool
+
+    def _facade_of(self, name: str, codes: Tensor) -> "WeightFacade":
+        """What its weight of this name would be with these codes."""
 
     def _rewrite(self, name: str, codes: Tensor, scale: Tensor | None, values: Tensor) -> None:
         """Quantizes values into tensors that are laid out like those of its weight of this name."""
+
+
+Ownership: TypeAlias = tuple[weakref.ref[Owner], str]
 
 
 class WeightFacade(Facade):
@@ -50,9 +57,8 @@ class WeightFacade(Facade):
     block: Block | None
     whole: Tensor | None
     offset: int
-    owner: "tuple[weakref.ref[Owner], str] | None" = None
+    owner: Ownership | None = None
 
-    @staticmethod
     def __new__(
         cls,
         stored: Tensor,
@@ -61,7 +67,7 @@ class WeightFacade(Facade):
         dtype: torch.dtype,
         whole: Tensor | None = None,
         offset: int = 0,
-    ) -> "WeightFacade":
+    ) -> Self:
         facade = cls._around(stored, dtype, offset)
         facade.scale, facade.block, facade.whole, facade.offset = scale, block, whole, offset
         return facade
@@ -76,21 +82,26 @@ class WeightFacade(Facade):
     ) -> "WeightFacade":
         # Detached, they keep their memory when the weight is given other data.
         scale, whole = mapped(Tensor.detach, (scale, whole))
-        facade = WeightFacade(stored, scale, self.block, self.dtype, whole, offset)
+        facade = type(self)(stored, scale, self.block, self.dtype, whole, offset)
         facade.owner = self.owner
         return facade
+
+    def _codes(self) -> Tensor:
+        """Those of the whole weight."""
+        return self.stored if self.whole is None else self.whole
 
     # Reading
 
     def _whole_values(self, dtype: torch.dtype) -> Tensor:
         """Laid out like the codes, so that a view has the same strides in both."""
-        codes = self.stored if self.whole is None else self.whole
+        codes = self._codes()
         if hasattr(codes, "device_mesh"):
             _refuse_sharded()
-        scale = self.scale
-        if codes.is_meta:  # an offloaded weight's scale may still have values
+        if codes.is_meta:
             values = torch.empty_like(codes, dtype=dtype)
         else:
+            # An offloaded weight's scale stays where the layer runs.
+            scale = None if self.scale is None else self.scale.to(codes.device)
             exact = dtype if dtype in FLOAT_TYPES else torch.float32
             if scale is not None and scale.dim() == 1 and codes.dim() == 3:
                 scale = scale[:, None].expand(codes.shape[:2])  # one for each expert
@@ -124,7 +135,7 @@ class WeightFacade(Facade):
         if any(tensor.dtype in FP8_TYPES for tensor in tensors_in((args, kwargs))):
             fail(f"{operator} would mix a weight's values with FP8 codes; {USE_STATE_DICT}")
 
-        written = [each for each in written_by(operator, args, kwargs) if isinstance(each, cls)]
+        written = [t for t in written_by(operator, args, kwargs) if isinstance(t, WeightFacade)]
         wholes = {id(each): each._whole_values(each.dtype) for each in written}
         parts = {id(each): each._cut_from(wholes[id(each)]) for each in written}
 
@@ -175,9 +186,8 @@ class WeightFacade(Facade):
         return self.whole is not None
 
     def _part(self, codes: Tensor) -> "WeightFacade":
-        whole = self.stored if self.whole is None else self.whole
         offset = self.offset + codes.storage_offset() - self.stored.storage_offset()
-        return self._like(codes, self.scale, whole, int(offset))
+        return self._like(codes, self.scale, self._codes(), int(offset))
 
     def _copy(self, options: Mapping[str, Any]) -> Tensor:
         """A cast gives the values. A whole weight that only moves stays FP8."""
@@ -204,22 +214,33 @@ class WeightFacade(Facade):
         """Takes the whole weight's values, and the part that an operator has written to."""
         if after.shape != before.shape:  # as out= can do
             fail(f"an FP8 weight of shape {list(before.shape)} cannot be resized")
+        self._check_writable()
+        self._store(values)
+
+    def _store(self, values: Tensor) -> None:
         layer, name = self._layer()
-        layer._rewrite(name, self.stored if self.whole is None else self.whole, self.scale, values)
+        layer._rewrite(name, self._codes(), self.scale, values)
         note_source(self.scale, is_from_values=True)
+
+    def _check_writable(self) -> None:
+        """FSDP2 throws gathered codes away, and would leave their new scale with the old ones."""
+        layer = self.owner and self.owner[0]()
+        if layer is not None and layer._is_fully_sharded:
+            fail("an FP8 weight cannot be changed while FSDP2 has it gathered: call reshard()")
 
     def _is_like(self, other: "WeightFacade") -> bool:
         """Whether both are whole, and the codes and scale of one can stand for the other's."""
 
         def outline(facade: WeightFacade) -> object:
             tensors = facade.stored, facade.scale
-            return facade.block, mapped(lambda tensor: (tensor.shape, tensor.dtype), tensors)
+            return type(facade), facade.block, mapped(lambda t: (t.shape, t.dtype), tensors)
 
         return self.whole is None and other.whole is None and outline(self) == outline(other)
 
     @torch.no_grad()
     def _copy_codes(self, source: object) -> bool:
         """Copies FP8 codes as they are, and an FP8 weight with its scale. False for all else."""
+        self._check_writable()
         if isinstance(source, WeightFacade) and self._is_like(source):
             self.stored.copy_(source.stored)
             if self.scale is not None and source.scale is not None:
@@ -233,6 +254,7 @@ class WeightFacade(Facade):
 
     def _assign(self, data: Tensor) -> None:
         """As for any tensor, this takes new memory, and earlier views keep the old values."""
+        self._check_writable()
         layer, name = self._layer()
         if self.whole is not None or data.shape != self.shape:
             fail(
@@ -260,6 +282,8 @@ class WeightFacade(Facade):
 
     @property
     def requires_grad(self) -> bool:
+        if self.is_kept:  # FSDP2 moves a parameter by swapping it for one that requires grad
+            return self.stored.requires_grad
         with without_torch_function():
             return super().requires_grad
 

@@ -18,11 +18,12 @@ from mirgemm._fakes.checks import (
 from mirgemm._torch_private import assert_async
 from mirgemm.nn._float_experts import STACKS, Sizes, activation_of, oddities, sizes_of
 from mirgemm.nn._functional import autocast_input
-from mirgemm.nn._mixture import fp8_experts
+from mirgemm.nn._mixture import float_experts, fp8_experts
 from mirgemm.nn._module import Fp8Module
-from mirgemm.nn._requantize import requantize, rewrite
+from mirgemm.nn._requantize import requantize
 from mirgemm.nn._scheme import RECIPE_FORMS, Recipe, ScaleForm, Scheme, scheme_of
 from mirgemm.nn._stack import Stack, cut_at
+from mirgemm.nn._updates import rewrite
 
 
 class Storage(NamedTuple):
@@ -165,6 +166,12 @@ class Fp8Experts(Fp8Module):
         Returns:
             ``[T, H]``, in the dtype of ``hidden_states``, or autocast's.
         """
+        if "gate_up_proj" not in self._parameters or "down_proj" not in self._parameters:
+            # A parametrization computes it as floats. PEFT's adapters for stacks are such.
+            floats = self.gate_up_proj, self.down_proj
+            self._check_call(hidden_states, top_k_index, top_k_weights, floats[1])
+            x = autocast_input(hidden_states)
+            return float_experts(x, top_k_index, top_k_weights, floats[0], self.act_fn, floats[1])
         gate_up, down = self._stack("gate_up_proj"), self._stack("down_proj")
         self._check_call(hidden_states, top_k_index, top_k_weights, down.weight)
         x = autocast_input(hidden_states)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from mirgemm.nn._accelerate import forward_of
+from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._origins import defining_module
 
 # The module and the name of each class whose forward is nn.Linear's, spelled another way.
@@ -11,7 +13,9 @@ _EQUIVALENTS = {("transformers.models.falcon.modeling_falcon", "FalconLinear")}
 
 
 def linear_class(module: nn.Module) -> type[nn.Module] | None:
-    """``nn.Linear`` or transformers' ``Conv1D``, if the module is an instance of either."""
+    """``nn.Linear`` or transformers' ``Conv1D``, if the module is a float one of either."""
+    if isinstance(module, Fp8Module):
+        return None
     for cls in type(module).__mro__:
         # Going by name spares importing transformers.
         is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
@@ -52,9 +56,8 @@ def bias_of(layer: nn.Module) -> Tensor | None:
 
 
 def _has_plain_forward(layer: nn.Module) -> bool:
-    plain = linear_class(layer)
-    if "forward" in vars(layer) or plain is None:
+    plain, forward = linear_class(layer), forward_of(layer)
+    if plain is None:
         return False
-    forward = type(layer).forward
     owner = getattr(forward, "__qualname__", "").removesuffix(".forward")
     return forward is plain.forward or (defining_module(forward), owner) in _EQUIVALENTS

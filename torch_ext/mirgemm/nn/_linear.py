@@ -10,12 +10,13 @@ from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype
 from mirgemm.nn._float_layers import bias_of, linear_class, weight_of
 from mirgemm.nn._functional import fp8_linear, refuse_fp8
 from mirgemm.nn._module import Fp8Module
-from mirgemm.nn._requantize import requantize, rewrite
+from mirgemm.nn._requantize import requantize
 from mirgemm.nn._scheme import Recipe, ScaleForm, Scheme, quantize_weight, scheme_of
+from mirgemm.nn._updates import rewrite
 
 
-class Fp8Linear(Fp8Module):
-    """A linear layer with a frozen FP8 weight. Gradients reach its input and its bias.
+class Fp8Linear(Fp8Module, nn.Linear):
+    """An ``nn.Linear`` with a frozen FP8 weight. Gradients reach its input and its bias.
 
     A new layer holds ``nn.Linear``'s random values, quantized.
 
@@ -46,7 +47,7 @@ class Fp8Linear(Fp8Module):
     weight: Tensor
     weight_scale: Tensor | None
     input_scale: Tensor | None
-    bias: Tensor | None
+    bias: Tensor | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -122,6 +123,8 @@ class Fp8Linear(Fp8Module):
     def forward(self, input: Tensor) -> Tensor:
         refuse_fp8("input", input)
         parameters, buffers = self._parameters, self._buffers  # as stored, and quicker than getattr
+        if "weight" not in parameters:  # a parametrization computes it, as floats
+            return nn.functional.linear(input, self.weight, self.bias)
         return fp8_linear(
             input,
             parameters["weight"],  # type: ignore[arg-type]

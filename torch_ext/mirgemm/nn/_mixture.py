@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mirgemm._facades import Facade
 from mirgemm._fusing.quantization import Quantization
 from mirgemm._ops import fp8_grouped_mm, quantize
 from mirgemm._torch_private import is_transforming
@@ -91,3 +92,23 @@ def _fp8_product(
 
 def _quantization(stack: Stack) -> Quantization:
     return Quantization.of(stack.scheme.keywords())
+
+
+def float_experts(
+    x: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    activation: Callable[[Tensor], Tensor],
+    down: Tensor,
+) -> Tensor:
+    """As ``fp8_experts``, for float stacks that may need gradients. It waits for the GPU."""
+    # An FP8 weight is dequantized whole for each read, so it is read once.
+    gate_up, down = (stack.to(x.dtype, copy=isinstance(stack, Facade)) for stack in (gate_up, down))
+    y = torch.zeros_like(x, dtype=torch.float32)
+    for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
+        tokens, choices = torch.where(index == expert)
+        gate, up = (x[tokens] @ first.T).chunk(2, -1)
+        rows = (activation(gate) * up) @ second.T
+        y.index_add_(0, tokens, rows.float() * weights[tokens, choices, None])
+    return y.to(x.dtype)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from mirgemm._facades import stored_of
+from mirgemm._facades import sharded_codes, stored_of
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype, fail
 from mirgemm._torch_private import BUFFERS, PARAMETERS
 from mirgemm.nn._save_pretrained import take_over_saving
@@ -42,7 +42,7 @@ class Fp8Module(ShowsFacades):
         check_dtype(name, values.dtype, FLOAT_TYPES)
         if values.shape != weight.shape:
             fail(f"{name} must have shape {list(weight.shape)}, got {list(values.shape)}")
-        if hasattr(weight, "device_mesh"):
+        if hasattr(weight, "device_mesh") or self._is_fully_sharded:
             fail("a sharded layer cannot be requantized; use load_state_dict")
         if weight.is_meta and not values.is_meta:
             fail(f"a layer on the meta device has no storage for {name}; call to_empty first")
@@ -50,8 +50,6 @@ class Fp8Module(ShowsFacades):
             fail(f"{name} is on the meta device, and has no values")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        quantized = list(self._quantized_tensors().values())
-
         def effect_on(dtype: torch.dtype, device: torch.device) -> Tensor:
             """An empty tensor shows what fn does, without a float copy of the weight."""
             return fn(torch.empty(0, dtype=dtype, device=device))
@@ -62,8 +60,9 @@ class Fp8Module(ShowsFacades):
             probe = effect_on(tensor.dtype, tensor.device)
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        dtype = effect_on(self._float_dtype, quantized[0].device).dtype
         with self._as_stored():
+            quantized = list(self._quantized_tensors().values())
+            dtype = effect_on(self._float_dtype, quantized[0].device).dtype
             nn.Module._apply(self, without_cast, recurse)
             if dtype.is_floating_point and dtype.itemsize > 1:
                 self._float_dtype = dtype
@@ -80,7 +79,7 @@ class Fp8Module(ShowsFacades):
         error_msgs: list[str],
     ) -> None:
         given = {
-            name: stored_of(tensor)
+            name: sharded_codes(stored_of(tensor))
             for name in self._QUANTIZED
             if isinstance(tensor := state_dict.get(prefix + name), Tensor)
         }
@@ -145,7 +144,8 @@ class Fp8Module(ShowsFacades):
         nn.Module.__setstate__(clone, copy.deepcopy(state, memo))
         clone._install_tables()
         for key in PARAMETERS, BUFFERS:
-            vars(clone)[key].facades = copy.deepcopy(vars(self)[key].facades, memo)
+            for name, facade in vars(self)[key].facades.items():
+                vars(clone)[key].keep(name, copy.deepcopy(facade, memo))
         return clone
 
 
@@ -167,6 +167,8 @@ def _objection(own: Tensor, given: Tensor) -> str | None:
             f"must be {own.dtype}, got {given.dtype}; load float weights before quantize_model, "
             "or pass them to requantize_"
         )
+    if hasattr(own, "device_mesh") and not hasattr(given, "device_mesh"):
+        return "is sharded, and must be a DTensor; load a whole one with set_model_state_dict"
     if given.shape != own.shape:
         return (
             f"must have shape {list(own.shape)}, got {list(given.shape)}; is the recipe the same?"

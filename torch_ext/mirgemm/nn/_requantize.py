@@ -3,26 +3,8 @@
 import torch
 from torch import Tensor
 
-from mirgemm._fakes.checks import FLOAT_TYPES
-from mirgemm._ops import dequantize, quantize
+from mirgemm._ops import quantize
 from mirgemm.nn._scheme import Scheme
-
-
-@torch.no_grad()
-def rewrite(weight: Tensor, scale: Tensor | None, scheme: Scheme, values: Tensor) -> None:
-    """As ``requantize``, but keeps a scale that holds the values exactly.
-
-    So values that were read from a weight, to be broadcast or restored, give back its very bits.
-    """
-    if weight.is_meta:
-        return
-    values = values if values.dtype in FLOAT_TYPES else values.float()
-    if scale is not None:
-        codes, _ = quantize(values, scheme.w_block, scale, dtype=weight.dtype)
-        if torch.equal(dequantize(codes, scale, scheme.w_block, dtype=values.dtype), values):
-            weight.copy_(codes)
-            return
-    requantize(weight, scale, scheme, values)
 
 
 @torch.no_grad()

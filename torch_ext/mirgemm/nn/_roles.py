@@ -9,8 +9,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from mirgemm._torch_private import children_of
 from mirgemm.nn._float_experts import stacks_experts
 from mirgemm.nn._float_layers import is_transposed, linear_class, shape_of
+from mirgemm.nn._origins import is_transformers
+from mirgemm.nn._peft import without_adapters
 
 _HEAD = re.compile(r"(\w+_)?(heads?|classifier|logits?|scores?)(_proj|_layer|_?\d+)?|qa_outputs")
 # Attention and MLPs have layers of these names too, so they count only after a model's blocks.
@@ -22,6 +25,7 @@ _ROUTER_CLASS = re.compile(r"(Router|Gate|Gating)$")
 
 def roles_in(model: nn.Module) -> dict[nn.Module, str]:
     """Says what each such linear layer is."""
+    model = without_adapters(model)
     roles = dict.fromkeys(_heads(model), "an output head")
     for module in model.modules():
         roles |= dict.fromkeys(_routers(module), "a router or gate")
@@ -35,6 +39,9 @@ def _heads(model: nn.Module) -> Iterator[nn.Module]:
     for name, module in model.named_modules():
         if name.rpartition(".")[2] == "lm_head":
             yield from _last_layers(module)
+        # A classifier is trained whole on a new task, even beside adapters.
+        if is_transformers(module) and (classifier := children_of(module).get("classifier")):
+            yield from _layers_in(classifier)
         if callable(declared := getattr(module, "get_output_embeddings", None)):
             try:
                 head = declared()

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from mirgemm._facades import ScaleFacade, WeightFacade
+from mirgemm._facades import ScaleFacade, WeightFacade, adopt_shard, is_shard, sharded_codes
 from mirgemm._fakes.checks import FP8_TYPES
 from mirgemm._torch_private import BUFFERS, CHILDREN, PARAMETER_MARK, PARAMETERS, REPLICA_MARK
+from mirgemm.nn._accelerate import HOOK, keep_transfers_fp8
 from mirgemm.nn._scheme import Scheme
 from mirgemm.nn._tables import Table, not_codes
 
@@ -28,9 +29,11 @@ class ShowsFacades(nn.Module):
     _scheme: Scheme
     # The dtype that its weights show: that of the float ones which they replace.
     _float_dtype: torch.dtype
+    # Whether FSDP2 manages its weights, which are then either sharded or gathered for a while.
+    _is_fully_sharded = False
 
     def __init__(self) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not nn.Linear's, which would make a float weight
         self._install_tables()
 
     def __init_subclass__(cls) -> None:
@@ -49,8 +52,9 @@ class ShowsFacades(nn.Module):
 
     def _quantized_tensors(self) -> dict[str, Tensor]:
         """The FP8 weights and the scales, as they are stored."""
-        tensors = {name: self._table_of(name)[name] for name in self._QUANTIZED}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        tensors = {name: self._table_of(name).get(name) for name in self._QUANTIZED}
+        held = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return {n: sharded_codes(t) for n, t in held.items()} if self._is_fully_sharded else held
 
     def _table_of(self, name: str) -> dict[str, Any]:
         return self._parameters if name in self._parameters else self._buffers
@@ -64,31 +68,39 @@ class ShowsFacades(nn.Module):
         if stored is None or not isinstance(table, Table):
             return stored
         if name in self._WEIGHTS:
-            return self._shown_weight(name, table)
-        # A sharded weight gives no values, so it cannot be scaled twice.
+            is_sharded = self._is_fully_sharded and is_shard(stored)
+            return stored if is_sharded else self._shown_weight(name, table)
+        # Under tensor parallelism a weight gives no values, so it cannot be scaled twice.
         if name.removesuffix("_scale") not in self._WEIGHTS or hasattr(stored, "device_mesh"):
             return stored
         if torch.compiler.is_dynamo_compiling():
             return ScaleFacade(stored)
         if name not in table.facades:
-            table.facades[name] = ScaleFacade(stored)
-        elif table.facades[name].device != stored.device:
-            table.facades[name].become(ScaleFacade(stored))
-        return table.facades[name]
+            table.keep(name, ScaleFacade(stored))
+        facade = table.facades[name]
+        if facade.device != stored.device:
+            facade.become(ScaleFacade(stored))
+        if facade.requires_grad and not stored.requires_grad:  # as FSDP2's move leaves it
+            facade.requires_grad_(False)
+        return facade
+
+    def _facade_of(self, name: str, codes: Tensor) -> WeightFacade:
+        """What its weight of this name would be with these codes."""
+        scale, block = self._buffers.get(f"{name}_scale"), self._scheme_of(name).w_block
+        return WeightFacade(codes, scale, block, self._float_dtype)
 
     def _shown_weight(self, name: str, table: Table) -> Tensor:
-        codes, scale, dtype = table[name], self._buffers.get(f"{name}_scale"), self._float_dtype
-        block = self._scheme_of(name).w_block
+        codes, scale = table[name], self._buffers.get(f"{name}_scale")
         if torch.compiler.is_dynamo_compiling():
-            return WeightFacade(codes, scale, block, dtype)
+            return self._facade_of(name, codes)
         facade = table.facades.get(name)
         if not isinstance(facade, WeightFacade):
-            facade = table.facades[name] = WeightFacade(codes, scale, block, dtype)
+            table.keep(name, facade := self._facade_of(name, codes))
             setattr(facade, PARAMETER_MARK, True)
             if codes.requires_grad and codes.is_leaf:
                 facade.requires_grad_()
-        elif not facade.shows(scale, block, dtype):
-            facade.become(WeightFacade(codes, scale, block, dtype))
+        elif not facade.shows(scale, self._scheme_of(name).w_block, self._float_dtype):
+            facade.become(self._facade_of(name, codes))
         facade.owner = weakref.ref(self), name
         return facade
 
@@ -99,13 +111,24 @@ class ShowsFacades(nn.Module):
             table[name] = table[name].to(value.device) if name in self._WEIGHTS else value
         elif name not in self._WEIGHTS or not isinstance(value, Tensor) or value.dtype in FP8_TYPES:
             super().__setattr__(name, value)
+            if name == HOOK:
+                keep_transfers_fp8(self)
         elif isinstance(value, WeightFacade) and value.block == self._scheme_of(name).w_block:
             # The layers now share a weight, and so its scale.
             super().__setattr__(name, value)
             self._buffers[f"{name}_scale"] = value.scale
-            vars(self)[PARAMETERS].facades[name] = value
+            vars(self)[PARAMETERS].keep(name, value)
+        elif is_shard(value) or self._adopts(name, value):
+            self._parameters[name] = value  # type: ignore[assignment]
+            self._float_dtype, self._is_fully_sharded = value.dtype, True
         else:
             raise not_codes(name, value)
+
+    def _adopts(self, name: str, value: Tensor) -> bool:
+        """Whether FSDP2 has just sharded the weight's values, which then give way to its codes."""
+        weight = self._shown(name)
+        is_first = hasattr(value, "device_mesh") and isinstance(weight, WeightFacade)
+        return is_first and adopt_shard(value, weight)
 
     def _replicate_for_data_parallel(self) -> Self:
         replica = type(self).__new__(type(self))
@@ -123,7 +146,9 @@ class ShowsFacades(nn.Module):
     def _as_stored(self) -> Iterator[None]:
         """Has ``nn.Module``'s own code, which moves and loads tensors, see them as they are."""
         tables = {key: vars(self)[key] for key in (PARAMETERS, BUFFERS)}
-        vars(self).update({key: table.copy() for key, table in tables.items()})
+        vars(self).update(
+            {key: {name: sharded_codes(t[name]) for name in t} for key, t in tables.items()}
+        )
         try:
             yield
         finally:

@@ -11,9 +11,11 @@ from torch.nn.utils.parametrize import is_parametrized
 from mirgemm._fakes.checks import FLOAT_TYPES
 from mirgemm._torch_private import has_hooks
 from mirgemm.nn import _float_experts, _float_layers
+from mirgemm.nn._accelerate import HOOK, is_offloaded
 from mirgemm.nn._float_experts import STACKS, stacks_experts
 from mirgemm.nn._float_layers import linear_class
 from mirgemm.nn._module import Fp8Module
+from mirgemm.nn._peft import is_in_adapter, without_adapters
 from mirgemm.nn._roles import roles_in
 from mirgemm.nn._ties import tied_tensors
 
@@ -46,14 +48,20 @@ def survey(
     so a layer may lack them, or be FP8 already.
     """
     ties, roles = tied_tensors(model), roles_in(model)
-    needs_values = not loading and not all(parameter.is_meta for parameter in model.parameters())
+    # In a model with adapters, a glob may also give a layer's name without them.
+    bare_names = dict(_layers(without_adapters(model)))
+    is_dispatched = any(HOOK in vars(module) for module in model.modules())
+    needs_values = not loading and (is_dispatched or not all(p.is_meta for p in model.parameters()))
 
     def obstacles(layer: nn.Module, names: Sequence[str]) -> Iterator[str]:
         if isinstance(layer, Fp8Module):
             if not loading:
                 yield "it is FP8 already"
             return
-        for glob in _matching(skip, names):
+        if is_in_adapter(model, names[0]):
+            yield "it is part of an adapter"
+        known_as = [*names, *bare_names.get(layer, ())]
+        for glob in _matching(skip, known_as):
             yield f"it matches {glob!r} in skip"
         kind = _EXPERTS if stacks_experts(layer) else _LINEAR
         yield from _obstacles_around(model, names, kind)
@@ -61,12 +69,18 @@ def survey(
         for weight in kind.weights:
             if tie := ties.get(f"{names[0]}.{weight}"):
                 yield f"its {weight} is tied to {tie}"
-            if needs_values and getattr(layer, weight).is_meta:
+            if needs_values and getattr(layer, weight).is_meta and not is_offloaded(layer):
                 yield f"its {weight} is on the meta device, unlike others"
-        if layer in roles and not _matching(include, names):
+        if layer in roles and not _matching(include, known_as):
             yield f"it is {roles[layer]}, and not in include"
 
     return {names[0]: next(obstacles(layer, names), None) for layer, names in _layers(model)}
+
+
+def names_for_globs(model: nn.Module) -> list[str]:
+    """Those of its layers, with any adapters and without."""
+    views = model, without_adapters(model)
+    return [name for view in views for _, names in _layers(view) for name in names]
 
 
 def as_globs(globs: str | Iterable[str]) -> list[str]:

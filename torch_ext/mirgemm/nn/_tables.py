@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from mirgemm._facades import Facade, ScaleFacade, WeightFacade
+from mirgemm._facades import Facade, ScaleFacade, WeightFacade, is_shard, show_codes
 from mirgemm._fakes.checks import FP8_TYPES
 from mirgemm._torch_private import is_export_running
 
@@ -39,12 +39,18 @@ class Table(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         layer = self.layer()
         if layer is not None and name in layer._WEIGHTS:
+            if is_shard(self.get(name)) and hasattr(value, "device_mesh") and not is_shard(value):
+                show_codes(self[name], _codes_of(name, value, self[name]), layer._float_dtype)
+                return
             value = _codes_of(name, value, self.get(name))
         elif isinstance(value, ScaleFacade):
             value = value.stored
         if name in self.facades and self.facades[name].stored is not value:
-            del self.facades[name]
+            self.facades.pop(name).is_kept = False
         super().__setitem__(name, value)
+
+    def keep(self, name: str, facade: Facade) -> None:
+        self.facades[name], facade.is_kept = facade, True
 
 
 def _codes_of(name: str, value: Any, old: Tensor | None) -> Any:
@@ -53,7 +59,7 @@ def _codes_of(name: str, value: Any, old: Tensor | None) -> Any:
         if isinstance(value, nn.Parameter) and not isinstance(value.stored, nn.Parameter):
             value.stored = nn.Parameter(value.stored, value.requires_grad)
         return value.stored
-    if old is None or not isinstance(value, Tensor) or value.dtype in FP8_TYPES:
+    if old is None or not isinstance(value, Tensor) or value.dtype in FP8_TYPES or is_shard(value):
         return value
     # accelerate brings offloaded codes back in the dtype that the weight shows.
     if old.is_meta and not isinstance(value, Facade):
@@ -76,8 +82,8 @@ def _is_export_asking() -> bool:
 def not_codes(name: str, value: Tensor) -> RuntimeError:
     if hasattr(value, "device_mesh"):
         return RuntimeError(
-            f"mirgemm: an FP8 layer's {name} cannot be sharded as floats, as FSDP2 and PyTorch's "
-            "parallel styles do: use those of mirgemm.parallel, or DDP"
+            f"mirgemm: an FP8 layer's {name} cannot be sharded as floats: use the styles of "
+            "mirgemm.parallel, or fully_shard with a bool for reshard_after_forward"
         )
     return RuntimeError(
         f"mirgemm: an FP8 layer's {name} cannot be replaced by this {value.dtype} tensor: pass "
