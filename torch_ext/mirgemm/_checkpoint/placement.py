@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import tempfile
 import weakref
 from collections.abc import Collection, Mapping
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from mirgemm._checkpoint.errors import require
 from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.slots import Slot
+from mirgemm.nn._accelerate import is_offloaded
 from mirgemm.nn._module import Fp8Module
 
 Device: TypeAlias = torch.device | str | int
@@ -157,15 +157,6 @@ class _Offloaded(dict[str, dict[str, str]]):
 def _remove(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # and not a forked child, such as a data loader's
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def is_offloaded(module: nn.Module) -> bool:
-    """Whether accelerate keeps a module's parameters elsewhere until it is called."""
-    if "accelerate" not in sys.modules:
-        return False
-    from accelerate.utils import has_offloaded_params
-
-    return bool(has_offloaded_params(module))
 
 
 def brought_back(module: nn.Module) -> AbstractContextManager[object]:

@@ -17,11 +17,12 @@ from mirgemm._checkpoint.export import Export
 from mirgemm._checkpoint.files import CONFIG, DTYPES
 from mirgemm._checkpoint.formats import without_quantization
 from mirgemm._checkpoint.packing import Dialect, Item
-from mirgemm._checkpoint.placement import brought_back, is_offloaded
+from mirgemm._checkpoint.placement import brought_back
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._checkpoint.slots import Slot, slots_of
 from mirgemm._checkpoint.wrappers import plain_name, unwrapped
 from mirgemm._checkpoint.writer import draft_for, is_weight_file
+from mirgemm.nn._accelerate import is_offloaded
 from mirgemm.nn._module import Fp8Module
 
 # The options of `save_pretrained` that ask for other files, and what to do in place of each.

@@ -99,7 +99,7 @@ def copy_code(model: nn.Module, folder: Path) -> None:
     """That of a model from the hub, or of one registered for an Auto class. Its config names it."""
     if is_transformers(model):
         for each in model, model.config:
-            if each._auto_class is not None:
+            if each.is_remote_code():
                 from transformers.dynamic_module_utils import custom_object_save
 
                 custom_object_save(each, folder, config=cast(Any, model.config))
