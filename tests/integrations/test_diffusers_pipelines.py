@@ -5,6 +5,7 @@ import inspect
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from mirgemm import Fp8Linear, quantize_model
 from support.checks import assert_same_bits
@@ -77,6 +78,12 @@ def test_a_lora_loads_and_fuses(pipeline, floats, device, tmp_path):
     model.unfuse_lora()
     model.unload_lora()
     assert distance(latents(pipeline, device), plain) < bound
+
+    state = load_file(tmp_path / "pytorch_lora_weights.safetensors")
+    state = {f"transformer.{name}": tensor for name, tensor in state.items()}
+    pipeline.load_lora_weights(state, adapter_name="style")
+    pipeline.set_adapters("style", 4.0)  # alpha over the rank, which only the file's metadata has
+    assert distance(latents(pipeline, device), expected) < bound
 
 
 @pytest.mark.parametrize("converts_first", [False, True])

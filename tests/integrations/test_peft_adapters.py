@@ -51,12 +51,12 @@ def fp8_layers(model):
 def test_an_adapter_trains_saves_and_loads(method, device, tmp_path):
     base = converted(llama().to(device, BF16))
     model = peft.get_peft_model(copy.deepcopy(base), CONFIGS[method]())
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 5e-2)
     first = loss_of(model).item()
     for _ in range(5):
         gradients(model)
         optimizer.step()
-    assert loss_of(model) < first - 0.002
+    assert loss_of(model) < first - 0.02
     for layer, before in zip(fp8_layers(model), fp8_layers(base), strict=True):
         assert_same_state(layer.state_dict(), before.state_dict())
 
@@ -187,6 +187,20 @@ def test_a_classifier_is_trained_whole_beside_the_adapters():
     model = peft.get_peft_model(base, lora(task_type="SEQ_CLS", target_modules=["query"]))
     model(language_models.tokens(), labels=torch.tensor([1])).loss.backward()
     assert model.classifier.modules_to_save["default"].dense.weight.grad.any()
+
+
+def test_an_fp8_layer_cannot_be_trained_whole():
+    config = lora(target_modules=["q_proj"], modules_to_save=["down_proj"])
+    with pytest.raises(RuntimeError, match=r"mirgemm: .*grad"):
+        gradients(peft.get_peft_model(converted(llama()), config))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_an_adapted_model_compiles(device):
+    model = adapted(converted(llama().to(device), "weight_only"), lora(use_dora=True))
+    expected = gradients(model)
+    model.get_base_model().model.layers[0].mlp.compile(backend="aot_eager")
+    torch.testing.assert_close(gradients(model), expected)
 
 
 def test_a_prompt_encoder_stays_float():

@@ -80,6 +80,14 @@ def test_a_language_model_compiles_whole():
     assert_same_bits(logits(torch.compile(model, backend="eager", fullgraph=True)), logits(model))
 
 
+def test_transformers_does_not_initialize_a_converted_layer_again(tmp_path):
+    language_models.llama().save_pretrained(tmp_path)
+    quantize_model(model := transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    expected = logits(model)
+    model.init_weights()  # as a model does that is built around this one
+    assert_same_bits(logits(model), expected)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("move", [lambda t: t.cpu(), lambda t: t.cpu().pin_memory()])
 def test_tensors_are_offloaded_through_their_data(move):

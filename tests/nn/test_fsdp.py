@@ -18,6 +18,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from mirgemm import Fp8Experts
+from mirgemm.parallel import Fp8ColwiseParallel
 from support import ranks
 from support.checks import assert_same_bits
 from support.data import BF16, E4M3, F32, bits
@@ -78,6 +79,27 @@ def trains_in_mixed_precision(mesh):
     assert_computes_like(model, copy.deepcopy(whole).to(BF16), BF16)
     assert (shown, model[1].weight.dtype) == ({BF16}, F32)
     assert_holds(model, whole)
+
+
+def trains_after_a_move(mesh):
+    """This is how fully_shard moves a model to the GPU."""
+    model = copy.deepcopy(whole := network())
+    for tensor in model[1].weight, model[1].weight_scale:
+        torch.utils.swap_tensors(tensor, nn.Parameter(copy.deepcopy(tensor)))
+    assert_computes_like(fully_shard(model, mesh=mesh), whole)
+
+
+def trains_while_the_floats_cannot_be_freed(mesh):
+    """As in pinned memory."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.UntypedStorage, "resizable", lambda _: False)
+        trains("row", 255, mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
+
+
+def trains_compiled(mesh):
+    model = sharded(whole := network(), mesh)
+    model[1].compile(backend="aot_eager")
+    assert_computes_like(model, whole)
 
 
 def experts_run(mesh):
@@ -145,6 +167,8 @@ def misuse_changes_nothing(mesh):
         model[1].weight.mul_(2)
     with pytest.raises(RuntimeError, match="sharded layer cannot be requantized"):
         model[1].requantize_(torch.ones(255, 160))
+    with pytest.raises(RuntimeError, match="sharded FP8 weight cannot be read"):
+        fully_shard(ranks.sharded(whole[1], mesh, Fp8ColwiseParallel()), mesh=mesh)
     with pytest.raises(RuntimeError, match="cannot be sharded as floats"):
         whole[1].weight = nn.Parameter(distribute_tensor(torch.ones(255, 160), mesh, [Shard(0)]))
     assert_holds(model, whole)
@@ -162,6 +186,9 @@ CHECKS = {
             trains_with_another_dimension_sharded,
             trains_with_replicas,
             trains_in_mixed_precision,
+            trains_after_a_move,
+            trains_while_the_floats_cannot_be_freed,
+            trains_compiled,
             experts_run,
             casts_keep_the_codes,
             state_dicts_load,

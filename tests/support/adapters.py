@@ -17,7 +17,8 @@ def randomized(model):
     """A new adapter changes nothing."""
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter += torch.randn_like(parameter) * (0.05 if parameter.dim() > 1 else 0.3)
+            noise = torch.randn(parameter.shape) * (0.05 if parameter.dim() > 1 else 0.3)
+            parameter += noise.to(parameter)
     return model
 
 

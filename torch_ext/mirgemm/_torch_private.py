@@ -207,7 +207,7 @@ def forbid_address(wrapper: torch.Tensor, message: str) -> None:
     """Has C++ code that asks for a wrapper's address raise, and not follow a null pointer."""
     if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
         with without_torch_function():
-            forbid(wrapper.untyped_storage()._cdata, message)
+            forbid(torch.Tensor.untyped_storage(wrapper)._cdata, message)
     else:  # a build without CUDA may lack that, and then guards only the addresses for writing
         torch._C._set_throw_on_mutable_data_ptr(wrapper)
 

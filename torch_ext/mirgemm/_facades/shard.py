@@ -117,6 +117,10 @@ class ShardFacade(WeightFacade):
         is_all = codes.shape == shape and codes.is_contiguous() and part.offset == 0
         return self._like(codes, None) if is_all else part
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """FSDP2 compares its address with that of the floats which it made."""
+        return self.stored.untyped_storage()
+
     # FSDP2's hooks for a tensor that is gathered in another form. Gloo moves bytes, but not FP8.
 
     def fsdp_pre_all_gather(
@@ -184,5 +188,6 @@ def adopt_shard(shard: Tensor, weight: WeightFacade) -> bool:
     codes = torch.empty_like(floats, dtype=weight.stored.dtype)
     codes.copy_(sharding.own_part(weight.stored.detach()))
     setattr(shard, LOCAL_TENSOR, ShardFacade.of(codes, shard.dtype, sharding, weight.owner))
-    floats.untyped_storage().resize_(0)  # FSDP2 would hold it until the first forward pass
+    if (memory := floats.untyped_storage()).resizable():  # as pinned memory is not
+        memory.resize_(0)  # FSDP2 would hold it until the first forward pass
     return True

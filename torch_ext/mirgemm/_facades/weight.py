@@ -165,6 +165,8 @@ class WeightFacade(Facade):
         if operator in (aten.detach.default, aten.alias.default, aten.view.dtype):
             return self._like(self.stored.detach(), self.scale, self.whole, self.offset)
         if operator.is_view:
+            if hasattr(self.stored, "device_mesh"):
+                _refuse_sharded()
             return mapped(self._part, operator(self.stored.detach(), *args, **kwargs))
         if operator is TO_COPY:
             return self._copy(kwargs)
@@ -359,4 +361,7 @@ class WeightFacade(Facade):
 
 
 def _refuse_sharded() -> NoReturn:
-    fail(f"a sharded FP8 weight cannot be read or written as floats; {USE_STATE_DICT}")
+    fail(
+        "a sharded FP8 weight cannot be read or written as floats, or given to FSDP2, under tensor "
+        f"parallelism; {USE_STATE_DICT}"
+    )

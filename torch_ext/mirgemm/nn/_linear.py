@@ -42,6 +42,9 @@ class Fp8Linear(Fp8Module, nn.Linear):
     _WEIGHTS = ("weight",)
     _QUANTIZED = ("weight", "weight_scale", "input_scale")
 
+    # Without this, transformers would give it random values, as it does a new nn.Linear.
+    _is_hf_initialized = True
+
     in_features: int
     out_features: int
     weight: Tensor
