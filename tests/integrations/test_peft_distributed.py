@@ -21,8 +21,8 @@ from support.data import BF16, F32
 from support.language_models import distance, logits
 
 
-def base_and_adapted(**options):
-    base = language_models.llama(num_hidden_layers=1).to(BF16)
+def base_and_adapted(build=language_models.llama, **options):
+    base = build(num_hidden_layers=1).to(BF16)
     quantize_model(base, "block")
     model = adapted(copy.deepcopy(base), lora(**options)).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -51,8 +51,8 @@ def ddp_averages_the_gradients(mesh):
         assert ours.grad is expected.grad is None or distance(ours.grad, expected.grad) < 0.01
 
 
-def fsdp_trains_in_mixed_precision(use_dora, mesh):
-    _, whole = base_and_adapted(use_dora=use_dora)
+def fsdp_trains_in_mixed_precision(mesh, **options):
+    _, whole = base_and_adapted(**options)
     model = fully_sharded(whole, mesh)
     for parameter in whole.parameters():
         parameter.data = parameter.data.to(BF16) if parameter.requires_grad else parameter.data
@@ -84,8 +84,14 @@ def fsdp_merges_and_unmerges(mesh):
 
 CHECKS = {
     "ddp": ddp_averages_the_gradients,
-    "fsdp-lora": partial(fsdp_trains_in_mixed_precision, False),
-    "fsdp-dora": partial(fsdp_trains_in_mixed_precision, True),
+    "fsdp-lora": fsdp_trains_in_mixed_precision,
+    "fsdp-dora": partial(fsdp_trains_in_mixed_precision, use_dora=True),
+    "fsdp-experts": partial(
+        fsdp_trains_in_mixed_precision,
+        build=language_models.qwen3_moe,
+        target_modules=["q_proj"],
+        target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+    ),
     "fsdp-save": fsdp_saves_an_adapter,
     "fsdp-merge": fsdp_merges_and_unmerges,
 }
