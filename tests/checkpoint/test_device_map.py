@@ -8,7 +8,7 @@ import torch
 
 import mirgemm
 from support import language_models
-from support.checkpoints import assert_same_state
+from support.checkpoints import assert_same_state, quantized
 from support.language_models import llama, logits, tokens
 
 
@@ -97,3 +97,15 @@ def test_a_bad_map_is_refused(tmp_path):
     }.items():
         with pytest.raises(ValueError, match=message):
             mirgemm.from_pretrained(tmp_path, recipe="row", **options)
+
+
+@pytest.mark.parametrize("recipe", [None, "row"])
+def test_an_offloaded_model_is_not_loaded_into(recipe, tmp_path):
+    (floats := llama()).save_pretrained(tmp_path / "float")
+    mirgemm.save_checkpoint(quantized("row", llama()), tmp_path / "other")
+    options = {"device_map": {"": "disk"}, "offload_folder": tmp_path / "offload"}
+    model = type(floats).from_pretrained(tmp_path / "float", **options)
+    if recipe:
+        mirgemm.quantize_model(model, recipe)
+    with pytest.raises(RuntimeError, match="the model is offloaded"):
+        mirgemm.load_checkpoint(model, tmp_path / "other")

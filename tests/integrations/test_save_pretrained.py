@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import mirgemm
 from support.checkpoints import assert_same_state, file_bytes, loaded, quantized
 from support.diffusion import diffusion_model
-from support.language_models import llama, model_with_its_own_code, qwen3_moe
+from support.language_models import llama, logits, model_with_its_own_code, qwen3_moe
 from support.process import run_python
 
 
@@ -74,8 +74,10 @@ def test_its_options_are_followed(tmp_path):
 
 def test_what_it_cannot_do_is_refused(tmp_path):
     model, other = whole(), whole().state_dict()
+    model.push_to_hub = mock.Mock()
     for message, options in {
-        "cannot take variant": {"variant": "fp8"},
+        "variant must be a word": {"variant": "../fp8"},
+        "cannot be pushed": {"variant": "fp8", "push_to_hub": True},
         "max_shard_size must be": {"max_shard_size": "large"},
         r"differs .* in model\.layers\.0\.self_attn": {"state_dict": other},
         r"differs .* in lm_head\.bias": {"state_dict": other | {"lm_head.bias": torch.ones(1)}},
@@ -83,6 +85,40 @@ def test_what_it_cannot_do_is_refused(tmp_path):
         with pytest.raises(ValueError, match=message):
             model.save_pretrained(tmp_path, **options)
     assert not file_bytes(tmp_path)
+
+
+@pytest.mark.parametrize("sizes", [("70KB", "70KB"), ("70KB", "1GB"), ("1GB", "70KB")])
+def test_a_variant_replaces_only_itself(sizes, tmp_path):
+    main, variant = (quantized("weight_only", llama(num_hidden_layers=1)) for _ in range(2))
+    main.save_pretrained(tmp_path, max_shard_size=sizes[0])
+    before = file_bytes(tmp_path)
+    for model, size in zip((main, variant), sizes, strict=True):
+        model.save_pretrained(tmp_path, variant="ema", max_shard_size=size)
+    after = file_bytes(tmp_path)
+    assert {name: data for name, data in after.items() if "ema" not in name} == before
+    index = json.loads(after.get("model.safetensors.index.ema.json", '{"weight_map": {}}'))
+    shards = set(index["weight_map"].values()) or {"model.ema.safetensors"}
+    assert {file.name for file in tmp_path.glob("model.ema*")} == shards
+    assert_same_state(mirgemm.from_pretrained(tmp_path, variant="ema"), variant)
+    pytest.importorskip("compressed_tensors")
+    plain = type(main).from_pretrained(tmp_path, variant="ema")
+    torch.testing.assert_close(logits(plain), logits(variant), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, "fp8"), ("fp16", None), ("fp16", "fp8")])
+@pytest.mark.parametrize("size", ["70KB", "1GB"])
+def test_a_variant_in_another_format_keeps_its_config(old, new, size, tmp_path):
+    llama(num_hidden_layers=1).save_pretrained(tmp_path, variant=old, max_shard_size=size)
+    before = file_bytes(tmp_path)
+    with pytest.raises(FileExistsError, match="all variants share one config"):
+        whole().save_pretrained(tmp_path, variant=new)
+    assert file_bytes(tmp_path) == before
+
+
+def test_a_diffusers_model_takes_a_variant(tmp_path):
+    (model := quantized("row", diffusion_model("Wan"))).save_pretrained(tmp_path, variant="fp8")
+    assert set(file_bytes(tmp_path)) == {"config.json", "diffusion_pytorch_model.fp8.safetensors"}
+    assert_same_state(mirgemm.from_pretrained(tmp_path, variant="fp8"), model)
 
 
 def test_a_state_dict_may_have_other_floats(tmp_path):

@@ -66,6 +66,8 @@ def convert(
         config = files.settings(CONFIG).values
         hf.ties.describe(model, config)
         side_files = side_files_in(files.folder)
+        if source.is_local():
+            side_files += hf.adapters.files_in(files.folder)
 
         def converted(tensors: Iterable[Stored]) -> Iterator[Item]:
             for stored in tensors:

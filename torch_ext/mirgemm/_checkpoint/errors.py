@@ -36,7 +36,8 @@ def require(purpose: str, *packages: str) -> None:
     """Names every package that is missing, before any work is done."""
     if missing := [package for package in packages if find_spec(package) is None]:
         extra = "diffusers" if "diffusers" in packages else "models"
+        remedy = "peft" if "peft" in packages else f"'mirgemm[{extra}]'"
         raise ModuleNotFoundError(
-            f"mirgemm: {purpose} needs {' and '.join(missing)}: pip install 'mirgemm[{extra}]'",
+            f"mirgemm: {purpose} needs {' and '.join(missing)}: pip install {remedy}",
             name=missing[0],
         )

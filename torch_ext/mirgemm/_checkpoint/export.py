@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mirgemm._checkpoint import experts, hf, linear
-from mirgemm._checkpoint.formats import compressed_tensors, fp8
+from mirgemm._checkpoint.formats import ADAPTED, compressed_tensors, fp8
 from mirgemm._checkpoint.formats.base import layer_of, member
 from mirgemm._checkpoint.ignore_list import float_layers_of
 from mirgemm._checkpoint.naming import PROJECTIONS
@@ -26,6 +26,7 @@ from mirgemm.nn._float_experts import STACKS
 from mirgemm.nn._linear import Fp8Linear
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._origins import is_transformers
+from mirgemm.nn._peft import without_adapters
 from mirgemm.nn._roles import roles_in
 
 # The blocks that a config may name. Servers take the height for the width of activations' groups.
@@ -73,6 +74,9 @@ class Export:
             self.dialect = self._grouped_dialect(self._kept(weights), float_layers, heads)
         else:
             self.dialect = self._fp8_dialect(self._kept(weights), float_layers)
+        if without_adapters(model) is not model:
+            # Others would find no weights under the wrapped layers' names, and make random ones.
+            self.dialect = replace(self.dialect, config=ADAPTED)
 
     def fp8_items(self, name: str, layer: Fp8Module) -> list[Item]:
         """Takes one of the model's FP8 layers, or one like it that has values."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath
 
-from mirgemm._checkpoint import diffusers_models
+from mirgemm._checkpoint import diffusers_models, hf
 from mirgemm._checkpoint.errors import require, warn
 from mirgemm._checkpoint.files import (
     CONFIG,
@@ -52,11 +52,14 @@ class Source:
     token: str | bool | None = field(default=None, repr=False)
     local_files_only: bool = False
 
+    def is_local(self) -> bool:
+        return Path(self.name_or_path).exists()
+
 
 def locate(source: Source, *, side_files: bool = False) -> Path:
     """Downloads what is not in the hub's cache yet: configs, weights and, if asked, the rest."""
     name = os.fspath(source.name_or_path)
-    if Path(name).exists():
+    if source.is_local():
         if source.revision is not None:
             raise ValueError(f"mirgemm: revision is for the hub, but {name} is on this machine")
         return Path(name, source.subfolder or "")
@@ -85,7 +88,7 @@ def side_files_in(folder: Path) -> list[Path]:
 def _is_side_file(file: PurePath) -> bool:
     return (
         str(file.parent) in (".", _TEMPLATES)
-        and not (file.name.startswith(".") or file.name == CONFIG)
+        and not (file.name.startswith(".") or file.name in (CONFIG, hf.adapters.CONFIG))
         and PurePath(re.sub(r"\.index(\.\w+)?\.json$", "", file.name)).suffix
         not in _WEIGHT_SUFFIXES
     )

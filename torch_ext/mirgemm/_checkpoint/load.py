@@ -16,6 +16,7 @@ from mirgemm._checkpoint.placement import Placement, real_device
 from mirgemm._checkpoint.plan import Plan, plan_for
 from mirgemm._checkpoint.slots import Slot
 from mirgemm._checkpoint.wrappers import unwrapped
+from mirgemm.nn._accelerate import is_offloaded
 from mirgemm.nn._report import ConversionReport, report_of
 from mirgemm.nn._state_dicts import follow_state_dicts
 
@@ -42,6 +43,11 @@ def load_checkpoint(
     require("load_checkpoint", "safetensors")
     placement = Placement({"": real_device(device)})
     with unwrapped(model) as plain, open_files(Path(path)) as files:
+        if any(map(is_offloaded, plain.modules())):  # whose hooks would bring the old values back
+            raise RuntimeError(
+                "mirgemm: the model is offloaded, so its weights cannot be replaced: load the "
+                "checkpoint first, or pass from_pretrained a device_map"
+            )
         return carry_out(plan_for(plain, files), plain, placement)
 
 

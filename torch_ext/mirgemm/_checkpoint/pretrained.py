@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
+from mirgemm._checkpoint import hf
 from mirgemm._checkpoint.errors import fault, listed, require, warn
 from mirgemm._checkpoint.files import open_files
 from mirgemm._checkpoint.hub import Source, locate
@@ -99,6 +100,8 @@ def from_pretrained(
     if is_transformers(model):
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     placement.dispatch(model)
+    if source.is_local():  # on the hub, transformers takes an adapter for one of another model
+        hf.adapters.load(model, files.folder)
     ready: PreTrainedModel = model.eval()
     return ready
 

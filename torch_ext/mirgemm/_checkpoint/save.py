@@ -21,13 +21,12 @@ from mirgemm._checkpoint.placement import brought_back
 from mirgemm._checkpoint.settings import Settings
 from mirgemm._checkpoint.slots import Slot, slots_of
 from mirgemm._checkpoint.wrappers import plain_name, unwrapped
-from mirgemm._checkpoint.writer import draft_for, is_weight_file
+from mirgemm._checkpoint.writer import draft_for, is_weight_file, other_variants
 from mirgemm.nn._accelerate import is_offloaded
 from mirgemm.nn._module import Fp8Module
 
 # The options of `save_pretrained` that ask for other files, and what to do in place of each.
 _REFUSED = {
-    "variant": "variants share a config, so save to a folder of its own",
     "use_flashpack": "FP8 layers are saved as safetensors",
     "distributed_checkpoint": "save the model before it is parallelized",
 }
@@ -57,10 +56,14 @@ def save_pretrained(model: Any, arguments: Mapping[str, Any]) -> None:
     if not arguments.get("is_main_process", True):
         return
     folder, size = Path(arguments["save_directory"]), arguments.get("max_shard_size")
-    state = arguments.get("state_dict")
-    if state is not None and arguments.get("push_to_hub"):
-        raise ValueError("mirgemm: a state_dict cannot be pushed: call load_state_dict first")
-    _save(model, folder, shard_bytes=size and _bytes_of(size), state=state)
+    state, variant = arguments.get("state_dict"), arguments.get("variant")
+    if variant is not None and not re.fullmatch(r"[\w.-]+", variant):
+        raise ValueError(f'mirgemm: variant must be a word such as "fp8", got {variant!r}')
+    if (state is not None or variant) and arguments.get("push_to_hub"):
+        raise ValueError(
+            "mirgemm: a state_dict or a variant cannot be pushed: save it, and upload the folder"
+        )
+    _save(model, folder, shard_bytes=size and _bytes_of(size), state=state, variant=variant)
     if arguments.get("push_to_hub"):
         options = {**arguments, **arguments.get("kwargs", {})}
         given = {key: options[key] for key in _FOR_THE_HUB if key in options}
@@ -74,6 +77,7 @@ def _save(
     single_file: bool = False,
     shard_bytes: int | None = None,
     state: Mapping[str, Tensor] | None = None,
+    variant: str | None = None,
 ) -> None:
     require("save_checkpoint", "safetensors", "numpy")
     if not single_file and path.exists() and not path.is_dir():
@@ -88,17 +92,21 @@ def _save(
         dialect, items = export.dialect, _items(model, slots, export, values)
 
         def check_config() -> None:
-            if for_others:
+            """Raises if weights would be left beside a config that misdescribes them."""
+            if not single_file:
+                _check_other_variants(path, variant, dialect)
+                hf.adapters.check_none_in(path, model)
+            elif for_others:
                 _check_config_beside(path, dialect)
 
+        check_config()
         if single_file:
-            check_config()
             with draft_for(path, single_file=True) as draft:
                 dialect.write(items, draft, math.inf)
                 draft.publish_file(check_config)
             return
 
-        with draft_for(path) as draft:
+        with draft_for(path, variant=variant) as draft:
             hf.models.copy_code(model, draft.folder)
             configs = hf.models.configs_of(model) or diffusers_models.configs_of(model)
             # Unless the model has a config, one that is there is the user's own.
@@ -106,7 +114,7 @@ def _save(
             dialect.write(items, draft, shard_bytes)
             for name, config in configs.items():
                 draft.add_json(name, dialect.described(config) if name == CONFIG else config)
-            draft.publish_folder(stem)
+            draft.publish_folder(stem, check_config)
 
 
 def _items(
@@ -134,12 +142,24 @@ def _is_empty(slot: Slot) -> bool:
     return slot.tensor.is_meta and not is_offloaded(slot.holders[0][0])
 
 
-def _check_config_beside(file: Path, dialect: Dialect) -> None:
-    """Raises if other programs would read the file by a config that misdescribes it."""
-    config = Settings.read_optional(file.with_name(CONFIG)).values
+def _has_other_format(folder: Path, dialect: Dialect) -> bool:
+    """Whether a folder's config has other programs read weights in another way than this."""
+    config = Settings.read_optional(folder / CONFIG).values
     is_a_models = "model_type" in config or "_class_name" in config
     names_a_format = is_a_models or config != without_quantization(config)
-    if names_a_format and config != json.loads(json.dumps(dialect.described(config))):
+    return names_a_format and config != json.loads(json.dumps(dialect.described(config)))
+
+
+def _check_other_variants(folder: Path, variant: str | None, dialect: Dialect) -> None:
+    if (others := other_variants(folder, variant)) and _has_other_format(folder, dialect):
+        raise FileExistsError(
+            f"mirgemm: {folder} holds {listed(others)} in another format, which would be misread, "
+            "as all variants share one config: save to a folder of its own"
+        )
+
+
+def _check_config_beside(file: Path, dialect: Dialect) -> None:
+    if _has_other_format(file.parent, dialect):
         raise FileExistsError(
             f"mirgemm: {file.with_name(CONFIG)} describes weights in another format, so "
             f"{file.name} would be misread: save to the folder, or under another name"

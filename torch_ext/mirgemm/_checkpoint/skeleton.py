@@ -8,7 +8,7 @@ from torch import nn
 from mirgemm._checkpoint import diffusers_models, hf
 from mirgemm._checkpoint.errors import fault
 from mirgemm._checkpoint.files import CONFIG, Files
-from mirgemm._checkpoint.formats import check_finished
+from mirgemm._checkpoint.formats import check_loadable
 from mirgemm._checkpoint.settings import Settings
 
 _LAYER_COUNT = re.compile(r"(num|n)_\w*(layers?|blocks)|\w*coder_layers|depth")
@@ -22,8 +22,9 @@ def skeleton_of(
     """One of transformers' or of diffusers', whose parameters are on the meta device."""
     config = files.settings(CONFIG)
     if not config.values:
+        hf.adapters.check_not_alone(files.folder)
         raise fault(config.file, "is missing or empty, so there is no telling what model this is")
-    check_finished(config)
+    check_loadable(config)
     _check_depth(config, len(files.tensors))
     if not diffusers_models.describes(config):
         return hf.models.skeleton_of(files, dtype, attn_implementation)

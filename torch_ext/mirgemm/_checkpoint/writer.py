@@ -28,6 +28,11 @@ from mirgemm._checkpoint.signals import exiting_on_signals, signals_held
 _DRAFT = ".mirgemm-*.partial"
 # In a draft, it is held until its save ends. In a target, while a save moves its files in.
 _LOCK = ".mirgemm.lock"
+# The files from which transformers and diffusers start to read a variant, or the main weights.
+_ENTRY_POINT = re.compile(
+    r"(?:(?:diffusion_)?pytorch_)?model\."
+    r"(?:(?:(.+)\.)?(?:safetensors|bin)|(?:safetensors|bin)\.index\.(?:(.+)\.)?json)"
+)
 
 
 class Draft:
@@ -36,9 +41,10 @@ class Draft:
     Each way to publish takes a `check`, which may raise, and runs while no other save is moving in.
     """
 
-    def __init__(self, folder: Path, target: Path) -> None:
+    def __init__(self, folder: Path, target: Path, variant: str | None = None) -> None:
         self.folder = folder
         self._target = target
+        self._variant = variant
         self._shards: list[Path] = []
         self._shard_of: dict[str, int] = {}
         self._bytes = 0
@@ -100,7 +106,8 @@ class Draft:
 
     def _name_shards(self, stem: str) -> list[str]:
         """Returns the new weight files. The last is the one from which a reader starts."""
-        count, (whole, index) = len(self._shards), entry_points(stem)
+        count, (whole, index) = len(self._shards), entry_points(stem, self._variant)
+        stem = whole.removesuffix(".safetensors")
         names = [shard_name(stem, i, count) for i in range(count)]
         if count == 1:
             names = [whole]
@@ -126,8 +133,8 @@ class Draft:
         weights: the last rename, or the removal of an old file from which they would start.
         """
         stems = dict.fromkeys((stem, STEM))  # mirgemm reads the second first, whatever the library
-        outdated = {name for each in stems for name in _weight_files(self._target, each)}
-        starts = [name for each in stems for name in entry_points(each)]
+        outdated = {n for each in stems for n in _weight_files(self._target, each, self._variant)}
+        starts = [name for each in stems for name in entry_points(each, self._variant)]
         others = sorted({path.name for path in self.folder.iterdir()} - {*weights, CONFIG})
         with self._config_suspended():
             for name in weights:
@@ -171,7 +178,9 @@ class Draft:
 
 
 @contextmanager
-def draft_for(target: Path, *, single_file: bool = False) -> Iterator[Draft]:
+def draft_for(
+    target: Path, *, single_file: bool = False, variant: str | None = None
+) -> Iterator[Draft]:
     """Whatever has not been published by the end is removed, after an error or a signal too."""
     # A link to a file is replaced, and not followed: it may lead into the hub's cache.
     target = target.parent.resolve() / target.name if single_file else target.resolve()
@@ -189,7 +198,7 @@ def draft_for(target: Path, *, single_file: bool = False) -> Iterator[Draft]:
                 stack.enter_context(locked(folder / _LOCK))
                 (folder / "files").mkdir()
                 break
-        yield Draft(folder / "files", target)
+        yield Draft(folder / "files", target, variant)
 
 
 def is_temporary(path: Path) -> bool:
@@ -205,6 +214,12 @@ def is_weight_file(file: Path, stem: str) -> bool:
     return file.name in _weight_files(file.parent, stem)
 
 
+def other_variants(folder: Path, variant: str | None) -> list[str]:
+    """The weights that a save of this variant leaves, and that are read by the same config."""
+    matches = (_ENTRY_POINT.fullmatch(file.name) for file in folder.glob("*"))
+    return sorted(found[0] for found in matches if found and (found[1] or found[2]) != variant)
+
+
 def _remove_dead_drafts(folder: Path) -> None:
     """Those of saves that were killed, which no longer hold their locks."""
     for draft in folder.glob(_DRAFT):
@@ -214,11 +229,12 @@ def _remove_dead_drafts(folder: Path) -> None:
                     shutil.rmtree(draft, ignore_errors=True)
 
 
-def _weight_files(folder: Path, stem: str) -> set[str]:
+def _weight_files(folder: Path, stem: str, variant: str | None = None) -> set[str]:
     """With the shards that no index lists, which a save leaves if it is killed as it moves in."""
-    whole, index = entry_points(stem)
-    pattern = re.compile(rf"{stem}(-[0-9a-f]{{8}})?-\d{{5}}-of-\d{{5}}\.safetensors")
-    shards = {file for file in folder.glob(f"{stem}-*") if pattern.fullmatch(file.name)}
+    whole, index = entry_points(stem, variant)
+    start = re.escape(whole.removesuffix(".safetensors"))
+    pattern = re.compile(rf"{start}(-[0-9a-f]{{8}})?-\d{{5}}-of-\d{{5}}\.safetensors")
+    shards = {file for file in folder.glob(f"{stem}*") if pattern.fullmatch(file.name)}
     with suppress(RuntimeError):  # there may be no index, or no sound one
         shards.update(read_index(folder / index).values())
     return {whole, index, *(shard.name for shard in shards if shard.parent == folder)}

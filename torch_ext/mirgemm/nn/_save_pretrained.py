@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from mirgemm.nn._origins import MODELING_MODULE, is_transformers
+from mirgemm.nn._origins import MODELING_MODULE
 
 # The module and the name of each base class.
 TRANSFORMERS = MODELING_MODULE, "PreTrainedModel"
@@ -47,18 +47,13 @@ def _diverted(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def save_pretrained(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Both of these import this module.
-        from mirgemm._checkpoint import save
+        from mirgemm._checkpoint import hf, save
         from mirgemm.nn._module import Fp8Module
 
         has_fp8 = any(isinstance(module, Fp8Module) for module in model.modules())
-        if not has_fp8 or _saves_adapters_alone(model):
+        if not has_fp8 or hf.adapters.are_saved_alone(model):
             return original(model, *args, **kwargs)
         arguments = inspect.signature(original).bind(model, *args, **kwargs).arguments
         return save.save_pretrained(model, arguments)
 
     return save_pretrained
-
-
-def _saves_adapters_alone(model: nn.Module) -> bool:
-    """diffusers sets the same flag, but saves the whole model."""
-    return is_transformers(model) and getattr(model, "_hf_peft_config_loaded", False)

@@ -23,14 +23,20 @@ _BY_METHOD = {
     "modelopt": modelopt.read,
 }
 _KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' old name
+# What stands in a config's place of a format, so that loaders refuse the folder. These have no
+# method, as transformers skips one that it does not know.
 _UNFINISHED = {"mirgemm": "a save into this folder has not finished: save the model again"}
+ADAPTED: dict[str, object] = {
+    "mirgemm": "the model was saved with PEFT's layers in it, so only load_checkpoint restores it, "
+    "into a model with the same adapters. Merge them to save a model that others load"
+}
 
 
 def recognise(files: Files) -> Format:
     # What a file says of itself comes first: the config beside it may belong to another.
     if found := own.read(files) or comfyui.read(files) or torchao.read(files):
         return found
-    check_finished(files.settings(CONFIG))
+    check_loadable(files.settings(CONFIG))
     config = _quantization_config(files.settings(CONFIG))
     if config is None or "quant_method" not in config:
         side_file = files.settings(modelopt.SIDE_FILE)
@@ -51,13 +57,13 @@ def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def unfinished(config: dict[str, Any]) -> dict[str, Any]:
-    """A model's config as no loader takes it. It has no method: transformers skips unknown ones."""
+    """A model's config as no loader takes it."""
     return {**without_quantization(config), _KEYS[0]: _UNFINISHED}
 
 
-def check_finished(config: Settings) -> None:
-    if config.values.get(_KEYS[0]) == _UNFINISHED:
-        raise fault(config.file, _UNFINISHED["mirgemm"])
+def check_loadable(config: Settings) -> None:
+    if config.values.get(_KEYS[0]) in (_UNFINISHED, ADAPTED):
+        raise fault(config.file, config.section(_KEYS[0]).get("mirgemm", str))
 
 
 def _quantization_config(config: Settings) -> Settings | None:
