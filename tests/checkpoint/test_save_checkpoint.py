@@ -214,7 +214,7 @@ def test_the_configs_follow_the_model(tmp_path):
     assert_same_state(restored, model)
     assert restored.generation_config.max_new_tokens == 7
     assert "lm_head.weight" not in safetensors_torch.load_file(tmp_path / "model.safetensors")
-    assert "quantization_config" not in model.config.to_dict()
+    assert model.config.quantization_config["quant_method"] == "fp8"
 
 
 # Version 1, as its first release wrote it. These values must never change: a new version gets its

@@ -121,6 +121,16 @@ def test_a_diffusers_model_takes_a_variant(tmp_path):
     assert_same_state(mirgemm.from_pretrained(tmp_path, variant="fp8"), model)
 
 
+@pytest.mark.parametrize("save", [mirgemm.save_checkpoint, lambda m, at: m.save_pretrained(at)])
+def test_the_config_may_be_saved_again_by_itself(save, tmp_path):
+    llama(num_hidden_layers=1).save_pretrained(tmp_path)
+    save(model := mirgemm.from_pretrained(tmp_path, recipe="block"), tmp_path)
+    expected = logits(type(model).from_pretrained(tmp_path))
+    for each in model, mirgemm.from_pretrained(tmp_path):
+        each.config.save_pretrained(tmp_path)
+        assert torch.equal(logits(type(model).from_pretrained(tmp_path)), expected)
+
+
 def test_a_state_dict_may_have_other_floats(tmp_path):
     state = (model := whole()).state_dict()
     state["model.norm.weight"] = state["model.norm.weight"] * 3

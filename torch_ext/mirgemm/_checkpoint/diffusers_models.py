@@ -40,6 +40,11 @@ def configs_of(model: Any) -> dict[str, dict[str, Any]]:
     return {CONFIG: json.loads(model.to_json_string())} if has_config else {}
 
 
+def dispatch_hints(model: Any) -> tuple[list[str], Any]:
+    """As for transformers' models. These attributes are private too, and have no getters."""
+    return list(model._no_split_modules or ()), model._skip_keys
+
+
 def skeleton_of(files: Files, dtype: torch.dtype | None) -> nn.Module:
     """Its buffers have their values, as no checkpoint holds some, such as Wan's frequencies."""
     require("this checkpoint", "diffusers", "accelerate")
@@ -58,6 +63,7 @@ def skeleton_of(files: Files, dtype: torch.dtype | None) -> nn.Module:
         reason = f"{type(error).__name__}: {error}"
         raise fault(config.file, f"diffusers cannot use it: {reason}") from error
 
+    # Private, and the only word of which modules its own loader does not cast.
     in_float32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     state = model.state_dict(keep_vars=True)
     cast = {name: t for name, t in state.items() if in_float32.isdisjoint(name.split("."))}

@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from mirgemm._checkpoint import diffusers_models, hf
 from mirgemm._checkpoint.errors import require
 from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.slots import Slot
@@ -57,7 +58,7 @@ def inferred_map(
     modules = {name: model.get_submodule(name) for name in layers}
     whole = {type(module).__name__ for module in modules.values()}
     options = {
-        "no_split_module_classes": [*whole, *(getattr(model, "_no_split_modules", None) or ())],
+        "no_split_module_classes": [*whole, *_hints_of(model)[0]],
         "special_dtypes": {
             member(name, attribute): torch.int8
             for name, module in modules.items()
@@ -70,6 +71,12 @@ def inferred_map(
         low_zero = strategy == "balanced_low_0"
         limits = get_balanced_memory(model, limits, low_zero=low_zero, **options)
     return dict(infer_auto_device_map(model, limits, **options))
+
+
+def _hints_of(model: nn.Module) -> tuple[list[str], Any]:
+    if diffusers_models.is_diffusers(model):
+        return diffusers_models.dispatch_hints(model)
+    return hf.models.dispatch_hints(model)
 
 
 class Placement:
@@ -120,14 +127,12 @@ class Placement:
             return
         from accelerate import dispatch_model
 
-        # Arguments, such as a KV cache, that transformers' and diffusers' models move themselves.
-        skipped = getattr(model, "_skip_keys_device_placement", getattr(model, "_skip_keys", None))
         # accelerate knows the CPU only by that word.
         places = {
             name: place if place == DISK or self._devices[place] != _CPU else "cpu"
             for name, place in self._map.items()
         }
-        dispatch_model(model, places, offload_index=self._files, skip_keys=skipped)
+        dispatch_model(model, places, offload_index=self._files, skip_keys=_hints_of(model)[1])
 
     def _is_on_disk(self, name: str) -> bool:
         return place_of(name, self._map) == DISK

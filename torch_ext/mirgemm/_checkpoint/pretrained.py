@@ -8,7 +8,7 @@ import torch
 
 from mirgemm._checkpoint import hf
 from mirgemm._checkpoint.errors import fault, listed, require, warn
-from mirgemm._checkpoint.files import open_files
+from mirgemm._checkpoint.files import CONFIG, open_files
 from mirgemm._checkpoint.hub import Source, locate
 from mirgemm._checkpoint.load import carry_out
 from mirgemm._checkpoint.placement import STRATEGIES, Device, Placement, inferred_map, real_device
@@ -95,6 +95,8 @@ def from_pretrained(
             places = inferred_map(model, places, max_memory, [swap.name for swap in plan.swaps])
         placement = Placement(places, offload_folder)
         report = carry_out(plan, model, placement)
+        if recipe is None:
+            hf.models.note_format(model, files.settings(CONFIG).values)
     if not report.converted:
         warn(f"no layer of this model runs on mirgemm. {report}")
     if is_transformers(model):

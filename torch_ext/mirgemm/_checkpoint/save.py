@@ -112,9 +112,11 @@ def _save(
             # Unless the model has a config, one that is there is the user's own.
             configs = configs or {CONFIG: Settings.read_optional(path / CONFIG).values}
             dialect.write(items, draft, shard_bytes)
+            configs[CONFIG] = dialect.described(configs[CONFIG])
             for name, config in configs.items():
-                draft.add_json(name, dialect.described(config) if name == CONFIG else config)
+                draft.add_json(name, config)
             draft.publish_folder(stem, check_config)
+        hf.models.note_format(model, configs[CONFIG])
 
 
 def _items(

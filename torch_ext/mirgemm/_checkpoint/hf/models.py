@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -95,14 +95,37 @@ def configs_of(model: nn.Module) -> dict[str, dict[str, Any]]:
     return {CONFIG: config, GENERATION_CONFIG: json.loads(generation)}
 
 
+def note_format(model: nn.Module, stored: Mapping[str, Any]) -> None:
+    """Copies the format into a model's config, from the config of its checkpoint.
+
+    Scripts often save the config by itself too. Without a format, transformers would then take the
+    folder's FP8 codes for values.
+    """
+    if is_transformers(model):
+        vars(model.config).pop("quantization_config", None)
+        if stored.get("quantization_config"):
+            model.config.quantization_config = stored["quantization_config"]
+
+
 def copy_code(model: nn.Module, folder: Path) -> None:
     """That of a model from the hub, or of one registered for an Auto class. Its config names it."""
     if is_transformers(model):
         for each in model, model.config:
             if each.is_remote_code():
+                # Internal: the only public way to it is the model's own `save_pretrained`.
                 from transformers.dynamic_module_utils import custom_object_save
 
                 custom_object_save(each, folder, config=cast(Any, model.config))
+
+
+def dispatch_hints(model: nn.Module) -> tuple[list[str], Any]:
+    """The classes that a device map may not split, and the arguments that a model moves itself.
+
+    They are private attributes, which transformers' own loader hands to accelerate.
+    """
+    if not is_transformers(model):
+        return [], None
+    return list(model._no_split_modules or ()), model._skip_keys_device_placement
 
 
 def computed_values(model: nn.Module, name: str, attribute: str) -> Tensor | None:
@@ -121,6 +144,7 @@ def computed_values(model: nn.Module, name: str, attribute: str) -> Tensor | Non
             filled = torch.full_like(parameter, filler, device="cpu")
             setattr(stand_in, attribute, nn.Parameter(filled, requires_grad=False))
         with torch.no_grad(), torch.device("cpu"):
+            # Private, but `initialize_weights` would do every module, and overwrite loaded ones.
             owner._init_weights(stand_in)
         tensor: Tensor = getattr(stand_in, attribute)
         return tensor
@@ -161,13 +185,15 @@ def _model_class(config: Settings) -> "type[PreTrainedModel]":
 
 def _stand_ins(wanted: str, model_type: str) -> Iterator[str]:
     """The classes of a type of model that have the task which an unknown class's name tells of."""
-    from transformers.models.auto import modeling_auto
+    import transformers
 
-    classes = {}
-    for key, table in vars(modeling_auto).items():
-        found = re.fullmatch(r"MODEL_(?:FOR_(\w+)_)?MAPPING_NAMES", key)
-        if found and isinstance(name := table.get(model_type), str):
-            classes[(found[1] or "").replace("_", "").lower()] = name
+    if model_type not in transformers.CONFIG_MAPPING:
+        return
+    config, classes = transformers.CONFIG_MAPPING[model_type], {}
+    for key in dir(transformers):
+        found = re.fullmatch(r"MODEL_(?:FOR_(\w+)_)?MAPPING", key)
+        if found and isinstance(cls := getattr(transformers, key).get(config, None), type):
+            classes[(found[1] or "").replace("_", "").lower()] = cls.__name__
     yield from (name for name in classes.values() if name.lower() == wanted.lower())
     if task := re.search(r"For([A-Z]\w*)$", wanted):
         yield from (name for name in classes.values() if name.endswith(task[0]))
@@ -180,11 +206,14 @@ def _stand_ins(wanted: str, model_type: str) -> Iterator[str]:
 def _on_meta(
     cls: "type[PreTrainedModel]", config: "PreTrainedConfig", dtype: torch.dtype = torch.float32
 ) -> "PreTrainedModel":
+    """Uses three internals, as the public `from_pretrained` cannot build without loading."""
+    # Without it, a constructor that reads the values of a `linspace` fails on the meta device.
     from transformers.initialization import meta_device_safe_creation_ops
 
     with torch.device("meta"), meta_device_safe_creation_ops():
+        # The public `from_config` is that of Auto classes, which choose the class themselves.
         model: PreTrainedModel = cls._from_config(config, dtype=dtype)
-    # Routers' biases and the like, which transformers' own loader keeps in float32.
+    # Routers' biases and the like, which its loader keeps in float32. No getter names them.
     patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):

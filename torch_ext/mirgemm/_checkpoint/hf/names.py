@@ -1,6 +1,9 @@
 """How transformers matches the names in a checkpoint to those in one of its models.
 
 For any other model, names have to match exactly.
+
+transformers publishes its rules, but applies them only inside its own loader and saver, to tensors
+with no scales. So this module uses the internal `rename_source_key` to apply them to a name.
 """
 
 import re
@@ -14,8 +17,8 @@ from mirgemm.nn._float_experts import stacks_experts
 from mirgemm.nn._origins import is_transformers
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-    from transformers.core_model_loading import WeightConverter, WeightRenaming
+    from transformers import PreTrainedModel, WeightConverter
+    from transformers.core_model_loading import WeightRenaming
 
 # Old checkpoints store these, and models now compute them.
 _FORMER_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
@@ -80,7 +83,8 @@ def reverser(model: nn.Module) -> Callable[[str], str]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import PrefixChange, WeightRenaming, rename_source_key
 
-    rules = getattr(model, "_weight_conversions", None)  # those by which it was loaded
+    # Private, and the only record of the rules by which it was loaded, which a save reverses.
+    rules = getattr(model, "_weight_conversions", None)
     if rules is None:
         rules = get_model_conversion_mapping(model, add_legacy=False)
         rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
@@ -167,6 +171,7 @@ def fails_on_compressed_tensors(model: nn.Module, *, has_blocks: bool) -> bool:
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
     # It builds other modules for some experts, such as Llama 4's, and then finds no weights.
+    # Only this internal table says which.
     rebuilt: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION
     entries = (rebuilt.get(type(module).__name__) for module in model.modules())
     if any("compressed-tensors" in entry["quantization_methods"] for entry in entries if entry):
@@ -175,6 +180,9 @@ def fails_on_compressed_tensors(model: nn.Module, *, has_blocks: bool) -> bool:
     # the encoder's result on as a plain dict if the model holds a tensor itself, as BART does.
     own = [*model.parameters(recurse=False), *model.buffers(recurse=False)]
     return bool(model.config.is_encoder_decoder and (has_blocks or own))
+
+
+# A model's class lists the next three kinds of names in private attributes, which have no getters.
 
 
 def may_be_extra(model: nn.Module, name: str) -> bool:
@@ -192,8 +200,9 @@ def is_never_saved(model: nn.Module, name: str) -> bool:
 
 
 def _rules(model: "PreTrainedModel") -> "tuple[list[WeightRenaming], list[WeightConverter]]":
+    from transformers import WeightConverter
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming
+    from transformers.core_model_loading import WeightRenaming
 
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
