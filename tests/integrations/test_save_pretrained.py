@@ -115,6 +115,13 @@ def test_a_variant_in_another_format_keeps_its_config(old, new, size, tmp_path):
     assert file_bytes(tmp_path) == before
 
 
+def test_a_variant_that_is_alone_may_change_its_format(tmp_path):
+    llama(num_hidden_layers=1).save_pretrained(tmp_path, variant="ema", max_shard_size="70KB")
+    (model := whole()).save_pretrained(tmp_path, variant="ema")
+    assert [file.name for file in tmp_path.glob("model*")] == ["model.ema.safetensors"]
+    assert_same_state(mirgemm.from_pretrained(tmp_path, variant="ema"), model)
+
+
 def test_a_diffusers_model_takes_a_variant(tmp_path):
     (model := quantized("row", diffusion_model("Wan"))).save_pretrained(tmp_path, variant="fp8")
     assert set(file_bytes(tmp_path)) == {"config.json", "diffusion_pytorch_model.fp8.safetensors"}

@@ -33,6 +33,7 @@ _ENTRY_POINT = re.compile(
     r"(?:(?:diffusion_)?pytorch_)?model\."
     r"(?:(?:(.+)\.)?(?:safetensors|bin)|(?:safetensors|bin)\.index\.(?:(.+)\.)?json)"
 )
+_SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}\.")
 
 
 class Draft:
@@ -216,7 +217,8 @@ def is_weight_file(file: Path, stem: str) -> bool:
 
 def other_variants(folder: Path, variant: str | None) -> list[str]:
     """The weights that a save of this variant leaves, and that are read by the same config."""
-    matches = (_ENTRY_POINT.fullmatch(file.name) for file in folder.glob("*"))
+    names = (file.name for file in folder.glob("*"))
+    matches = (_ENTRY_POINT.fullmatch(name) for name in names if not _SHARD_NUMBER.search(name))
     return sorted(found[0] for found in matches if found and (found[1] or found[2]) != variant)
 
 
