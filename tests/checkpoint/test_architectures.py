@@ -82,6 +82,20 @@ def test_a_model_loads_without_its_head(tmp_path):
     assert distance(result_of(theirs), result_of(dequantized(model, floats).model)) < ROUNDING
 
 
+@pytest.mark.parametrize("recipe", ["row", "block"])
+def test_a_tower_loads_alone(recipe, tmp_path):
+    (floats := build("CLIPModel")).save_pretrained(tmp_path / "float")
+    mirgemm.quantize_model(model := copy.deepcopy(floats), recipe, skip="vision*.fc1")
+    mirgemm.save_checkpoint(model, tmp_path / "saved")
+    model.config.save_pretrained(tmp_path / "saved")
+    convert(Source(tmp_path / "float"), tmp_path / "converted", recipe, ["vision*.fc1"])
+    twin = dequantized(model, floats)
+    for folder in "saved", "converted":
+        for tower in twin.text_model, twin.vision_model:
+            theirs = type(tower).from_pretrained(tmp_path / folder)
+            assert distance(result_of(theirs), result_of(tower)) < ROUNDING
+
+
 def assert_stays_the_same(model, floats, folder, device):
     assert_same_state(mirgemm.from_pretrained(folder), model)
     twin = dequantized(model, floats).to(device)

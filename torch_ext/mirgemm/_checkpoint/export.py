@@ -54,6 +54,7 @@ class Export:
         self._model = model
         self._is_published = for_others and is_transformers(model)
         self._labels = hf.names.expert_labels(model)
+        self._towers = hf.models.towers_of(model)
         self._twins = dict(hf.models.float_twins(model))
         state = model.state_dict(keep_vars=True)
         self._dtype = _main_dtype(state.values())
@@ -76,7 +77,8 @@ class Export:
             self.dialect = self._fp8_dialect(self._kept(weights), float_layers)
         if without_adapters(model) is not model:
             # Others would find no weights under the wrapped layers' names, and make random ones.
-            self.dialect = replace(self.dialect, config=ADAPTED)
+            refusals = dict.fromkeys(self._towers, ADAPTED)
+            self.dialect = replace(self.dialect, config=ADAPTED, sections=refusals)
 
     def fp8_items(self, name: str, layer: Fp8Module) -> list[Item]:
         """Takes one of the model's FP8 layers, or one like it that has values."""
@@ -202,18 +204,27 @@ class Export:
         head_names = [name for head in heads for name in (head, stored.get(head, head))]
         # transformers 5.17 gives a weight its scale's dtype, and casts no scale that it renames.
         renamed = [stored[name] for name in self._twins if stored.get(name, name) != name]
+
+        def config_without(prefix: str) -> dict[str, object]:
+            """A tower that is loaded alone may lose its prefix, so both names are listed."""
+            fp8_layers = recipes | {n.removeprefix(prefix): r for n, r in recipes.items()}
+            floats = {*float_layers, *(name.removeprefix(prefix) for name in float_layers)}
+            return compressed_tensors.config_for(fp8_layers, sorted(floats), head_names)
+
         return Dialect(
             compressed_tensors.config_for(recipes, float_layers, head_names),
             compressed_tensors.SCALE,
             compressed_tensors.INPUT_SCALE,
             single_scale_shape=(1,),
             scale_dtypes=dict.fromkeys(renamed, self._dtype) if self._dtype.itemsize < 4 else {},
+            sections={key: config_without(f"{name}.") for key, name in self._towers.items()},
         )
 
     def _fp8_dialect(self, weights: Sequence[Packed], float_layers: Sequence[str]) -> Dialect:
         block = self._common_block(weights)
         config = fp8.config_for(block, float_layers) if weights else None
-        return Dialect(config, evens_blocks=self._is_published, block=block)
+        sections = dict.fromkeys(self._towers, config)
+        return Dialect(config, evens_blocks=self._is_published, block=block, sections=sections)
 
     def _common_block(self, weights: Sequence[Packed]) -> Block | None:
         """The block for the config to name. Without one, servers refuse the scales."""

@@ -104,6 +104,8 @@ class Dialect:
     block: Block | None = None
     # The layers whose scale is stored in another dtype. The header then has the exact one.
     scale_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
+    # Sections of a model's config that are also read alone, each with the format for it.
+    sections: Mapping[str, dict[str, object] | None] = field(default_factory=dict)
 
     def write(self, items: Iterable[Item], draft: Draft, shard_bytes: float | None = None) -> None:
         """Adds at least one shard, and only one if `shard_bytes` is infinite."""
@@ -119,7 +121,11 @@ class Dialect:
         """A model's config with this format in it, in place of any other."""
         plain = without_quantization(model_config)
         plain.pop(NAMED_WEIGHTS, None)  # the files have their usual names now
-        return plain if self.config is None else {**plain, "quantization_config": self.config}
+        parts = [(plain.get(key), config) for key, config in self.sections.items()]
+        for part, config in (plain, self.config), *parts:
+            if isinstance(part, dict) and config is not None:
+                part["quantization_config"] = config
+        return plain
 
     def _part(self, item: Item) -> _Shard:
         if isinstance(item, Packed):

@@ -49,11 +49,12 @@ def recognise(files: Files) -> Format:
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    """A model's config, less whatever `recognise` would find in it."""
-    kept = {key: value for key, value in config.items() if key not in _KEYS}
-    if isinstance(kept.get("text_config"), dict):
-        kept["text_config"] = without_quantization(kept["text_config"])
-    return kept
+    """A model's config, less any format in it or in the configs of its parts."""
+    return {
+        key: without_quantization(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _KEYS
+    }
 
 
 def unfinished(config: dict[str, Any]) -> dict[str, Any]:

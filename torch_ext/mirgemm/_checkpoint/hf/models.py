@@ -95,6 +95,21 @@ def configs_of(model: nn.Module) -> dict[str, dict[str, Any]]:
     return {CONFIG: config, GENERATION_CONFIG: json.loads(generation)}
 
 
+def towers_of(model: nn.Module) -> dict[str, str]:
+    """The parts that are also loaded alone, as `CLIPTextModel` is, by their sections of the config.
+
+    For a model that generates, transformers' Auto classes hand the format down themselves.
+    """
+    if not is_transformers(model) or model.can_generate():
+        return {}
+    return {
+        key: name
+        for name, module in reversed(list(model.named_modules()))  # so that the outermost stays
+        for key in model.config.sub_configs
+        if (config := getattr(module, "config", None)) and config is getattr(model.config, key)
+    }
+
+
 def note_format(model: nn.Module, stored: Mapping[str, Any]) -> None:
     """Copies the format into a model's config, from the config of its checkpoint.
 
@@ -102,9 +117,11 @@ def note_format(model: nn.Module, stored: Mapping[str, Any]) -> None:
     folder's FP8 codes for values.
     """
     if is_transformers(model):
-        vars(model.config).pop("quantization_config", None)
-        if stored.get("quantization_config"):
-            model.config.quantization_config = stored["quantization_config"]
+        towers = [(getattr(model.config, key), stored.get(key)) for key in towers_of(model)]
+        for config, values in (model.config, stored), *towers:
+            vars(config).pop("quantization_config", None)
+            if values and values.get("quantization_config"):
+                config.quantization_config = values["quantization_config"]
 
 
 def copy_code(model: nn.Module, folder: Path) -> None:
