@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import mirgemm
-from support.checkpoints import assert_same_state, file_bytes, loaded, quantized
+from support.checkpoints import assert_same_state, edited, file_bytes, loaded, quantized
 from support.diffusion import diffusion_model
 from support.language_models import llama, logits, model_with_its_own_code, qwen3_moe
 from support.process import run_python
@@ -136,6 +136,19 @@ def test_the_config_may_be_saved_again_by_itself(save, tmp_path):
     for each in model, mirgemm.from_pretrained(tmp_path):
         each.config.save_pretrained(tmp_path)
         assert torch.equal(logits(type(model).from_pretrained(tmp_path)), expected)
+
+
+def test_a_model_that_loads_as_floats_has_no_format(tmp_path):
+    llama(num_hidden_layers=1).save_pretrained(tmp_path)
+    with edited(tmp_path / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fp8"}
+    with edited(tmp_path / "model.safetensors") as tensors:
+        name = "model.embed_tokens.weight"
+        tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(())}
+    with pytest.warns(UserWarning, match="mirgemm"):
+        model = mirgemm.from_pretrained(tmp_path)
+    model.save_pretrained(tmp_path / "floats")
+    assert "quantization_config" not in json.loads((tmp_path / "floats/config.json").read_text())
 
 
 def test_a_state_dict_may_have_other_floats(tmp_path):

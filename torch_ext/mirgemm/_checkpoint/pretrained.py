@@ -95,7 +95,7 @@ def from_pretrained(
             places = inferred_map(model, places, max_memory, [swap.name for swap in plan.swaps])
         placement = Placement(places, offload_folder)
         report = carry_out(plan, model, placement)
-        if recipe is None:
+        if recipe is None and report.converted:  # or transformers will save it, as floats
             hf.models.note_format(model, files.settings(CONFIG).values)
     if not report.converted:
         warn(f"no layer of this model runs on mirgemm. {report}")

@@ -55,6 +55,7 @@ def oddities(module: nn.Module) -> Iterator[str]:
         yield "it has biases"
     if not has_usual_layout(module):
         yield "its weights are transposed or interleaved"
+    # A private method, but nothing public tells whether a class has overridden it.
     if defining_module(module._apply_gate) != _DECORATING_MODULE:
         yield "it has a gating function of its own"
     if getattr(module, "has_post_expert_norm", False):
