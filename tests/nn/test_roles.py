@@ -219,3 +219,14 @@ def test_a_converted_model_pickles_without_private_names():
     file.seek(0)
     with torch.serialization.safe_globals([Fp8Linear, nn.Linear, nn.ModuleDict, nn.ModuleList]):
         assert_same_state(torch.load(file).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["RTDetrForObjectDetection", "RfDetrForObjectDetection"])
+def test_a_detectors_classes_and_boxes_come_from_float_layers(name):
+    cls = getattr(transformers, name)
+    with torch.device("meta"):
+        model = cls(cls.config_class())
+    report = mirgemm.quantize_model(model)
+    outputs = {model.get_submodule(layer).out_features for layer in report.converted}
+    assert outputs
+    assert outputs.isdisjoint([model.config.num_labels, 4])

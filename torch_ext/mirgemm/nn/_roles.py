@@ -15,7 +15,9 @@ from mirgemm.nn._float_layers import is_transposed, linear_class, shape_of
 from mirgemm.nn._origins import is_transformers
 from mirgemm.nn._peft import without_adapters
 
-_HEAD = re.compile(r"(\w+_)?(heads?|classifier|logits?|scores?)(_proj|_layer|_?\d+)?|qa_outputs")
+_HEAD = re.compile(
+    r"(\w+_)?(heads?|classifier|logits?|scores?|(class|bbox)_embed)(_proj|_layer|_?\d+)?|qa_outputs"
+)
 # Attention and MLPs have layers of these names too, so they count only after a model's blocks.
 _LAST_LAYER = re.compile(r"fc|fc_out|output|output_(layer|proj|projection)|proj_out|final_layer")
 _ROUTER = re.compile(r"(^|_)(router|routing)(_|$)")
