@@ -23,7 +23,7 @@ MIRGEMM_HD constexpr int bytes_of(DType dtype) {
 }
 
 // Tensor cores take a float32 as the sum of this many bfloat16 values.
-inline constexpr int kFloatParts = 3;
+inline constexpr int kBf16Terms = 3;
 
 // The largest finite value of an FP8 format.
 MIRGEMM_HD constexpr float fp8_max(DType dtype) { return dtype == DType::e4m3 ? 448.0F : 57344.0F; }

@@ -84,7 +84,7 @@ struct ScaleGrid {
   }
 
   // What to multiply by.
-  [[nodiscard]] MIRGEMM_HD float cell(int64_t grid_row, int64_t grid_col) const {
+  [[nodiscard]] MIRGEMM_HD float at_block(int64_t grid_row, int64_t grid_col) const {
     if (data == nullptr) return 1.0F;
     const float value = load_float(data, dtype, (grid_row * row_stride) + (grid_col * col_stride));
     return divides ? 1.0F / value : value;
@@ -92,7 +92,7 @@ struct ScaleGrid {
 
   // The same for the cell that covers the matrix element at (row, col).
   [[nodiscard]] MIRGEMM_HD float at(uint32_t row, uint32_t col) const {
-    return cell(row / block_rows, col / block_cols);
+    return at_block(row / block_rows, col / block_cols);
   }
 
   // A scale that varies along K must be applied inside the K loop; any other can wait for the

@@ -93,13 +93,13 @@ struct ScaleOutput {
   float* data = nullptr;
   int64_t row_stride = 0;
 
-  [[nodiscard]] MIRGEMM_HD float& cell(int64_t grid_row, int64_t grid_col) const {
+  [[nodiscard]] MIRGEMM_HD float& at_block(int64_t grid_row, int64_t grid_col) const {
     return data[(grid_row * row_stride) + grid_col];
   }
 };
 
 // q = encode_fp8(infinity_to_nan(x) * (1 / scale)). x is float, not empty, with any strides.
-// Either `given` has data and is read with cell(), or `computed` has and is written.
+// Either `given` has data and is read with at_block(), or `computed` has and is written.
 //
 // With a routing, x is one group. Rows past the last expert's then stay out of amax, and what they
 // get in q does not matter. If `given` has an expert_stride, each row takes its expert's scale.
@@ -119,7 +119,7 @@ struct QuantizeProblem {
 };
 
 // y = q * scale in float32, then rounded to y's type. q is FP8, not empty, with any strides, and
-// `scale` is read with cell().
+// `scale` is read with at_block().
 struct DequantizeProblem {
   Matrix q;
   Groups groups;

@@ -21,7 +21,7 @@ struct TileIndex {
 struct TileSchedule {
   uint32_t tiles_m = 0;
   uint32_t tiles_n = 0;
-  uint32_t band_tiles = 1;
+  uint32_t raster_height = 1;
   uint32_t batches = 1;
 
   // Bands of equal height, about kBandRows.
@@ -31,7 +31,7 @@ struct TileSchedule {
     const int64_t tiles_m = ceil_div(m, tile_m);
     return {.tiles_m = static_cast<uint32_t>(tiles_m),
             .tiles_n = static_cast<uint32_t>(ceil_div(n, tile_n)),
-            .band_tiles = static_cast<uint32_t>(ceil_div(tiles_m, ceil_div(m, kBandRows))),
+            .raster_height = static_cast<uint32_t>(ceil_div(tiles_m, ceil_div(m, kBandRows))),
             .batches = static_cast<uint32_t>(batches)};
   }
 
@@ -50,24 +50,24 @@ class TileOrder {
   MIRGEMM_HD constexpr explicit TileOrder(const TileSchedule& schedule)
       : schedule_(schedule),
         by_batch_(schedule.tiles_m * schedule.tiles_n),
-        by_band_(schedule.band_tiles * schedule.tiles_n),
-        by_height_(schedule.band_tiles),
-        by_last_height_(((schedule.tiles_m - 1) % schedule.band_tiles) + 1) {}
+        by_band_(schedule.raster_height * schedule.tiles_n),
+        by_height_(schedule.raster_height),
+        by_last_height_(((schedule.tiles_m - 1) % schedule.raster_height) + 1) {}
 
   [[nodiscard]] MIRGEMM_HD constexpr uint32_t size() const {
     return schedule_.batches * schedule_.tiles_m * schedule_.tiles_n;
   }
 
   [[nodiscard]] MIRGEMM_HD constexpr TileIndex operator[](uint32_t index) const {
-    const auto [tiles_m, tiles_n, band_tiles, batches] = schedule_;
+    const auto [tiles_m, tiles_n, raster_height, batches] = schedule_;
     const uint32_t batch = batches > 1 ? index / by_batch_ : 0;
     index -= batch * tiles_m * tiles_n;
     const uint32_t band = index / by_band_;
-    const uint32_t top = band * band_tiles;
+    const uint32_t top = band * raster_height;
     const uint32_t within = index - (top * tiles_n);
-    const bool is_last = tiles_m - top <= band_tiles;
+    const bool is_last = tiles_m - top <= raster_height;
     const uint32_t column = within / (is_last ? by_last_height_ : by_height_);
-    return {.m = top + within - (column * (is_last ? tiles_m - top : band_tiles)),
+    return {.m = top + within - (column * (is_last ? tiles_m - top : raster_height)),
             .n = band % 2 == 0 ? column : tiles_n - 1 - column,
             .batch = batch};
   }

@@ -7,7 +7,7 @@
 #include "core/operand.h"
 #include "core/routing.h"
 #include "core/tile_schedule.h"
-#include "cuda/origin.h"
+#include "core/work_tile.h"
 #include "ptx/warp.cuh"
 
 namespace mirgemm::gpu {
@@ -54,7 +54,7 @@ class ExpertScan {
       : routing_(routing), m_(m), n_(n) {}
 
   // For all lanes, with an index that is no smaller than the last.
-  __device__ Origin find(uint32_t index) {
+  __device__ WorkTile find(uint32_t index) {
     const uint32_t tiles_n = ceil_div(n_, kTileN);
     const uint32_t strip = index / tiles_n;
     uint32_t later_lanes;

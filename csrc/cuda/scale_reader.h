@@ -11,7 +11,7 @@ namespace mirgemm::gpu {
 
 // Cells that are on their way from memory. Nothing waits for them until they are decoded.
 template <int kCount>
-struct RawCells {
+struct RawScales {
   uint32_t bits[kCount];  // NOLINT(*-avoid-c-arrays): std::array is host-only
 };
 
@@ -43,8 +43,8 @@ class ScaleReader {
   // The cells that cover place_of(0), place_of(1), and so on. Rows beyond the matrix repeat its
   // last one, so that no read leaves the caller's tensor.
   template <int kCount, typename PlaceOf>
-  __device__ RawCells<kCount> fetch_each(uint32_t expert, PlaceOf place_of) const {
-    RawCells<kCount> cells;
+  __device__ RawScales<kCount> fetch_each(uint32_t expert, PlaceOf place_of) const {
+    RawScales<kCount> cells;
     const uint8_t* grid = data_ + expert * expert_bytes_;
     const auto read = [&]<typename Bits>(Bits) {
 #pragma unroll
@@ -66,14 +66,14 @@ class ScaleReader {
 
   // The same for column `col` in rows `row`, `row + row_step`, and so on.
   template <int kCount = 1>
-  __device__ RawCells<kCount> fetch(uint32_t expert, uint32_t row, uint32_t col = 0,
-                                    uint32_t row_step = 0) const {
+  __device__ RawScales<kCount> fetch(uint32_t expert, uint32_t row, uint32_t col = 0,
+                                     uint32_t row_step = 0) const {
     return fetch_each<kCount>(expert, [&](int i) { return Place{row + i * row_step, col}; });
   }
 
   // What to multiply by.
   template <int kCount>
-  __device__ void decode(const RawCells<kCount>& cells, float (&values)[kCount]) const {
+  __device__ void decode(const RawScales<kCount>& cells, float (&values)[kCount]) const {
     const auto decode_as = [&](DType dtype) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = mirgemm::decode(dtype, cells.bits[i]);
@@ -93,7 +93,7 @@ class ScaleReader {
     }
   }
 
-  __device__ float decode(const RawCells<1>& cell) const {
+  __device__ float decode(const RawScales<1>& cell) const {
     float value[1];
     decode(cell, value);
     return value[0];

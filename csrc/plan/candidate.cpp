@@ -5,7 +5,7 @@ namespace mirgemm {
 const char* name_of(Family family) {
   switch (family) {
     case Family::sm90: return "sm90";
-    case Family::sm90_swapped: return "sm90_swapped";
+    case Family::sm90_swap_ab: return "sm90_swap_ab";
     case Family::portable_mma: return "portable_mma";
     case Family::portable_stream: return "portable_stream";
     case Family::portable_fma: return "portable_fma";
@@ -54,7 +54,7 @@ std::string Candidate::name() const {
     append("by" + std::to_string(entry.grain.w_rows) + 'x' + std::to_string(entry.grain.cols));
   }
   if (entry.is_fast) append("fast");
-  if (entry.alternates) append("alternating");
+  if (entry.pingpong) append("pingpong");
   if (entry.aligns) append("unaligned");
   if (entry.grouped) append("grouped");
   if (entry.blocks_per_sm > 1) append('b' + std::to_string(entry.blocks_per_sm));

@@ -26,20 +26,20 @@ struct Candidate {
   // The part of y that a whole cluster makes. A pair differs in wgmma's 64-row operand.
   [[nodiscard]] constexpr Tile cluster_tile() const {
     Tile tile = kernel().tile;
-    (kernel().family == Family::sm90_swapped ? tile.n : tile.m) *= sharing_blocks;
+    (kernel().family == Family::sm90_swap_ab ? tile.n : tile.m) *= sharing_blocks;
     return tile;
   }
 
   // The rows of x and of w that one block loads. A pair shares the other operand.
   [[nodiscard]] constexpr Tile loaded_tile() const {
     Tile tile = kernel().tile;
-    (kernel().family == Family::sm90_swapped ? tile.m : tile.n) /= sharing_blocks;
+    (kernel().family == Family::sm90_swap_ab ? tile.m : tile.n) /= sharing_blocks;
     return tile;
   }
 
   [[nodiscard]] constexpr const Kernel& kernel() const { return kKernels[kernel_id]; }
 
-  // Such as "sm90_128x256_e4m3_e4m3_epilogue_c2" (a pair), "sm90_swapped_16x64_bf16_e4m3_k_loop_s3"
+  // Such as "sm90_128x256_e4m3_e4m3_epilogue_c2" (a pair), "sm90_swap_ab_16x64_bf16_e4m3_k_loop_s3"
   // (K split three ways) or "cpu_avx2_dot".
   [[nodiscard]] std::string name() const;
 };

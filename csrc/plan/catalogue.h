@@ -25,7 +25,7 @@ struct Shape {
 
 // Warps for the rows of wgmma's first operand, and four that load.
 constexpr Kernel hopper(Family family, Scaling scaling, Shape shape, Types types) {
-  const int rows = family == Family::sm90_swapped ? shape.n : shape.m;
+  const int rows = family == Family::sm90_swap_ab ? shape.n : shape.m;
   // Whole K steps of a large tile with a 16-bit x would leave room for too few stages.
   const bool halves_steps =
       !is_fp8(types.x) && scaling != k_loop && (shape.m >= 128 || (shape.m > 64 && shape.n > 128));
@@ -42,8 +42,8 @@ constexpr Kernel straight(Scaling scaling, Shape shape, Types types = {}) {
   return hopper(Family::sm90, scaling, shape, types);
 }
 
-constexpr Kernel swapped(Scaling scaling, Shape shape, Types types = {}) {
-  return hopper(Family::sm90_swapped, scaling, shape, types);
+constexpr Kernel swap_ab(Scaling scaling, Shape shape, Types types = {}) {
+  return hopper(Family::sm90_swap_ab, scaling, shape, types);
 }
 
 constexpr Kernel quantizing(Kernel kernel) {
@@ -62,8 +62,8 @@ constexpr Kernel fast(Kernel kernel) {
   return kernel;
 }
 
-constexpr Kernel alternating(Kernel kernel) {
-  kernel.alternates = true;
+constexpr Kernel pingpong(Kernel kernel) {
+  kernel.pingpong = true;
   return kernel;
 }
 
@@ -85,9 +85,9 @@ constexpr Kernel unscaled(Family family, Shape shape, DType dtype) {
   return kernel;
 }
 
-constexpr Kernel splitting(Family family, Shape shape) {
+constexpr Kernel bf16x3(Family family, Shape shape) {
   Kernel kernel = unscaled(family, shape, f32);
-  kernel.splits = true;
+  kernel.bf16x3 = true;
   kernel.warps += sm90::kSplitterWarps;
   return kernel;
 }
@@ -106,8 +106,8 @@ constexpr Kernel mma(Scaling scaling, Types types) {
 // The stages fit the GPUs with the least shared memory.
 constexpr Kernel unscaled_mma(DType dtype) {
   Kernel kernel = mma(none, {.x = dtype, .w = dtype});
-  kernel.splits = dtype == f32;
-  kernel.tile.n = kernel.splits ? 64 : 128;
+  kernel.bf16x3 = dtype == f32;
+  kernel.tile.n = kernel.bf16x3 ? 64 : 128;
   return kernel;
 }
 
@@ -145,41 +145,41 @@ constexpr void list_hopper_fp8(auto add) {
       add(straight(scaling, {.m = 128, .n = n}));
     }
     for (const int n : {96, 64, 32}) add(straight(scaling, {.m = 64, .n = n}));
-    for (const Shape shape : kNarrowShapes) add(swapped(scaling, shape));
-    add(swapped(scaling, {.m = 48, .n = 64}));
-    add(quantizing(swapped(scaling, {.m = 16, .n = 64})));
+    for (const Shape shape : kNarrowShapes) add(swap_ab(scaling, shape));
+    add(swap_ab(scaling, {.m = 48, .n = 64}));
+    add(quantizing(swap_ab(scaling, {.m = 16, .n = 64})));
   }
-  add(swapped(epilogue, {.m = 128, .n = 128}));
+  add(swap_ab(epilogue, {.m = 128, .n = 128}));
   for (const int n : {256, 224, 192, 176, 144, 136, 128, 112}) {
     add(fast(straight(epilogue, {.m = 128, .n = n})));
   }
   for (const int n : {192, 176, 128}) {
-    add(alternating(fast(straight(epilogue, {.m = 128, .n = n}))));
+    add(pingpong(fast(straight(epilogue, {.m = 128, .n = n}))));
   }
   for (const Types types : {Types{.w = e5m2}, Types{.x = e5m2}, Types{.x = e5m2, .w = e5m2}}) {
     add(straight(k_loop, {.m = 128, .n = 192}, types));
-    for (const int m : {16, 64}) add(swapped(k_loop, {.m = m, .n = 64}, types));
+    for (const int m : {16, 64}) add(swap_ab(k_loop, {.m = m, .n = 64}, types));
   }
 }
 
 constexpr void list_hopper_weight_only(auto add) {
   for (const DType x : {bf16, f16}) {
     for (const Scaling scaling : {epilogue, k_loop}) {
-      for (const Shape shape : kNarrowShapes) add(swapped(scaling, shape, {.x = x}));
-      add(swapped(scaling, kHalfShape, {.x = x}));
+      for (const Shape shape : kNarrowShapes) add(swap_ab(scaling, shape, {.x = x}));
+      add(swap_ab(scaling, kHalfShape, {.x = x}));
       for (const int m : {64, 80, 96, 112, 128, 160}) {
-        add(swapped(scaling, {.m = m, .n = 128}, {.x = x}));
+        add(swap_ab(scaling, {.m = m, .n = 128}, {.x = x}));
       }
-      for (const int m : {32, 64}) add(swapped(scaling, {.m = m, .n = 192}, {.x = x}));
+      for (const int m : {32, 64}) add(swap_ab(scaling, {.m = m, .n = 192}, {.x = x}));
     }
     for (const Shape shape : kWideShapes) {
-      add(swapped(epilogue, shape, {.x = x}));
-      if (x == bf16) add(swapped(operand, shape, {.x = x}));
+      add(swap_ab(epilogue, shape, {.x = x}));
+      if (x == bf16) add(swap_ab(operand, shape, {.x = x}));
     }
     const Types rare{.x = x, .w = e5m2};
-    add(swapped(k_loop, {.m = 16, .n = 64, .blocks_per_sm = 2}, rare));
-    for (const int m : {64, 128}) add(swapped(k_loop, {.m = m, .n = 128}, rare));
-    add(swapped(epilogue, {.m = 256, .n = 128}, rare));
+    add(swap_ab(k_loop, {.m = 16, .n = 64, .blocks_per_sm = 2}, rare));
+    for (const int m : {64, 128}) add(swap_ab(k_loop, {.m = m, .n = 128}, rare));
+    add(swap_ab(epilogue, {.m = 256, .n = 128}, rare));
   }
 }
 
@@ -192,12 +192,12 @@ constexpr void list_hopper_fine(auto add) {
   for (const Grain grain : kCoarserGrains) add(fine(straight(k_loop, kSquare), grain));
   for (const DType x : {e4m3, bf16, f16}) {
     for (const Shape shape : {kNarrow, Shape{.m = 16, .n = 64}, Shape{.m = 32, .n = 64}}) {
-      add(fine(swapped(k_loop, shape, {.x = x})));
+      add(fine(swap_ab(k_loop, shape, {.x = x})));
     }
   }
-  for (const DType x : {bf16, f16}) add(fine(swapped(k_loop, {.m = 64, .n = 128}, {.x = x})));
+  for (const DType x : {bf16, f16}) add(fine(swap_ab(k_loop, {.m = 64, .n = 128}, {.x = x})));
   for (const int m : {128, 208, 256}) {
-    add(fine(swapped(operand, {.m = m, .n = 128}, {.x = bf16})));
+    add(fine(swap_ab(operand, {.m = m, .n = 128}, {.x = bf16})));
   }
 }
 
@@ -207,41 +207,41 @@ constexpr void list_hopper_unaligned(auto add) {
       add(aligning(straight(scaling, shape)));
     }
   }
-  add(aligning(swapped(epilogue, {.m = 160, .n = 128})));
+  add(aligning(swap_ab(epilogue, {.m = 160, .n = 128})));
   for (const DType x : {e4m3, bf16, f16}) {
-    add(aligning(swapped(k_loop, {.m = 16, .n = 64, .blocks_per_sm = 2}, {.x = x})));
-    add(aligning(swapped(k_loop, {.m = 64, .n = 64}, {.x = x})));
+    add(aligning(swap_ab(k_loop, {.m = 16, .n = 64, .blocks_per_sm = 2}, {.x = x})));
+    add(aligning(swap_ab(k_loop, {.m = 64, .n = 64}, {.x = x})));
   }
   for (const DType x : {bf16, f16}) {
-    for (const int m : {64, 96}) add(aligning(swapped(k_loop, {.m = m, .n = 128}, {.x = x})));
-    add(aligning(swapped(epilogue, {.m = 192, .n = 128}, {.x = x})));
+    for (const int m : {64, 96}) add(aligning(swap_ab(k_loop, {.m = m, .n = 128}, {.x = x})));
+    add(aligning(swap_ab(epilogue, {.m = 192, .n = 128}, {.x = x})));
   }
-  add(aligning(swapped(operand, {.m = 192, .n = 128}, {.x = bf16})));
+  add(aligning(swap_ab(operand, {.m = 192, .n = 128}, {.x = bf16})));
 }
 
 constexpr void list_hopper_grouped(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     for (const int n : {256, 128}) add(grouped(straight(scaling, {.m = 128, .n = n})));
-    for (const int m : {16, 64}) add(grouped(swapped(scaling, {.m = m, .n = 64})));
+    for (const int m : {16, 64}) add(grouped(swap_ab(scaling, {.m = m, .n = 64})));
     for (const DType x : {bf16, f16}) {
-      add(grouped(swapped(scaling, {.m = 16, .n = 64}, {.x = x})));
-      for (const int m : {64, 128}) add(grouped(swapped(scaling, {.m = m, .n = 128}, {.x = x})));
+      add(grouped(swap_ab(scaling, {.m = 16, .n = 64}, {.x = x})));
+      for (const int m : {64, 128}) add(grouped(swap_ab(scaling, {.m = m, .n = 128}, {.x = x})));
     }
   }
 }
 
 constexpr void list_hopper_floats(auto add) {
-  constexpr std::array kSwappedShapes{Shape{.m = 64, .n = 64}, Shape{.m = 64, .n = 128},
-                                      Shape{.m = 128, .n = 128}};
+  constexpr std::array kSwapABShapes{Shape{.m = 64, .n = 64}, Shape{.m = 64, .n = 128},
+                                     Shape{.m = 128, .n = 128}};
   for (const DType dtype : {bf16, f16, f32}) {
     for (const int n : {256, 192, 128, 64}) add(unscaled(Family::sm90, {.m = 128, .n = n}, dtype));
-    add(unscaled(Family::sm90_swapped, {.m = 16, .n = 64}, dtype));
-    add(unscaled(Family::sm90_swapped, {.m = 32, .n = 64, .blocks_per_sm = 2}, dtype));
-    for (const Shape shape : kSwappedShapes) add(unscaled(Family::sm90_swapped, shape, dtype));
+    add(unscaled(Family::sm90_swap_ab, {.m = 16, .n = 64}, dtype));
+    add(unscaled(Family::sm90_swap_ab, {.m = 32, .n = 64, .blocks_per_sm = 2}, dtype));
+    for (const Shape shape : kSwapABShapes) add(unscaled(Family::sm90_swap_ab, shape, dtype));
   }
-  for (const int n : {128, 64}) add(splitting(Family::sm90, {.m = 128, .n = n}));
-  add(splitting(Family::sm90_swapped, {.m = 32, .n = 64}));
-  for (const Shape shape : kSwappedShapes) add(splitting(Family::sm90_swapped, shape));
+  for (const int n : {128, 64}) add(bf16x3(Family::sm90, {.m = 128, .n = n}));
+  add(bf16x3(Family::sm90_swap_ab, {.m = 32, .n = 64}));
+  for (const Shape shape : kSwapABShapes) add(bf16x3(Family::sm90_swap_ab, shape));
 }
 
 constexpr void list_portable(auto add) {

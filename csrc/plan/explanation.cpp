@@ -38,7 +38,7 @@ std::string summary_of(const Kernel& kernel, const Problem& problem) {
   switch (kernel.family) {
     case Family::sm90:
       return words("TMA feeds Hopper's tensor cores with large tiles of ", x, " and ", w);
-    case Family::sm90_swapped:
+    case Family::sm90_swap_ab:
       return words("TMA feeds Hopper's tensor cores with ", w, " and ", x, " swapped, which suits ",
                    is_fp8 ? "a narrow or float x" : "few rows or few tiles");
     case Family::portable_mma:
@@ -92,7 +92,7 @@ Finding find_split(const Rehearsal& call) {
   } else if (candidate.sharing_blocks > 1) {
     const Names names = names_in(call.problem);
     split.reason = words("Blocks work in pairs, which share their loads of ",
-                         sm90::Layout(candidate.kernel()).is_swapped ? names.x : names.w, '.');
+                         sm90::Layout(candidate.kernel()).swaps_ab ? names.x : names.w, '.');
   }
   return split;
 }

@@ -33,7 +33,7 @@ double sm_cycles(const Plan& plan, const KernelCost& cost, const Problem& proble
   const double sharing_slowdown = kernel.aligns ? 1.9 : (is_fp8(kernel.x) ? 1.54 : 1.37);
   const int64_t steps = ceil_div(ceil_div(problem.k(), kernel.tile.k), candidate.split_k);
   const double loop = real(steps) * cost.k_step * (blocks_per_sm > 1 ? sharing_slowdown : 1);
-  const double exposed = kernel.alternates ? std::max(cost.epilogue - loop, 0.0) : cost.epilogue;
+  const double exposed = kernel.pingpong ? std::max(cost.epilogue - loop, 0.0) : cost.epilogue;
   // A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.
   const double between_waves = exposed + (is_split ? kFreshWaveCycles : 0);
   double cycles = (std::lerp(waves, real(tiles) / real(wave_tiles), kIdleSmRefund) * loop) +

@@ -10,7 +10,7 @@ namespace mirgemm {
 
 enum class Family : uint8_t {
   sm90,             // TMA and wgmma, whose 64-row operand is x
-  sm90_swapped,     // that operand is w, so that x may be narrow and w may come from registers
+  sm90_swap_ab,     // that operand is w, so that x may be narrow and w may come from registers
   portable_mma,     // shared-memory tiles and mma.sync
   portable_stream,  // few rows of x: weights go from memory straight to mma.sync
   portable_fma,     // no tensor cores, no conditions
@@ -54,11 +54,11 @@ struct Kernel {
   int blocks_per_sm = 1;   // that a Hopper kernel leaves room for
   bool quantizes = false;  // makes its FP8 x from a float one
   bool grouped = false;    // a Hopper kernel for routed rows, and no others
-  bool splits = false;     // float32 operands, into three bfloat16 parts each
+  bool bf16x3 = false;     // float32 operands, into three bfloat16 parts each
   bool aligns = false;   // a Hopper kernel that loads w without TMA, so its rows may start anywhere
   bool is_fast = false;  // leaves FP8 sums in the tensor cores, as accum="fast" allows
-  bool alternates = false;  // its two warpgroups take whole tiles in turn
-  Grain grain{};            // of a Hopper kernel for scales that change within a K step, or by row
+  bool pingpong = false;  // its two warpgroups take whole tiles in turn
+  Grain grain{};          // of a Hopper kernel for scales that change within a K step, or by row
 
   CpuIsa isa = CpuIsa::generic;
 
@@ -66,7 +66,7 @@ struct Kernel {
     return family != Family::cpu_dot && family != Family::cpu_panel;
   }
   [[nodiscard]] constexpr bool is_hopper() const {
-    return family == Family::sm90 || family == Family::sm90_swapped;
+    return family == Family::sm90 || family == Family::sm90_swap_ab;
   }
   [[nodiscard]] constexpr bool uses_tensor_cores() const {
     return is_cuda() && family != Family::portable_fma;
@@ -76,7 +76,7 @@ struct Kernel {
   }
   [[nodiscard]] constexpr bool is_fine() const { return grain.cols > 0; }
   [[nodiscard]] constexpr int chunk_k() const { return is_fine() ? grain.cols : tile.k; }
-  [[nodiscard]] constexpr bool rounds_to_tf32() const { return w == DType::f32 && !splits; }
+  [[nodiscard]] constexpr bool rounds_to_tf32() const { return w == DType::f32 && !bf16x3; }
 
   // Of a Hopper kernel: whether it can also read an operand whose columns are the dense ones.
   [[nodiscard]] constexpr bool takes_transposed() const { return is_float(w) && !rounds_to_tf32(); }

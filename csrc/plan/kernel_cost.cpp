@@ -17,11 +17,11 @@ Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
   const bool is_scaled = kernel.scaling != Scaling::epilogue;
   const bool is_alone = layout.consumer_warps == sm90::kGroupWarps;
   // NOLINTBEGIN(modernize-use-designated-initializers): a table
-  if (!layout.is_swapped) {
+  if (!layout.swaps_ab) {
     if (is_alone) return is_scaled ? Pace{80, 2.24} : Pace{76, 2.2};
     if (layout.orders_bursts) return {62, 4.2};
     if (is_scaled) return layout.rounds > 1 ? Pace{107, 4.2} : Pace{76, 4.2};
-    if (kernel.alternates) return {32, 4.03};
+    if (kernel.pingpong) return {32, 4.03};
     return kernel.is_fast ? Pace{10, 4.15} : Pace{20, 4.2};
   }
   if (is_fp8(kernel.x)) {
@@ -44,27 +44,27 @@ Pace pace_of(const Kernel& kernel, const sm90::Layout& layout) {
 double float_step(const Kernel& kernel, const sm90::Layout& layout, const Problem& problem) {
   constexpr double kSplitting = 350;
   constexpr double kLoadedBytesPerCycle = 50;
-  const double columns = layout.sum_cols * layout.consumer_warps;
+  const double columns = layout.acc_cols * layout.consumer_warps;
   const int64_t rows =
       std::min<int64_t>(problem.m(), kernel.tile.m) + std::min<int64_t>(problem.n(), kernel.tile.n);
-  return overlapped(kernel.splits ? kSplitting + (1.5 * columns) : 0.5 * columns,
+  return overlapped(kernel.bf16x3 ? kSplitting + (1.5 * columns) : 0.5 * columns,
                     real(rows * sm90::kSwizzleBytes) / kLoadedBytesPerCycle);
 }
 
 double float_epilogue(const Candidate& candidate, const sm90::Layout& layout,
                       const Problem& problem) {
-  const double wide = layout.is_swapped ? 2.5 : 1.6;
+  const double wide = layout.swaps_ab ? 2.5 : 1.6;
   const double per_column = problem.y.dtype == DType::f32 ? wide : 1.35;
-  return per_column * layout.sum_cols * layout.consumer_warps / candidate.split_k;
+  return per_column * layout.acc_cols * layout.consumer_warps / candidate.split_k;
 }
 
 // What small blocks add to 128 of K.
 double fine_cycles(const Kernel& kernel, const sm90::Layout& layout) {
   const int chunks = 128 / kernel.grain.cols;
-  const double columns = real(layout.sum_cols) * layout.consumer_warps / sm90::kGroupWarps;
+  const double columns = real(layout.acc_cols) * layout.consumer_warps / sm90::kGroupWarps;
   if (kernel.scaling == Scaling::operand) return 0.15 * columns;
   if (!is_fp8(kernel.x)) return 0.6 * chunks * columns;
-  if (layout.is_swapped) return 3 * chunks * columns;
+  if (layout.swaps_ab) return 3 * chunks * columns;
   return kernel.grain.w_rows == 1 ? 1.85 * chunks * columns : 1.1 * (chunks - 1) * columns;
 }
 
@@ -75,9 +75,9 @@ double fp8_step(const Kernel& kernel, const sm90::Layout& layout, const Problem&
   constexpr double kGroupCyclesPerFourRows = 164;
 
   const Pace pace = pace_of(kernel, layout);
-  double cycles = pace.fixed + (pace.per_column * layout.sum_cols);
+  double cycles = pace.fixed + (pace.per_column * layout.acc_cols);
   if (!is_fp8(kernel.x)) {
-    cycles = std::max(cycles, kWideTensorCyclesPerColumn * layout.sum_cols * layout.consumer_warps);
+    cycles = std::max(cycles, kWideTensorCyclesPerColumn * layout.acc_cols * layout.consumer_warps);
   }
   if (kernel.quantizes && problem.x_source.mode == ActQuant::group) {
     cycles =
@@ -90,9 +90,9 @@ double fp8_step(const Kernel& kernel, const sm90::Layout& layout, const Problem&
 
 double fp8_epilogue(const Candidate& candidate, const sm90::Layout& layout,
                     const Problem& problem) {
-  if (layout.is_swapped) return 15.4 * layout.sum_cols;
-  if (candidate.kernel().alternates) return 650 + (16.0 * layout.sum_cols);
-  return 650 + ((problem.scales_vary_along_k() ? 8.4 : 10.6) * layout.sum_cols);
+  if (layout.swaps_ab) return 15.4 * layout.acc_cols;
+  if (candidate.kernel().pingpong) return 650 + (16.0 * layout.acc_cols);
+  return 650 + ((problem.scales_vary_along_k() ? 8.4 : 10.6) * layout.acc_cols);
 }
 
 KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
@@ -114,7 +114,7 @@ KernelCost hopper_cost(const Candidate& candidate, const Problem& problem) {
                 (kExchangePerWarpRow * rows * layout.consumer_warps);
   }
   // Weights that no other cluster loads first all come from memory.
-  const bool misses_l2 = is_fp8 && !layout.is_swapped && problem.m() <= 2 * kernel.tile.m;
+  const bool misses_l2 = is_fp8 && !layout.swaps_ab && problem.m() <= 2 * kernel.tile.m;
   const double lead = layout.stages - (misses_l2 ? 1.5 : 1);
   return {.k_step = overlapped(step, kMemoryLatency / lead),
           .epilogue = epilogue,

@@ -146,7 +146,7 @@ bool widens_first(const Problem& problem, const Kernel& kernel) {
 int shared_bytes(const Kernel& kernel) {
   switch (kernel.family) {
     case Family::sm90:
-    case Family::sm90_swapped: return sm90::Layout(kernel).shared_bytes;
+    case Family::sm90_swap_ab: return sm90::Layout(kernel).shared_bytes;
     case Family::portable_mma: return portable::mma_shared_bytes(kernel);
     case Family::portable_stream: return portable::stream_shared_bytes(kernel);
     case Family::portable_fma: return portable::fma_shared_bytes(kernel);

@@ -32,7 +32,7 @@ std::string catalogue_json() {
          {"split_k", number(candidate.split_k)},
          {"quantizes", boolean(kernel.quantizes)},
          {"grouped", boolean(kernel.grouped)},
-         {"splits", boolean(kernel.splits)},
+         {"bf16x3", boolean(kernel.bf16x3)},
          {"aligns", boolean(kernel.aligns)},
          {"is_fast", boolean(kernel.is_fast)},
          {"is_fine", boolean(kernel.is_fine())},

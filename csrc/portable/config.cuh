@@ -13,7 +13,7 @@ struct Config {
   static constexpr DType kXType = kKernel.x;
   static constexpr DType kWType = kKernel.w;
   static constexpr bool kScalesInLoop = kKernel.scaling == Scaling::k_loop;
-  static constexpr bool kSplits = kKernel.splits;
+  static constexpr bool kBf16x3 = kKernel.bf16x3;
   static constexpr int kTileM = kKernel.tile.m;
   static constexpr int kTileN = kKernel.tile.n;
   static constexpr int kTileK = kKernel.tile.k;

@@ -37,15 +37,15 @@ __global__ void __launch_bounds__(C::kThreads) fma_gemm(const __grid_constant__ 
   __shared__ FloatTile<C::kTileM, C::kTileK> x;
   __shared__ FloatTile<C::kTileN, C::kTileK> w;
   static_assert(sizeof(x) + sizeof(w) == fma_shared_bytes(C::kKernel));
-  const Origin origin = start_block<C>(params);
-  if (origin.row_end == 0) return;
+  const WorkTile tile = start_block<C>(params);
+  if (tile.row_end == 0) return;
   const uint32_t top = threadIdx.x / (C::kTileN / kSquare) * kSquare;
   const uint32_t left = threadIdx.x % (C::kTileN / kSquare) * kSquare;
 
-  float sums[kSquare][kSquare]{};
+  float acc[kSquare][kSquare]{};
   for (uint32_t first_k = 0; first_k < params.k; first_k += C::kTileK) {
-    x.load(x_of(params, origin), params.scales.x_loop, origin.expert, origin.row, first_k);
-    w.load(w_of(params, origin), params.scales.w_loop, origin.expert, origin.col, first_k);
+    x.load(x_of(params, tile), params.scales.x_loop, tile.expert, tile.row, first_k);
+    w.load(w_of(params, tile), params.scales.w_loop, tile.expert, tile.col, first_k);
     __syncthreads();
     // Summing each step apart keeps long sums of like-signed terms accurate.
     float partials[kSquare][kSquare]{};
@@ -59,26 +59,26 @@ __global__ void __launch_bounds__(C::kThreads) fma_gemm(const __grid_constant__ 
     }
 #pragma unroll
     for (int i = 0; i < kSquare * kSquare; ++i) {
-      sums[i / kSquare][i % kSquare] += partials[i / kSquare][i % kSquare];
+      acc[i / kSquare][i % kSquare] += partials[i / kSquare][i % kSquare];
     }
     __syncthreads();
   }
 
-  const uint32_t col = origin.col + left;
+  const uint32_t col = tile.col + left;
   float w_scales[kSquare];
   float bias[kSquare];
-  params.scales.w_epilogue.decode(params.scales.w_epilogue.fetch<kSquare>(origin.expert, col, 0, 1),
+  params.scales.w_epilogue.decode(params.scales.w_epilogue.fetch<kSquare>(tile.expert, col, 0, 1),
                                   w_scales);
-  params.scales.bias.decode(params.scales.bias.fetch<kSquare>(origin.expert, col, 0, 1), bias);
+  params.scales.bias.decode(params.scales.bias.fetch<kSquare>(tile.expert, col, 0, 1), bias);
 #pragma unroll
   for (int i = 0; i < kSquare; ++i) {
-    const uint32_t row = origin.row + top + i;
-    if (row >= origin.row_end || col >= params.n) return;
-    const float x_scale = params.scales.x_epilogue.at(origin.expert, row);
+    const uint32_t row = tile.row + top + i;
+    if (row >= tile.row_end || col >= params.n) return;
+    const float x_scale = params.scales.x_epilogue.at(tile.expert, row);
     float y[kSquare];
 #pragma unroll
-    for (int j = 0; j < kSquare; ++j) y[j] = fmaf(sums[i][j] * w_scales[j], x_scale, bias[j]);
-    gpu::store_floats(params.y, params.y_index(origin.batch, row, col), y, params.n - col);
+    for (int j = 0; j < kSquare; ++j) y[j] = fmaf(acc[i][j] * w_scales[j], x_scale, bias[j]);
+    gpu::store_floats(params.y, params.y_index(tile.batch, row, col), y, params.n - col);
   }
 }
 

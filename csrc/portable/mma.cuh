@@ -19,14 +19,14 @@ class MmaBlock {
   // Widening a weight to bf16 takes four times the work of fp16, so there no two warps share one.
   // Where both operands are split, a square share has the fewest values to split.
   static constexpr bool kWidensToBf16 = is_fp8(C::kWType) && C::kXType == DType::bf16;
-  static constexpr int kWarpsDown = C::kSplits ? 4 : kWidensToBf16 && !C::kScalesInLoop ? 1 : 2;
+  static constexpr int kWarpsDown = C::kBf16x3 ? 4 : kWidensToBf16 && !C::kScalesInLoop ? 1 : 2;
   static constexpr int kWarpsAcross = C::kWarps / kWarpsDown;
   static constexpr int kXBlocks = C::kTileM / kWarpsDown / 8;
   static constexpr int kRun = C::kTileN / kWarpsAcross / 8;
   static constexpr int kChunks = C::kTileK / kChunkK;
   static_assert(!C::kScalesInLoop || C::kThreads == C::kTileM + C::kTileN);
 
-  using Sums = WarpTile<C::kXType, C::kWType, kRun, kXBlocks>;
+  using Accumulators = WarpTile<C::kXType, C::kWType, kRun, kXBlocks>;
 
   struct Scales {
     float x[C::kTileM];
@@ -54,8 +54,8 @@ class MmaBlock {
     float bias[C::kTileN];
   };
 
-  __device__ MmaBlock(const Params& params, const Origin& origin, Shared& shared)
-      : params_(params), shared_(shared), origin_(origin) {}
+  __device__ MmaBlock(const Params& params, const WorkTile& tile, Shared& shared)
+      : params_(params), shared_(shared), tile_(tile) {}
 
   __device__ void run() {
     const uint32_t steps = ceil_div(params_.k, C::kTileK);
@@ -64,27 +64,27 @@ class MmaBlock {
     }
     load_epilogue_scales();
 
-    Sums sums;
-    Sums partial;
-    uint32_t slot = 0;
-    uint32_t free_slot = C::kStages - 1;
+    Accumulators acc;
+    Accumulators partial;
+    uint32_t stage = 0;
+    uint32_t free_stage = C::kStages - 1;
     for (uint32_t step = 0; step < steps; ++step) {
       ptx::cp_async_wait<C::kStages - 2>();
       __syncthreads();
-      const PendingScales pending = start_stage(free_slot, step + C::kStages - 1);
-      multiply(sums, partial, shared_.stages[slot]);
-      finish_stage(free_slot, pending);
-      free_slot = slot;
-      slot = slot + 1 == C::kStages ? 0 : slot + 1;
+      const PendingScales pending = start_stage(free_stage, step + C::kStages - 1);
+      multiply(acc, partial, shared_.stages[stage]);
+      finish_stage(free_stage, pending);
+      free_stage = stage;
+      stage = stage + 1 == C::kStages ? 0 : stage + 1;
     }
-    store(sums);
+    store(acc);
   }
 
  private:
   // Each thread fetches the block scales of one row of x or of w. They wait in registers during a
   // step's multiplications, which hide their latency.
   struct PendingScales {
-    gpu::RawCells<1> chunks[kChunks];
+    gpu::RawScales<1> chunks[kChunks];
   };
 
   __device__ static bool fetches_for_x() { return threadIdx.x < C::kTileM; }
@@ -98,48 +98,48 @@ class MmaBlock {
     return C::kScalesInLoop && (chunk == kChunks - 1 || !params_.scales_hold_for_a_step);
   }
 
-  __device__ PendingScales start_stage(uint32_t slot, uint32_t step) {
+  __device__ PendingScales start_stage(uint32_t stage, uint32_t step) {
     PendingScales pending{};
     const uint32_t k = step * C::kTileK;
     if (k < params_.k) {
-      x_loader_.load(shared_.stages[slot].x, k, is_fp8(C::kWType) || params_.x_is_aligned);
-      w_loader_.load(shared_.stages[slot].w, k, params_.w_is_aligned);
+      x_loader_.load(shared_.stages[stage].x, k, is_fp8(C::kWType) || params_.x_is_aligned);
+      w_loader_.load(shared_.stages[stage].w, k, params_.w_is_aligned);
       const uint32_t row =
-          fetches_for_x() ? origin_.row + threadIdx.x : origin_.col + threadIdx.x - C::kTileM;
+          fetches_for_x() ? tile_.row + threadIdx.x : tile_.col + threadIdx.x - C::kTileM;
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         if (!has_scales(chunk)) continue;
         pending.chunks[chunk] =
-            own_reader().fetch(origin_.expert, row, min(k + chunk * kChunkK, params_.k - 1));
+            own_reader().fetch(tile_.expert, row, min(k + chunk * kChunkK, params_.k - 1));
       }
     }
     ptx::cp_async_commit();
     return pending;
   }
 
-  __device__ void finish_stage(uint32_t slot, const PendingScales& pending) {
+  __device__ void finish_stage(uint32_t stage, const PendingScales& pending) {
     if constexpr (C::kScalesInLoop) {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        Scales& scales = shared_.stages[slot].scales[chunk];
-        float& cell = fetches_for_x() ? scales.x[threadIdx.x] : scales.w[threadIdx.x - C::kTileM];
-        if (has_scales(chunk)) cell = own_reader().decode(pending.chunks[chunk]);
+        Scales& scales = shared_.stages[stage].scales[chunk];
+        float& scale = fetches_for_x() ? scales.x[threadIdx.x] : scales.w[threadIdx.x - C::kTileM];
+        if (has_scales(chunk)) scale = own_reader().decode(pending.chunks[chunk]);
       }
     }
   }
 
   __device__ void load_epilogue_scales() {
     for (uint32_t i = threadIdx.x; i < C::kTileM; i += C::kThreads) {
-      shared_.epilogue.x[i] = params_.scales.x_epilogue.at(origin_.expert, origin_.row + i);
+      shared_.epilogue.x[i] = params_.scales.x_epilogue.at(tile_.expert, tile_.row + i);
     }
     for (uint32_t i = threadIdx.x; i < C::kTileN; i += C::kThreads) {
-      shared_.epilogue.w[i] = params_.scales.w_epilogue.at(origin_.expert, origin_.col + i);
-      shared_.bias[i] = params_.scales.bias.at(origin_.expert, origin_.col + i);
+      shared_.epilogue.w[i] = params_.scales.w_epilogue.at(tile_.expert, tile_.col + i);
+      shared_.bias[i] = params_.scales.bias.at(tile_.expert, tile_.col + i);
     }
   }
 
-  __device__ void multiply(Sums& sums, Sums& partial, const Stage& stage) const {
-    if constexpr (!C::kSplits) partial = {};
+  __device__ void multiply(Accumulators& acc, Accumulators& partial, const Stage& stage) const {
+    if constexpr (!C::kBf16x3) partial = {};
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const uint32_t k = chunk * kChunkK + ptx::lane_index() % 4 * gpu::kPacketSize;
@@ -151,14 +151,14 @@ class MmaBlock {
       for (int j = 0; j < kXBlocks; ++j) {
         x[j] = stage.x.packet(first_x_ + j * 8 + ptx::lane_index() / 4, k);
       }
-      if constexpr (C::kSplits) {
-        partial.multiply_parts(x, w);
-        sums.absorb_and_carry(partial);
+      if constexpr (C::kBf16x3) {
+        partial.multiply_bf16x3(x, w);
+        acc.absorb_and_carry(partial);
       } else if constexpr (C::kScalesInLoop) {
         partial.multiply(x, w);
-        if (has_scales(chunk)) absorb(sums, partial, stage.scales[chunk]);
+        if (has_scales(chunk)) absorb(acc, partial, stage.scales[chunk]);
       } else {
-        sums.multiply(x, w);
+        acc.multiply(x, w);
       }
     }
   }
@@ -168,7 +168,7 @@ class MmaBlock {
     return first_x_ + j * 8 + ptx::lane_index() % 4 * 2;
   }
 
-  __device__ void absorb(Sums& sums, Sums& partial, const Scales& scales) const {
+  __device__ void absorb(Accumulators& acc, Accumulators& partial, const Scales& scales) const {
     float2 x[kXBlocks];
     float w[kRun];
 #pragma unroll
@@ -176,26 +176,26 @@ class MmaBlock {
       x[j] = {scales.x[output_row(j)], scales.x[output_row(j) + 1]};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) w[i] = scales.w[first_w_ + i];
-    sums.absorb(partial, x, w);
+    acc.absorb(partial, x, w);
   }
 
-  __device__ void store(const Sums& sums) const {
-    const uint32_t col = origin_.col + first_w_;
+  __device__ void store(const Accumulators& acc) const {
+    const uint32_t col = tile_.col + first_w_;
     if (col >= params_.n) return;
 #pragma unroll
     for (int j = 0; j < kXBlocks; ++j) {
 #pragma unroll
       for (int second = 0; second < 2; ++second) {
         const uint32_t row = output_row(j) + second;
-        if (origin_.row + row >= origin_.row_end) return;
+        if (tile_.row + row >= tile_.row_end) return;
         float y[kRun];
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          const float sum = second != 0 ? sums.sums[j][i].y : sums.sums[j][i].x;
+          const float sum = second != 0 ? acc.acc[j][i].y : acc.acc[j][i].x;
           y[i] = fmaf(sum * shared_.epilogue.w[first_w_ + i], shared_.epilogue.x[row],
                       shared_.bias[first_w_ + i]);
         }
-        gpu::store_floats(params_.y, params_.y_index(origin_.batch, origin_.row + row, col), y,
+        gpu::store_floats(params_.y, params_.y_index(tile_.batch, tile_.row + row, col), y,
                           params_.n - col);
       }
     }
@@ -203,9 +203,9 @@ class MmaBlock {
 
   const Params& params_;
   Shared& shared_;
-  const Origin origin_;
-  const TileLoader<XTile, C::kThreads> x_loader_{x_of(params_, origin_), origin_.row};
-  const TileLoader<WTile, C::kThreads> w_loader_{w_of(params_, origin_), origin_.col};
+  const WorkTile tile_;
+  const TileLoader<XTile, C::kThreads> x_loader_{x_of(params_, tile_), tile_.row};
+  const TileLoader<WTile, C::kThreads> w_loader_{w_of(params_, tile_), tile_.col};
 
   // Within the tile: this warp's first row of x, and this thread's first row of w.
   const uint32_t first_x_ = threadIdx.x / ptx::kWarpSize / kWarpsAcross * (kXBlocks * 8);
@@ -216,8 +216,8 @@ template <typename C>
 __global__ void __launch_bounds__(C::kThreads, 1) mma_gemm(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename MmaBlock<C>::Shared*>(shared_bytes);
-  const Origin origin = start_block<C>(params);
-  if (origin.row_end > 0) MmaBlock<C>(params, origin, shared).run();
+  const WorkTile tile = start_block<C>(params);
+  if (tile.row_end > 0) MmaBlock<C>(params, tile, shared).run();
 }
 
 template <int kId>

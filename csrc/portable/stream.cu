@@ -26,49 +26,49 @@ class StreamBlock {
   static constexpr int kLoads = C::kTileK / kGroupK;
   static constexpr int kOutputsPerThread = C::kTileM * C::kTileN / C::kThreads;
 
-  using Sums = WarpTile<C::kXType, C::kWType, kRun, kXBlocks>;
+  using Accumulators = WarpTile<C::kXType, C::kWType, kRun, kXBlocks>;
 
  public:
   using Shared = float[C::kWarps][C::kTileM][kPitch];
 
-  __device__ StreamBlock(const Params& params, const Origin& origin)
+  __device__ StreamBlock(const Params& params, const WorkTile& tile)
       : params_(params),
-        w_(w_of(params, origin)),
-        expert_(origin.expert),
-        row_(origin.row),
-        row_end_(origin.row_end),
-        col_(origin.col) {}
+        w_(w_of(params, tile)),
+        expert_(tile.expert),
+        row_(tile.row),
+        row_end_(tile.row_end),
+        col_(tile.col) {}
 
   __device__ void run(Shared& shared) const {
     // Fetched now, so that the end of the block does not wait for memory once more.
     const gpu::Scales& scales = params_.scales;
-    const EpilogueCells cells{
+    const EpilogueScales raw{
         .x = scales.x_epilogue.fetch<kOutputsPerThread>(expert_, row_ + warp_, 0, C::kWarps),
         .w = scales.w_epilogue.fetch(expert_, col_ + ptx::lane_index()),
         .bias = scales.bias.fetch(expert_, col_ + ptx::lane_index())};
 
-    Sums sums;
+    Accumulators acc;
     uint32_t k = warp_ * C::kTileK;
 #pragma unroll 1
-    for (; k + C::kTileK <= params_.k; k += C::kWarps * C::kTileK) step<true>(sums, k);
-    if (k < params_.k) step<false>(sums, k);
+    for (; k + C::kTileK <= params_.k; k += C::kWarps * C::kTileK) step<true>(acc, k);
+    if (k < params_.k) step<false>(acc, k);
 
 #pragma unroll
     for (int j = 0; j < kXBlocks; ++j) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        shared[warp_][j * 8 + member_ * 2][group_ * kRun + i] = sums.sums[j][i].x;
-        shared[warp_][j * 8 + member_ * 2 + 1][group_ * kRun + i] = sums.sums[j][i].y;
+        shared[warp_][j * 8 + member_ * 2][group_ * kRun + i] = acc.acc[j][i].x;
+        shared[warp_][j * 8 + member_ * 2 + 1][group_ * kRun + i] = acc.acc[j][i].y;
       }
     }
-    finish(shared, cells);
+    finish(shared, raw);
   }
 
  private:
-  struct EpilogueCells {
-    gpu::RawCells<kOutputsPerThread> x;
-    gpu::RawCells<1> w;
-    gpu::RawCells<1> bias;
+  struct EpilogueScales {
+    gpu::RawScales<kOutputsPerThread> x;
+    gpu::RawScales<1> w;
+    gpu::RawScales<1> bias;
   };
 
   // Rows beyond an operand repeat its last one.
@@ -96,7 +96,7 @@ class StreamBlock {
   }
 
   template <bool kFullStep>
-  __device__ void step(Sums& sums, uint32_t first_k) const {
+  __device__ void step(Accumulators& acc, uint32_t first_k) const {
     Packet<C::kWType> w[2 * kLoads][kRun];
     Packet<C::kXType> x[2 * kLoads][kXBlocks];
     const uint32_t k = first_k + member_ * kThreadK;
@@ -119,15 +119,16 @@ class StreamBlock {
 
     // Each lane fetches the scale of one row of each operand, and shuffles hand them out.
     const gpu::Scales& scales = params_.scales;
-    const auto x_cell = scales.x_loop.fetch(expert_, row_ + ptx::lane_index() % C::kTileM, first_k);
-    const auto w_cell = scales.w_loop.fetch(expert_, col_ + ptx::lane_index(), first_k);
-    Sums partial;
+    const auto x_raw = scales.x_loop.fetch(expert_, row_ + ptx::lane_index() % C::kTileM, first_k);
+    const auto w_raw = scales.w_loop.fetch(expert_, col_ + ptx::lane_index(), first_k);
+    Accumulators partial;
 #pragma unroll
     for (int i = 0; i < 2 * kLoads; ++i) partial.multiply(x[i], w[i]);
-    absorb(sums, partial, scales.x_loop.decode(x_cell), scales.w_loop.decode(w_cell));
+    absorb(acc, partial, scales.x_loop.decode(x_raw), scales.w_loop.decode(w_raw));
   }
 
-  __device__ void absorb(Sums& sums, Sums& partial, float x_scale, float w_scale) const {
+  __device__ void absorb(Accumulators& acc, Accumulators& partial, float x_scale,
+                         float w_scale) const {
     static_assert(C::kTileN == ptx::kWarpSize);
     float2 x[kXBlocks];
     float w[kRun];
@@ -138,15 +139,15 @@ class StreamBlock {
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) w[i] = __shfl_sync(ptx::kAllLanes, w_scale, group_ * kRun + i);
-    sums.absorb(partial, x, w);
+    acc.absorb(partial, x, w);
   }
 
   // A warp writes one row of the tile at a time.
-  __device__ void finish(const Shared& shared, const EpilogueCells& cells) const {
+  __device__ void finish(const Shared& shared, const EpilogueScales& raw) const {
     float x_scales[kOutputsPerThread];
-    params_.scales.x_epilogue.decode(cells.x, x_scales);
-    const float w_scale = params_.scales.w_epilogue.decode(cells.w);
-    const float bias = params_.scales.bias.decode(cells.bias);
+    params_.scales.x_epilogue.decode(raw.x, x_scales);
+    const float w_scale = params_.scales.w_epilogue.decode(raw.w);
+    const float bias = params_.scales.bias.decode(raw.bias);
     const uint32_t col = ptx::lane_index();
     __syncthreads();
 #pragma unroll
@@ -176,8 +177,8 @@ template <typename C>
 __global__ void __launch_bounds__(C::kThreads) stream_gemm(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename StreamBlock<C>::Shared*>(shared_bytes);
-  const Origin origin = start_block<C>(params);
-  if (origin.row_end > 0) StreamBlock<C>(params, origin).run(shared);
+  const WorkTile tile = start_block<C>(params);
+  if (tile.row_end > 0) StreamBlock<C>(params, tile).run(shared);
 }
 
 }  // namespace

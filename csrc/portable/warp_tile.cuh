@@ -6,7 +6,7 @@
 // for free, and a 16-bit x goes in as it was loaded.
 #pragma once
 
-#include "cuda/float_parts.cuh"
+#include "cuda/bf16x3.cuh"
 #include "cuda/packet.cuh"
 #include "ptx/mma.cuh"
 
@@ -19,7 +19,7 @@ using gpu::Packet;
 // + 1.
 template <DType kX, DType kW, int kRun, int kXBlocks>
 struct WarpTile {
-  float2 sums[kXBlocks][kRun]{};
+  float2 acc[kXBlocks][kRun]{};
 
   // The four threads of a group supply different values of K.
   __device__ void multiply(const Packet<kX> (&x)[kXBlocks], const Packet<kW> (&w)[kRun]) {
@@ -35,7 +35,7 @@ struct WarpTile {
           const uint2 b = four_values(x[j], half, part);
 #pragma unroll
           for (int i = 0; i < kRun; i += 2) {
-            ptx::mma<kMmaType>(sums[j][i], sums[j][i + 1], for_part(a[i], part),
+            ptx::mma<kMmaType>(acc[j][i], acc[j][i + 1], for_part(a[i], part),
                                for_part(a[i + 1], part), b);
           }
         }
@@ -43,8 +43,8 @@ struct WarpTile {
     }
   }
 
-  // The same for two float32 operands, by the method of cuda/float_parts.cuh.
-  __device__ void multiply_parts(const Packet<kX> (&x)[kXBlocks], const Packet<kW> (&w)[kRun]) {
+  // The same for two float32 operands, by the method of cuda/bf16x3.cuh.
+  __device__ void multiply_bf16x3(const Packet<kX> (&x)[kXBlocks], const Packet<kW> (&w)[kRun]) {
     Parts a[kRun];
     Parts b[kXBlocks];
 #pragma unroll
@@ -58,7 +58,7 @@ struct WarpTile {
         for (int j = 0; j < kXBlocks; ++j) {
 #pragma unroll
           for (int i = 0; i < kRun; i += 2) {
-            ptx::mma<kMmaType>(sums[j][i], sums[j][i + 1], a[i].fours[a_part][half],
+            ptx::mma<kMmaType>(acc[j][i], acc[j][i + 1], a[i].fours[a_part][half],
                                a[i + 1].fours[a_part][half], b[j].fours[b_part][half]);
           }
         }
@@ -71,8 +71,8 @@ struct WarpTile {
     for (int j = 0; j < kXBlocks; ++j) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        gpu::add_and_carry(sums[j][i].x, partial.sums[j][i].x);
-        gpu::add_and_carry(sums[j][i].y, partial.sums[j][i].y);
+        gpu::add_and_carry(acc[j][i].x, partial.acc[j][i].x);
+        gpu::add_and_carry(acc[j][i].y, partial.acc[j][i].y);
       }
     }
   }
@@ -85,8 +85,8 @@ struct WarpTile {
     for (int j = 0; j < kXBlocks; ++j) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        sums[j][i].x = fmaf(partial.sums[j][i].x * w_scales[i], x_scales[j].x, sums[j][i].x);
-        sums[j][i].y = fmaf(partial.sums[j][i].y * w_scales[i], x_scales[j].y, sums[j][i].y);
+        acc[j][i].x = fmaf(partial.acc[j][i].x * w_scales[i], x_scales[j].x, acc[j][i].x);
+        acc[j][i].y = fmaf(partial.acc[j][i].y * w_scales[i], x_scales[j].y, acc[j][i].y);
       }
     }
     partial = {};
@@ -103,14 +103,14 @@ struct WarpTile {
       float values[gpu::kPacketSize];
       packet.decode(values);
 #pragma unroll
-      for (int part = 0; part < kFloatParts; ++part) {
-        const auto take = [&](int i) { return gpu::take_part(values[i], values[i + 1], part); };
+      for (int part = 0; part < kBf16Terms; ++part) {
+        const auto take = [&](int i) { return gpu::take_term(values[i], values[i + 1], part); };
         fours[part][0] = {take(0), take(2)};
         fours[part][1] = {take(4), take(6)};
       }
     }
 
-    uint2 fours[kFloatParts][2];
+    uint2 fours[kBf16Terms][2];
   };
 
   // Beside FP8 weights, float32 goes in as the sum of two bf16 parts, which keep 16 bits of it and

@@ -6,17 +6,15 @@
 
 namespace mirgemm::portable {
 
-using gpu::Origin;
-
 // With a routing, there are blocks for the most tiles that it could have. Some find none, and all
 // clear a share of the rows that have no expert.
 template <typename C>
-__device__ inline Origin start_block(const Params& params) {
+__device__ inline WorkTile start_block(const Params& params) {
   if (!is_fp8(C::kWType) || !params.routing.exists()) {
-    const TileIndex tile = params.tiles[blockIdx.x];
-    return {.row = tile.m * C::kTileM,
-            .col = tile.n * C::kTileN,
-            .batch = tile.batch,
+    const TileIndex index = params.tiles[blockIdx.x];
+    return {.row = index.m * C::kTileM,
+            .col = index.n * C::kTileN,
+            .batch = index.batch,
             .row_end = params.m};
   }
   gpu::clear(params.y, params.y_index(0, gpu::routed_rows(params.routing, params.m), 0),
@@ -26,14 +24,14 @@ __device__ inline Origin start_block(const Params& params) {
 }
 
 // The operands of a tile. x ends where its expert does.
-__device__ inline Matrix x_of(const Params& params, const Origin& origin) {
-  Matrix x = params.x.values_of(origin.batch);
-  x.rows = origin.row_end;
+__device__ inline Matrix x_of(const Params& params, const WorkTile& tile) {
+  Matrix x = params.x.values_of(tile.batch);
+  x.rows = tile.row_end;
   return x;
 }
 
-__device__ inline Matrix w_of(const Params& params, const Origin& origin) {
-  return params.w.values_of(origin.batch + origin.expert);  // one of which is 0
+__device__ inline Matrix w_of(const Params& params, const WorkTile& tile) {
+  return params.w.values_of(tile.batch + tile.expert);  // one of which is 0
 }
 
 }  // namespace mirgemm::portable

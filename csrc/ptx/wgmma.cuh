@@ -106,7 +106,7 @@ __device__ inline void wgmma(float (&d)[kN / 2], TileDescriptor a, TileDescripto
                  ", 0;\n"                                                                        \
                  "wgmma.mma_async.sync.aligned.m64n" #n "k" k ".f32." a_type "." b_type          \
                  " {" MIRGEMM_SLOTS_##n "}, " a_slot ", " b_slot ", add, 1, 1" flags "; }"       \
-                 : MIRGEMM_SUMS_##n                                                              \
+                 : MIRGEMM_ACCUMULATORS_##n                                                      \
                  : "l"(a.bits()), "l"(b.bits()), "r"(uint32_t{accumulate}),                      \
                    "n"(kWgmmaRowBytes / bytes_of(kA)), "C"(kWgmmaType<kA>), "C"(kWgmmaType<kB>), \
                    "C"(kWgmmaFlags<bytes_of(kA), kTransposed.a, kTransposed.b>));
@@ -132,7 +132,7 @@ __device__ inline void wgmma(float (&d)[kN / 2], const Fragment& a, TileDescript
                  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type       \
                  " {" MIRGEMM_SLOTS_##n "}, {" a0 ", " a1 ", " a2 ", " a3 "}, " b_slot \
                                         ", add, 1, 1, 0; }"                            \
-                 : MIRGEMM_SUMS_##n                                                    \
+                 : MIRGEMM_ACCUMULATORS_##n                                            \
                  : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), \
                    "l"(b.bits()), "r"(uint32_t{accumulate}), "C"(kWgmmaType<kType>));
   MIRGEMM_FOR_EACH_WIDTH(MIRGEMM_WGMMA)

@@ -19,7 +19,7 @@ __global__ void dequantize_kernel(const __grid_constant__ DequantizeProblem prob
   float scales[kPacketsPerThread];
 #pragma unroll
   for (int i = 0; i < kPacketsPerThread; ++i) {
-    scales[i] = problem.scale.cell(share.grid_row, share.pieces[i].col / block_cols);
+    scales[i] = problem.scale.at_block(share.grid_row, share.pieces[i].col / block_cols);
   }
 #pragma unroll
   for (int i = 0; i < kPacketsPerThread; ++i) {

@@ -115,11 +115,11 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   } else {
     float scale;
     if (kPass == Pass::encode && problem.given.data != nullptr) {
-      scale = problem.given.cell(share.grid_row, share.grid_col);
+      scale = problem.given.at_block(share.grid_row, share.grid_col);
     } else {
       scale = problem.rule.scale(kPass == Pass::encode ? __uint_as_float(*group_amax())
                                                        : team_amax(packets, teams.team_threads()));
-      if (share.leads_group) problem.computed.cell(share.grid_row, share.grid_col) = scale;
+      if (share.leads_group) problem.computed.at_block(share.grid_row, share.grid_col) = scale;
     }
     if (problem.rule.dtype == DType::e4m3) {
       encode<DType::e4m3, kPlain>(problem, share, packets, scale);

@@ -107,10 +107,10 @@ SlabMap map_x_scales(const Problem& problem, const Tile& tile) {
   if (!has_a_float_for(problem.x.scale, tile.k)) return {};
   const Matrix cells = cells_of(problem.x);
   if (cells.has_aligned_rows()) {
-    return {.map = map_plain_tiles({.first = cells}, tile.m, kSlabSteps)};
+    return {.map = map_plain_tiles({.first = cells}, tile.m, kScaleTileSteps)};
   }
   if (!cells.has_aligned_cols() || problem.routing.exists()) return {};
-  return {.map = map_plain_tiles({.first = cells.transposed()}, kSlabSteps, tile.m),
+  return {.map = map_plain_tiles({.first = cells.transposed()}, kScaleTileSteps, tile.m),
           .order = SlabOrder::step_major};
 }
 
@@ -158,10 +158,10 @@ auto visit_unit(const Kernel& kernel, const Visit& visit) {
     if (kernel.scaling == epilogue) return visit(Unit<Family::sm90, epilogue>{});
     return visit(Unit<Family::sm90, k_loop>{});
   }
-  if (kernel.scaling == none) return visit(Unit<Family::sm90_swapped, none>{});
-  if (kernel.scaling == epilogue) return visit(Unit<Family::sm90_swapped, epilogue>{});
-  if (kernel.scaling == k_loop) return visit(Unit<Family::sm90_swapped, k_loop>{});
-  return visit(Unit<Family::sm90_swapped, operand>{});
+  if (kernel.scaling == none) return visit(Unit<Family::sm90_swap_ab, none>{});
+  if (kernel.scaling == epilogue) return visit(Unit<Family::sm90_swap_ab, epilogue>{});
+  if (kernel.scaling == k_loop) return visit(Unit<Family::sm90_swap_ab, k_loop>{});
+  return visit(Unit<Family::sm90_swap_ab, operand>{});
 }
 
 }  // namespace
@@ -173,7 +173,7 @@ void multiply(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const Layout layout(kernel);
   const std::optional<CUtensorMap> y_map = map_output(problem, candidate, layout);
   const SlabMap x_scales =
-      layout.is_swapped || kernel.is_fine() ? SlabMap{} : map_x_scales(problem, tile);
+      layout.swaps_ab || kernel.is_fine() ? SlabMap{} : map_x_scales(problem, tile);
 
   const Params params{
       .x_maps = map_x(problem, candidate),
@@ -193,7 +193,7 @@ void multiply(const Problem& problem, const Plan& plan, Runtime& runtime) {
       .split = KSplit(static_cast<uint32_t>(ceil_div(problem.k(), tile.k)), candidate.split_k),
       .tiles = TileOrder(plan.schedule),
       .routing = problem.routing,
-      .tickets = deals_on_demand(plan) ? gpu::new_counter(runtime) : nullptr,
+      .tile_counter = deals_on_demand(plan) ? gpu::new_counter(runtime) : nullptr,
       .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
       .prefetch_steps = prefetch_steps(plan),
       .reads_w_once = reads_w_once(problem, plan),

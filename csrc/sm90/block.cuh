@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
-#include "cuda/origin.h"
+#include "core/work_tile.h"
 #include "plan/catalogue.h"
 #include "ptx/warp.cuh"
 #include "sm90/layout.h"
@@ -20,7 +20,7 @@ template <int kId>
 struct Config {
   static constexpr Layout kLayout{kKernels[kId]};
 
-  static constexpr bool kSwapped = kLayout.is_swapped;
+  static constexpr bool kSwapAB = kLayout.swaps_ab;
   static constexpr DType kXType = kKernels[kId].x;
   static constexpr DType kWType = kKernels[kId].w;
   static constexpr bool kHasScales = kKernels[kId].scaling != Scaling::none;
@@ -28,12 +28,12 @@ struct Config {
   static constexpr bool kIsFine = kKernels[kId].is_fine();
   static constexpr bool kHasSlabs = kScalesInLoop && !kIsFine;
   static constexpr bool kIsFast = kKernels[kId].is_fast;
-  static constexpr bool kAlternates = kKernels[kId].alternates;
+  static constexpr bool kPingPong = kKernels[kId].pingpong;
   static constexpr bool kAligns = kKernels[kId].aligns;
   static constexpr bool kScalesOperand = kKernels[kId].scaling == Scaling::operand;
   static constexpr bool kQuantizes = kKernels[kId].quantizes;
   static constexpr bool kGrouped = kKernels[kId].grouped;
-  static constexpr bool kSplits = kKernels[kId].splits;
+  static constexpr bool kBf16x3 = kKernels[kId].bf16x3;
   static constexpr bool kTakesTransposed = kKernels[kId].takes_transposed();
   static constexpr int kTileM = kKernels[kId].tile.m;
   static constexpr int kTileN = kKernels[kId].tile.n;
@@ -46,14 +46,14 @@ struct Config {
   static constexpr int kWarpRows = kLayout.warp_rows;
   static constexpr int kConsumerWarps = kLayout.consumer_warps;
   static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
-  static constexpr int kSumCols = kLayout.sum_cols;
+  static constexpr int kAccCols = kLayout.acc_cols;
   static constexpr int kTeams = kLayout.teams;
   static constexpr int kTeamWarps = kConsumerWarps / kTeams;
-  static constexpr int kStrips = kTeams;                // of 64 rows, that one warpgroup takes
-  static constexpr int kSums = kStrips * kSumCols / 2;  // of one thread
+  static constexpr int kStrips = kTeams;  // of 64 rows, that one warpgroup takes
+  static constexpr int kAccumulators = kStrips * kAccCols / 2;  // of one thread
   static constexpr bool kPromotes = kLayout.promotes;
   static constexpr int kRounds = kLayout.rounds;
-  static constexpr int kRoundCols = kLayout.sum_cols / kRounds;
+  static constexpr int kRoundCols = kLayout.acc_cols / kRounds;
   static constexpr int kBurstSteps = kLayout.burst_steps;
   static constexpr bool kOrdersBursts = kLayout.orders_bursts;
   static constexpr int kChunkK = kKernels[kId].chunk_k();
@@ -61,12 +61,12 @@ struct Config {
   static constexpr int kXGroups = kLayout.x_groups;
   static constexpr int kWGroups = kLayout.w_groups;
   static constexpr int kSlabChunks = kLayout.slab_chunks;
-  static constexpr int kSlabSteps = kIsFine ? kSlabChunks / kChunks : sm90::kSlabSteps;
+  static constexpr int kScaleTileSteps = kIsFine ? kSlabChunks / kChunks : sm90::kScaleTileSteps;
   static constexpr int kSegmentRows = kLayout.segment_rows;
-  static constexpr int kPhases = kLayout.phases;
+  static constexpr int kOffsets = kLayout.phases;
   static constexpr int kSegments = kLayout.segments;
-  static constexpr int kSlabCells = kLayout.slab_rows * kSlabSteps;
-  static constexpr int kBands = kTileM / kPatchRows;
+  static constexpr int kSlabCells = kLayout.slab_rows * kScaleTileSteps;
+  static constexpr int kBands = kTileM / kFragmentRows;
   static constexpr bool kCanPair = kLayout.can_pair;
   static constexpr bool kCanSplit = kLayout.can_split;
   static constexpr bool kStagesTile = kLayout.stages_tile;
@@ -81,19 +81,17 @@ struct Config {
 
   static_assert(kKernels[kId].warps ==
                 kProducerWarps + kConsumerWarps + (kQuantizes ? kQuantizerWarps : 0) +
-                    (kSplits ? kSplitterWarps : 0) + (kAligns ? kAlignerWarps : 0));
-  static_assert(!kAlternates || (kIsFast && !kGrouped && kTileM == 2 * kGroupWarps * kWarpRows));
+                    (kBf16x3 ? kSplitterWarps : 0) + (kAligns ? kAlignerWarps : 0));
+  static_assert(!kPingPong || (kIsFast && !kGrouped && kTileM == 2 * kGroupWarps * kWarpRows));
   static_assert(kWRowBytes == kSwizzleBytes || (kWRowBytes == kSwizzleBytes / 2 && kXPanels == 1));
 };
-
-using gpu::Origin;
 
 template <typename C>
 struct alignas(kVectorBytes) EpilogueData {
   float x_scales[C::kTileM];
   float w_scales[C::kTileN];
   float bias[C::kTileN];
-  Origin origin;  // worked out by the scale warps
+  WorkTile origin;  // worked out by the scale warps
 };
 
 template <typename C>
@@ -103,15 +101,15 @@ struct alignas(kAtomBytes) SharedMemory {
     uint8_t w[C::kTileN * C::kWRowBytes];
   };
 
-  using Parts = uint8_t[kPartSlots][kFloatParts][C::kSumCols * kPartRowBytes];
+  using Parts = uint8_t[kTermStages][kBf16Terms][C::kAccCols * kTermRowBytes];
 
   struct Slabs {
-    float x[std::max(kSlabSlots * C::kSlabCells, 4)];  // see SlabOrder
-    float w[kSlabSlots * kSlabSteps][round_up(C::kSegments, 4)];
-    uint32_t phases[kSlabSlots];
+    float x[std::max(kScaleStages * C::kSlabCells, 4)];  // see SlabOrder
+    float w[kScaleStages * kScaleTileSteps][round_up(C::kSegments, 4)];
+    uint32_t phases[kScaleStages];
   };
 
-  using Cells = float[kSlabSlots][C::kWGroups + C::kXGroups][C::kSlabChunks][kPlateLines];
+  using Cells = float[kScaleStages][C::kWGroups + C::kXGroups][C::kSlabChunks][kPlateLines];
 
   struct alignas(kVectorBytes) QuantizerData {
     uint32_t amax_bits[C::kTileM][kQuantizerWarps];
@@ -122,7 +120,7 @@ struct alignas(kAtomBytes) SharedMemory {
   Stage stages[C::kStages];
   uint8_t staging[C::kConsumerWarps][C::kStagingAtoms][kAtomBytes];
   union {
-    std::conditional_t<C::kSplits, Parts, uint64_t> parts;
+    std::conditional_t<C::kBf16x3, Parts, uint64_t> parts;
     std::conditional_t<C::kHasSlabs, Slabs, uint64_t> slabs;
     std::conditional_t<C::kIsFine, Cells, uint64_t> cells;
   };
@@ -131,27 +129,27 @@ struct alignas(kAtomBytes) SharedMemory {
       std::conditional_t<C::kAligns, uint4[C::kStages][C::kTileN], uint64_t> overflow;
   std::conditional_t<C::kQuantizes, QuantizerData, uint64_t> quantizer;
   EpilogueData<C> epilogues[C::kTeams];
-  Origin origins[kOriginSlots];
+  WorkTile origins[kWorkTileStages];
 
-  RingBarriers<C::kStages> stage_ring;
-  RingBarriers<kSlabSlots> slab_ring;
+  PipelineBarriers<C::kStages> stage_ring;
+  PipelineBarriers<kScaleStages> slab_ring;
   union {
-    RingBarriers<kPartSlots> part_ring;
-    RingBarriers<1> turn_ring;  // no kernel has both
+    PipelineBarriers<kTermStages> part_ring;
+    PipelineBarriers<1> turn_ring;  // no kernel has both
   };
-  RingBarriers<C::kTeams> epilogue_ring;
-  RingBarriers<kOriginSlots> origin_ring;
+  PipelineBarriers<C::kTeams> epilogue_ring;
+  PipelineBarriers<kWorkTileStages> origin_ring;
   uint64_t tile_wanted;
-  uint64_t exchange_full;
+  uint64_t reduction_full;
 };
 
 // A thread's sums in one strip of the tile, laid out as ptx::wgmma's.
 template <typename C>
-using StripSums = float[C::kSumCols / 2];
+using WarpTileAccumulators = float[C::kAccCols / 2];
 
 template <typename C>
-__device__ inline StripSums<C>& strip_of(float (&sums)[C::kSums], int strip) {
-  return reinterpret_cast<StripSums<C>*>(sums)[strip];
+__device__ inline WarpTileAccumulators<C>& strip_of(float (&sums)[C::kAccumulators], int strip) {
+  return reinterpret_cast<WarpTileAccumulators<C>*>(sums)[strip];
 }
 
 // The K steps that this block takes of each of its tiles.

@@ -11,7 +11,7 @@ namespace mirgemm::sm90 {
 template <typename C>
 class DirectLoop {
  public:
-  using Sums = float[C::kSums];  // laid out as ptx::wgmma's
+  using Accumulators = float[C::kAccumulators];  // laid out as ptx::wgmma's
 
   __device__ DirectLoop(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : steps_(own_steps<C>(params).count),
@@ -20,7 +20,7 @@ class DirectLoop {
         turns_(shared, warp) {}
 
   // Adds the next tile's products to `sums`. The instruction holds the layouts as constants.
-  __device__ void run(Sums& sums) {
+  __device__ void run(Accumulators& sums) {
     if (steps_ == 0) return;
     if constexpr (!C::kTakesTransposed) {
       multiply<false, false>(sums);
@@ -35,9 +35,9 @@ class DirectLoop {
   static constexpr int kWgmmas = kSwizzleBytes / ptx::kWgmmaRowBytes;  // a step
 
   template <bool kA, bool kB>
-  __device__ void multiply(Sums& sums) {
+  __device__ void multiply(Accumulators& sums) {
     constexpr ptx::Transposed kTransposed{.a = kA, .b = kB};
-    if constexpr (C::kAlternates) stages_.skip(turns_.take() ? steps_ : 0);
+    if constexpr (C::kPingPong) stages_.skip(turns_.take() ? steps_ : 0);
     uint32_t last_slot = 0;
 #pragma unroll 1
     for (uint32_t step = 0; step < steps_; ++step) {
@@ -47,7 +47,7 @@ class DirectLoop {
 #pragma unroll
         for (int strip = 0; strip < C::kStrips; ++strip) {
           const ptx::TileDescriptor a = stages_.a().moved(strip * ptx::kWgmmaRows * kSwizzleBytes);
-          ptx::wgmma<C::kSumCols, C::kXType, C::kWType, kTransposed>(
+          ptx::wgmma<C::kAccCols, C::kXType, C::kWType, kTransposed>(
               strip_of<C>(sums, strip), slice(a, i, kA), slice(stages_.b(), i, kB), true);
         }
       }
@@ -57,7 +57,7 @@ class DirectLoop {
       last_slot = stages_.slot();
       stages_.move_to_next();
     }
-    if constexpr (C::kAlternates) turns_.pass();
+    if constexpr (C::kPingPong) turns_.pass();
     ptx::wgmma_wait(sums);
     stages_.release(last_slot);
   }

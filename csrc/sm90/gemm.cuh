@@ -10,10 +10,11 @@
 //
 // A consumer warpgroup takes 64 rows of one operand and all of the other's tile. In a straight
 // kernel those rows are x's, which suits a large FP8 x. In a swapped one they are w's: x can then
-// be as narrow as 16 rows, w can be converted in registers, and a cluster can split K. Sums that
-// stay in the tensor cores need only direct_loop.cuh, and true float32 has floats/split_loop.cuh.
-// Both serve either kind. fine/ has the slabs of kernels for small blocks of scales. In an
-// alternating kernel each warpgroup takes whole tiles instead, in turn with the other (turns.cuh).
+// be as narrow as 16 rows, w can be converted in registers, and a cluster can split K. Accumulators
+// that stay in the tensor cores need only direct_loop.cuh, and true float32 has
+// floats/split_loop.cuh. Both serve either kind. fine/ has the slabs of kernels for small blocks of
+// scales. In an alternating kernel each warpgroup takes whole tiles instead, in turn with the other
+// (turns.cuh).
 //
 // Shared memory (block.cuh) holds rings, each with a full and an empty barrier for a slot:
 //
@@ -38,8 +39,8 @@
 #include "sm90/scale_loader.cuh"
 #include "sm90/straight/epilogue.cuh"
 #include "sm90/straight/main_loop.cuh"
-#include "sm90/swapped/epilogue.cuh"
-#include "sm90/swapped/main_loop.cuh"
+#include "sm90/swap_ab/epilogue.cuh"
+#include "sm90/swap_ab/main_loop.cuh"
 #include "sm90/tile_loader.cuh"
 #include "sm90/unaligned/aligner.cuh"
 
@@ -51,7 +52,7 @@ template <typename C>
 inline constexpr int kProducerRegisters = C::kIsFine ? 72 : 40;
 
 template <typename C>
-inline constexpr int kHelperRegisters = C::kSplits || C::kAligns ? 72 : 0;
+inline constexpr int kHelperRegisters = C::kBf16x3 || C::kAligns ? 72 : 0;
 
 template <typename C>
 inline constexpr int kConsumerRegisters =
@@ -61,18 +62,18 @@ inline constexpr int kConsumerRegisters =
 template <typename C>
 __device__ inline void init_barriers(const Params& params, SharedMemory<C>& shared) {
   namespace cp = cuda::ptx;
-  constexpr int kReadingWarps = C::kTeamWarps + (C::kSplits ? kSplitterWarps : 0);
+  constexpr int kReadingWarps = C::kTeamWarps + (C::kBf16x3 ? kSplitterWarps : 0);
   constexpr int kTeamThreads = C::kTeamWarps * ptx::kWarpSize;
   constexpr int kWalkingThreads = 1 + C::kScaleThreads + C::kConsumerThreads;
   constexpr int kFillingWarps = C::kAligns ? kAlignerWarps : (C::kQuantizes ? 1 : 0);
   shared.stage_ring.init(1 + kFillingWarps * ptx::kWarpSize,
                          kReadingWarps * StageReader<C>::kReleasingLanes * params.sharing_blocks);
   if (C::kScalesInLoop) shared.slab_ring.init(C::kScaleThreads, C::kConsumerThreads);
-  if (C::kSplits) shared.part_ring.init(floats::kSplitterThreads, C::kConsumerThreads);
+  if (C::kBf16x3) shared.part_ring.init(floats::kSplitterThreads, C::kConsumerThreads);
   if (C::kGrouped) shared.origin_ring.init(ptx::kWarpSize, kWalkingThreads);
-  if (C::kAlternates) shared.turn_ring.init(kTeamThreads, kTeamThreads);
+  if (C::kPingPong) shared.turn_ring.init(kTeamThreads, kTeamThreads);
   shared.epilogue_ring.init(C::kScaleThreads, kTeamThreads);
-  cp::mbarrier_init(C::kGrouped ? &shared.tile_wanted : &shared.exchange_full, 1);
+  cp::mbarrier_init(C::kGrouped ? &shared.tile_wanted : &shared.reduction_full, 1);
   cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
 }
 
@@ -96,17 +97,17 @@ __device__ inline void set_up(const Params& params, SharedMemory<C>& shared, uin
 template <typename C>
 __device__ __forceinline__ void consume(const Params& params, SharedMemory<C>& shared,
                                         uint32_t warp) {
-  using Fp8Loop = std::conditional_t<C::kSwapped, swapped::MainLoop<C>, straight::MainLoop<C>>;
-  using FloatLoop = std::conditional_t<C::kSplits, floats::SplitLoop<C>, DirectLoop<C>>;
+  using Fp8Loop = std::conditional_t<C::kSwapAB, swap_ab::MainLoop<C>, straight::MainLoop<C>>;
+  using FloatLoop = std::conditional_t<C::kBf16x3, floats::SplitLoop<C>, DirectLoop<C>>;
   using MainLoop = std::conditional_t<is_fp8(C::kWType) && !C::kIsFast, Fp8Loop, FloatLoop>;
-  using Epilogue = std::conditional_t<C::kSwapped, swapped::Epilogue<C>, straight::Epilogue<C>>;
+  using Epilogue = std::conditional_t<C::kSwapAB, swap_ab::Epilogue<C>, straight::Epilogue<C>>;
   MainLoop main_loop(params, shared, warp);
   Epilogue epilogue(params, shared, warp);
-  TileWalk<C> walk(params, shared);
-  if (C::kAlternates && warp >= C::kTeamWarps) walk.next();
+  TileScheduler<C> walk(params, shared);
+  if (C::kPingPong && warp >= C::kTeamWarps) walk.next();
   for (; !walk.done(); walk.next()) {
-    float sums[C::kSums]{};
-    if constexpr (C::kGrouped && !C::kSwapped) {
+    float sums[C::kAccumulators]{};
+    if constexpr (C::kGrouped && !C::kSwapAB) {
       const uint32_t first_row = walk.origin().row + warp / kGroupWarps * ptx::kWgmmaRows;
       const bool has_rows = ptx::uniform(first_row < walk.origin().row_end);
       has_rows ? main_loop.run(sums) : main_loop.skip();
@@ -114,7 +115,7 @@ __device__ __forceinline__ void consume(const Params& params, SharedMemory<C>& s
       main_loop.run(sums);
     }
     epilogue.run(sums);
-    if (C::kAlternates) walk.next();
+    if (C::kPingPong) walk.next();
   }
   epilogue.drain();
 }
@@ -147,8 +148,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     }
   } else if (C::kQuantizes && warp >= kProducerWarps + C::kConsumerWarps) {
     if constexpr (C::kQuantizes) quantize_x(params, shared, warp % kQuantizerWarps);
-  } else if (C::kSplits && warp >= kProducerWarps + C::kConsumerWarps) {
-    if constexpr (C::kSplits) {
+  } else if (C::kBf16x3 && warp >= kProducerWarps + C::kConsumerWarps) {
+    if constexpr (C::kBf16x3) {
       if constexpr (kMovesRegisters) ptx::shrink_registers_to<kHelperRegisters<C>>();
       floats::Splitter<C>(params, shared, threadIdx.x % floats::kSplitterThreads).run();
     }

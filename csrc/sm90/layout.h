@@ -39,12 +39,12 @@ inline constexpr int kWarpRows = 16;  // of wgmma's 64
 constexpr int warp_rows_of(int tile_rows) { return std::min(tile_rows / kGroupWarps, kWarpRows); }
 
 // A swapped kernel finishes its sums in patches of one warp's rows of w by this many of x.
-inline constexpr int kPatchRows = 16;
+inline constexpr int kFragmentRows = 16;
 
 // Scales that vary along K arrive in slabs of this many K steps: one 32-byte sector for each row
 // of a row-major float32 grid, and a whole sector for 8 rows of a column-major one.
-inline constexpr int kSlabSteps = 8;
-inline constexpr int kSlabSlots = 2;
+inline constexpr int kScaleTileSteps = 8;
+inline constexpr int kScaleStages = 2;
 
 // A fine kernel's slabs are made of plates instead (fine/cell_loader.cuh).
 inline constexpr int kPlateLines = 16;
@@ -55,22 +55,22 @@ inline constexpr int kPlateChunks = 8;
 MIRGEMM_HD constexpr int panel_width(DType dtype) { return kSwizzleBytes / bytes_of(dtype); }
 
 // A K step of float32 values leaves rows of half the bytes in each of its parts.
-inline constexpr int kPartRowBytes = kSwizzleBytes / 2;
-inline constexpr int kPartSlots = 2;
+inline constexpr int kTermRowBytes = kSwizzleBytes / 2;
+inline constexpr int kTermStages = 2;
 
 // Tiles that the scheduler of a grouped kernel may be ahead of the consumers.
-inline constexpr int kOriginSlots = 4;
+inline constexpr int kWorkTileStages = 4;
 
 struct Layout {
   constexpr explicit Layout(const Kernel& kernel)
-      : is_swapped(kernel.family == Family::sm90_swapped),
-        warp_rows(warp_rows_of(is_swapped ? kernel.tile.n : kernel.tile.m)),
-        consumer_warps((is_swapped ? kernel.tile.n : kernel.tile.m) / warp_rows),
-        teams(kernel.alternates ? 2 : 1),
-        sum_cols(is_swapped ? kernel.tile.m : kernel.tile.n),
+      : swaps_ab(kernel.family == Family::sm90_swap_ab),
+        warp_rows(warp_rows_of(swaps_ab ? kernel.tile.n : kernel.tile.m)),
+        consumer_warps((swaps_ab ? kernel.tile.n : kernel.tile.m) / warp_rows),
+        teams(kernel.pingpong ? 2 : 1),
+        acc_cols(swaps_ab ? kernel.tile.m : kernel.tile.n),
         promotes((is_fp8(kernel.x) && !kernel.is_fast) || kernel.scaling == Scaling::k_loop ||
-                 kernel.splits),
-        rounds(promotes && sum_cols > kWidestRound ? 2 : 1),
+                 kernel.bf16x3),
+        rounds(promotes && acc_cols > kWidestRound ? 2 : 1),
         burst_steps(burst_steps_of(kernel)),
         orders_bursts(burst_steps > 1 && consumer_warps > kGroupWarps && kernel.scales_in_loop()),
         segment_rows(segment_rows_of(kernel)),
@@ -80,21 +80,21 @@ struct Layout {
         x_groups(slab_rows / kPlateLines),
         w_groups(ceil_div(segments, kPlateLines)),
         slab_chunks(kPlateChunks * plates_along_k()),
-        can_pair(!kernel.grouped && !kernel.aligns && (!is_swapped || kernel.tile.m >= 128)),
-        can_split(!kernel.grouped && is_swapped && kernel.tile.m <= 128 && warp_rows == kWarpRows),
-        stages_tile(!kernel.grouped && is_swapped && kernel.tile.m >= 32),
+        can_pair(!kernel.grouped && !kernel.aligns && (!swaps_ab || kernel.tile.m >= 128)),
+        can_split(!kernel.grouped && swaps_ab && kernel.tile.m <= 128 && warp_rows == kWarpRows),
+        stages_tile(!kernel.grouped && swaps_ab && kernel.tile.m >= 32),
         stage_bytes(((kernel.tile.m * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *
                     kernel.tile.k),
-        parts_bytes(kernel.splits ? kPartSlots * kFloatParts * sum_cols * kPartRowBytes : 0) {
+        parts_bytes(kernel.bf16x3 ? kTermStages * kBf16Terms * acc_cols * kTermRowBytes : 0) {
     const int limit = (kSmSharedBytes / kernel.blocks_per_sm) - kDriverSharedBytes;
     const int room = limit - bookkeeping_bytes(kernel) - parts_bytes;
     const int atom_bytes = consumer_warps * kAtomBytes;
     const int slot_bytes = stage_bytes + (kernel.aligns ? kernel.tile.n * kVectorBytes : 0);
-    if (is_swapped) {
+    if (swaps_ab) {
       // Room for all of the tile: in fp32, with the slots that an uneven split skips, or in 16
       // bits. A tile whose scales take the room of a stage goes in halves.
       store_rows = kernel.tile.m / (kernel.is_fine() && kernel.tile.m == 256 ? 2 : 1);
-      const int bands = store_rows / kPatchRows;
+      const int bands = store_rows / kFragmentRows;
       staging_atoms = can_split ? bands + 1 : (stages_tile ? ceil_div(bands, 2) : 1);
     } else {
       // Room for all of the tile in 16 bits, unless that leaves too few stages. Few tiles share an
@@ -103,7 +103,7 @@ struct Layout {
       store_rows = kWarpRows * (kernel.grouped ? 1 : kGroupWarps);
       const int least_stages = kernel.grouped ? 4 : 3;
       const int spare_panels = (room - (least_stages * slot_bytes)) / (kPanelAtoms * atom_bytes);
-      staging_atoms = kPanelAtoms * std::min(ceil_div(sum_cols * 2, kSwizzleBytes), spare_panels);
+      staging_atoms = kPanelAtoms * std::min(ceil_div(acc_cols * 2, kSwizzleBytes), spare_panels);
     }
     stages = std::min(kMostStages, (room - (staging_atoms * atom_bytes)) / slot_bytes);
     shared_bytes = round_up(bookkeeping_bytes(kernel) + parts_bytes + (stages * slot_bytes) +
@@ -111,11 +111,11 @@ struct Layout {
                             kAtomBytes);
   }
 
-  bool is_swapped;
+  bool swaps_ab;
   int warp_rows;  // of wgmma's first operand, that a warp fills
   int consumer_warps;
   int teams;     // of consumers, each with a tile of its own
-  int sum_cols;  // of wgmma's result: rows of w, or if swapped of x
+  int acc_cols;  // of wgmma's result: rows of w, or if swapped of x
 
   // Each K step is summed from zero and then added to the tile's sums, in one or two rounds.
   bool promotes;
@@ -156,18 +156,18 @@ struct Layout {
 
   // Bursts need registers for the sums of two steps. Among the tiles that have them, these gain.
   [[nodiscard]] constexpr int burst_steps_of(const Kernel& kernel) const {
-    if (is_swapped || !is_fp8(kernel.w) || !promotes) return 1;
+    if (swaps_ab || !is_fp8(kernel.w) || !promotes) return 1;
     if (kernel.is_fine() || kernel.aligns || kernel.grouped) return 1;
     if (consumer_warps == kGroupWarps) return 4;
-    if (kernel.scales_in_loop()) return sum_cols >= 96 && sum_cols <= 136 ? 2 : 1;
-    return sum_cols <= 96 ? 4 : 1;
+    if (kernel.scales_in_loop()) return acc_cols >= 96 && acc_cols <= 136 ? 2 : 1;
+    return acc_cols <= 96 ? 4 : 1;
   }
 
   // Each segment costs two multiplications in each K step, so a straight tile has at most three.
   static constexpr int segment_rows_of(const Kernel& kernel) {
     constexpr int kUsualBlock = 128;
     if (kernel.is_fine()) return kernel.grain.w_rows;
-    if (kernel.family == Family::sm90_swapped) return kWarpRows;
+    if (kernel.family == Family::sm90_swap_ab) return kWarpRows;
     const int aligned = std::gcd(kernel.tile.n, kUsualBlock);
     return kernel.tile.n <= 3 * aligned || !kernel.scales_in_loop() ? aligned : kUsualBlock;
   }
@@ -180,7 +180,7 @@ struct Layout {
 
   [[nodiscard]] constexpr int cells_bytes(const Kernel& kernel) const {
     if (!kernel.is_fine()) return 0;
-    return kSlabSlots * (x_groups + w_groups) * kPlateLines * slab_chunks * kFloatBytes;
+    return kScaleStages * (x_groups + w_groups) * kPlateLines * slab_chunks * kFloatBytes;
   }
 
   // Scales, origins and barriers.
@@ -188,7 +188,7 @@ struct Layout {
     constexpr int kBarrierBytes = 512;
     int floats = teams * (kernel.tile.m + (2 * kernel.tile.n));
     if (kernel.scales_in_loop() && !kernel.is_fine()) {
-      floats += kSlabSlots * kSlabSteps * (slab_rows + round_up(segments, 4));
+      floats += kScaleStages * kScaleTileSteps * (slab_rows + round_up(segments, 4));
     }
     if (kernel.quantizes) floats += (kMostStages + 1 + kQuantizerWarps) * kernel.tile.m;
     return (floats * kFloatBytes) + cells_bytes(kernel) + kBarrierBytes;

@@ -49,7 +49,7 @@ struct Params {
   KSplit split;
   TileOrder<> tiles;
   Routing routing;
-  uint32_t* tickets;        // see schedule_tiles; may be null
+  uint32_t* tile_counter;   // see schedule_tiles; may be null
   uint32_t sharing_blocks;  // 2 in a pair, and else 1
   uint32_t prefetch_steps;  // of each block's first tile of w
   bool reads_w_once;        // so that it need not push x, the scales and y out of L2

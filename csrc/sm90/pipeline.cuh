@@ -10,7 +10,7 @@ namespace mirgemm::sm90 {
 
 // Lives in shared memory. `full` passes a slot to the consumers, and `empty` passes it back.
 template <int kSlots>
-struct RingBarriers {
+struct PipelineBarriers {
   uint64_t full[kSlots];
   uint64_t empty[kSlots];
 
@@ -24,9 +24,9 @@ struct RingBarriers {
 
 // One party's place in a ring.
 template <int kSlots>
-class Cursor {
+class PipelineState {
  public:
-  __device__ explicit Cursor(RingBarriers<kSlots>& barriers) : barriers_(barriers) {}
+  __device__ explicit PipelineState(PipelineBarriers<kSlots>& barriers) : barriers_(barriers) {}
 
   __device__ uint32_t slot() const { return kSlots == 1 ? 0 : slot_; }
   __device__ uint64_t* full() const { return &barriers_.full[slot()]; }
@@ -34,12 +34,12 @@ class Cursor {
   __device__ uint64_t* empty(uint32_t slot) const { return &barriers_.empty[slot]; }
 
   // A fresh barrier counts as having ended an odd phase, so the first lap does not wait.
-  __device__ void wait_until_empty() const { ptx::mbarrier_wait(empty(), lap_parity_ ^ 1); }
-  __device__ void wait_until_full() const { ptx::mbarrier_wait(full(), lap_parity_); }
+  __device__ void producer_acquire() const { ptx::mbarrier_wait(empty(), lap_parity_ ^ 1); }
+  __device__ void consumer_wait() const { ptx::mbarrier_wait(full(), lap_parity_); }
 
   // Every thread arrives for itself, and moves on to the next slot.
-  __device__ void publish() { arrive_and_advance(full()); }
-  __device__ void release() { arrive_and_advance(empty()); }
+  __device__ void producer_commit() { arrive_and_advance(full()); }
+  __device__ void consumer_release() { arrive_and_advance(empty()); }
 
   __device__ void advance() {
     if (++slot_ == kSlots) {
@@ -59,7 +59,7 @@ class Cursor {
     advance();
   }
 
-  RingBarriers<kSlots>& barriers_;
+  PipelineBarriers<kSlots>& barriers_;
   uint32_t slot_ = 0;
   uint32_t lap_parity_ = 0;
 };

@@ -21,7 +21,7 @@ class Quantizer {
   __device__ void run() {
     const StepRange steps = own_steps<C>(params_);
     uint32_t tiles = 0;
-    for (TileWalk<C> walk(params_, shared_); !walk.done(); walk.next()) ++tiles;
+    for (TileScheduler<C> walk(params_, shared_); !walk.done(); walk.next()) ++tiles;
     const auto k_of = [&](uint32_t turn) {
       return (steps.first + turn % max(steps.count, 1)) * C::kTileK + chunk_ * kRunSize;
     };
@@ -32,7 +32,7 @@ class Quantizer {
     find_row_scales();
 
     // As for the tile loader, one more stage follows the last, and stays empty.
-    Cursor ring(shared_.stage_ring);
+    PipelineState ring(shared_.stage_ring);
     for (uint32_t i = 0; i < warp_; ++i) ring.advance();
     const uint32_t turns = tiles * steps.count;
 #pragma unroll 1
@@ -40,7 +40,7 @@ class Quantizer {
       const uint32_t next_k = k_of(turn + kQuantizerWarps);
       Run run = first_rows;
       first_rows = load(first_row_, next_k);
-      ring.wait_until_empty();
+      ring.producer_acquire();
 #pragma unroll 1
       for (uint32_t top = 0; top < params_.m && turn < turns; top += kRowsAtOnce) {
         const Run next_rows = load(top + kRowsAtOnce + first_row_, k);
@@ -48,7 +48,7 @@ class Quantizer {
         run = next_rows;
       }
       cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-      ring.publish();
+      ring.producer_commit();
       for (int i = 1; i < kQuantizerWarps; ++i) ring.advance();
       k = next_k;
     }

@@ -23,47 +23,47 @@ __device__ inline void copy_x_scales(const Params& params, uint32_t row, uint32_
 
 // Neighbouring threads take neighbouring K steps, then neighbouring rows or segments.
 template <typename C>
-inline constexpr int kRowsAtOnce = C::kScaleThreads / kSlabSteps;
+inline constexpr int kRowsAtOnce = C::kScaleThreads / kScaleTileSteps;
 
 template <typename C>
 __device__ inline void gather_x_scales(const gpu::ScaleReader& scales, uint32_t first_row,
                                        uint32_t k, uint32_t thread, float* slab) {
   constexpr int kPasses = ceil_div(C::kTileM, kRowsAtOnce<C>);
   constexpr int kBatch = kPasses < 6 ? kPasses : 6;  // as many loads in flight as registers allow
-  const uint32_t step = thread % kSlabSteps;
+  const uint32_t step = thread % kScaleTileSteps;
 #pragma unroll 1
-  for (uint32_t top = thread / kSlabSteps; top < C::kTileM; top += kBatch * kRowsAtOnce<C>) {
+  for (uint32_t top = thread / kScaleTileSteps; top < C::kTileM; top += kBatch * kRowsAtOnce<C>) {
     float values[kBatch];
     scales.decode(scales.fetch<kBatch>(/*expert=*/0, first_row + top, k, kRowsAtOnce<C>), values);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const uint32_t row = top + i * kRowsAtOnce<C>;
-      const uint32_t cell = C::kSwapped ? step * C::kTileM + row : row * kSlabSteps + step;
+      const uint32_t cell = C::kSwapAB ? step * C::kTileM + row : row * kScaleTileSteps + step;
       if (row < C::kTileM) slab[cell] = values[i];
     }
   }
 }
 
 template <typename C>
-__device__ inline void load_slab(const Params& params, Origin origin, uint32_t first_step,
+__device__ inline void load_slab(const Params& params, WorkTile origin, uint32_t first_step,
                                  uint32_t thread, SharedMemory<C>& shared,
-                                 const Cursor<kSlabSlots>& ring) {
+                                 const PipelineState<kScaleStages>& ring) {
   static_assert(C::kSegments <= kRowsAtOnce<C>);
   const gpu::Scales& scales = params.scales;
-  const uint32_t step = thread % kSlabSteps;
-  const uint32_t segment = thread / kSlabSteps;
+  const uint32_t step = thread % kScaleTileSteps;
+  const uint32_t segment = thread / kScaleTileSteps;
   const uint32_t k = min(first_step + step, params.split.steps() - 1) * C::kTileK;
 
-  gpu::RawCells<1> w_cell;
+  gpu::RawScales<1> w_cell;
   if (segment < C::kSegments) {
     w_cell = scales.w_loop.fetch(origin.expert, origin.col + segment * C::kSegmentRows, k);
   }
-  if (C::kPhases > 1 && thread == 0) {
-    shared.slabs.phases[ring.slot()] = origin.col % C::kSegmentRows * C::kPhases / C::kSegmentRows;
+  if (C::kOffsets > 1 && thread == 0) {
+    shared.slabs.phases[ring.slot()] = origin.col % C::kSegmentRows * C::kOffsets / C::kSegmentRows;
   }
   if constexpr (C::kSlabCells > 0) {
     float* x_slab = shared.slabs.x + ring.slot() * C::kSlabCells;
-    if (C::kSwapped || !params.x_scale_has_map) {
+    if (C::kSwapAB || !params.x_scale_has_map) {
       gather_x_scales<C>(scales.x_loop, origin.row, k, thread, x_slab);
     } else if (thread == C::kScaleThreads - 1) {
       copy_x_scales(params, origin.row, first_step, x_slab, C::kSlabCells * sizeof(float),
@@ -71,13 +71,13 @@ __device__ inline void load_slab(const Params& params, Origin origin, uint32_t f
     }
   }
   if (segment < C::kSegments) {
-    shared.slabs.w[ring.slot() * kSlabSteps + step][segment] = scales.w_loop.decode(w_cell);
+    shared.slabs.w[ring.slot() * kScaleTileSteps + step][segment] = scales.w_loop.decode(w_cell);
   }
 }
 
 template <typename C>
-__device__ inline void load_epilogue_data(const gpu::Scales& scales, Origin origin, uint32_t thread,
-                                          EpilogueData<C>& data) {
+__device__ inline void load_epilogue_data(const gpu::Scales& scales, WorkTile origin,
+                                          uint32_t thread, EpilogueData<C>& data) {
   constexpr int kRowPasses = ceil_div(C::kTileM, C::kScaleThreads);
   constexpr int kColPasses = ceil_div(C::kTileN, C::kScaleThreads);
   const auto x =
@@ -89,7 +89,7 @@ __device__ inline void load_epilogue_data(const gpu::Scales& scales, Origin orig
 
   const auto write = [&]<int kPasses, int kSize>(float (&out)[kSize],
                                                  const gpu::ScaleReader& reader,
-                                                 const gpu::RawCells<kPasses>& cells) {
+                                                 const gpu::RawScales<kPasses>& cells) {
     float values[kPasses];
     reader.decode(cells, values);
 #pragma unroll
@@ -104,29 +104,29 @@ __device__ inline void load_epilogue_data(const gpu::Scales& scales, Origin orig
 
 template <typename C>
 __device__ inline void load_scales(const Params& params, SharedMemory<C>& shared, uint32_t thread) {
-  Cursor slabs(shared.slab_ring);
-  Cursor epilogue(shared.epilogue_ring);
+  PipelineState slabs(shared.slab_ring);
+  PipelineState epilogue(shared.epilogue_ring);
   [[maybe_unused]] const StepRange steps = own_steps<C>(params);
-  for (TileWalk<C> walk(params, shared); !walk.done(); walk.next()) {
-    const Origin origin = walk.origin();
+  for (TileScheduler<C> walk(params, shared); !walk.done(); walk.next()) {
+    const WorkTile origin = walk.origin();
     if constexpr (C::kScalesInLoop) {
 #pragma unroll 1
-      for (uint32_t step = 0; step < steps.count; step += C::kSlabSteps) {
+      for (uint32_t step = 0; step < steps.count; step += C::kScaleTileSteps) {
         if constexpr (C::kIsFine) {
           const uint32_t warp = ptx::uniform(thread / ptx::kWarpSize);
           fine::load_slab(params, origin, steps.first + step, warp, shared, slabs);
         } else {
-          slabs.wait_until_empty();
+          slabs.producer_acquire();
           load_slab(params, origin, steps.first + step, thread, shared, slabs);
         }
-        slabs.publish();
+        slabs.producer_commit();
       }
     }
-    epilogue.wait_until_empty();
+    epilogue.producer_acquire();
     EpilogueData<C>& data = shared.epilogues[epilogue.slot()];
     if constexpr (C::kHasScales) load_epilogue_data(params.scales, origin, thread, data);
     if (thread == 0) data.origin = origin;
-    epilogue.publish();
+    epilogue.producer_commit();
   }
 }
 

@@ -21,10 +21,10 @@ class StageReader {
 
   __device__ StageReader(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : ring_(shared.stage_ring),
-        x_(shared.stages[0].x[0] + (C::kSwapped ? 0 : own_rows(warp))),
-        w_(shared.stages[0].w + (C::kSwapped ? own_rows(warp) : 0)),
+        x_(shared.stages[0].x[0] + (C::kSwapAB ? 0 : own_rows(warp))),
+        w_(shared.stages[0].w + (C::kSwapAB ? own_rows(warp) : 0)),
         first_empty_(barrier_to_signal(params, shared)) {
-    if (!C::kAlternates) wait();
+    if (!C::kPingPong) wait();
   }
 
   __device__ uint32_t slot() const { return ring_.slot(); }
@@ -34,8 +34,8 @@ class StageReader {
   __device__ ptx::TileDescriptor w() const { return w_.moved(kStageBytes, slot()); }
 
   // The same as wgmma's operands.
-  __device__ ptx::TileDescriptor a() const { return C::kSwapped ? w() : x(); }
-  __device__ ptx::TileDescriptor b() const { return C::kSwapped ? x() : w(); }
+  __device__ ptx::TileDescriptor a() const { return C::kSwapAB ? w() : x(); }
+  __device__ ptx::TileDescriptor b() const { return C::kSwapAB ? x() : w(); }
 
   __device__ void move_to_next() {
     ring_.advance();
@@ -61,12 +61,12 @@ class StageReader {
 
   // The aligner leaves the fence to us, as its own would wait for all of its copies.
   __device__ void wait() const {
-    ring_.wait_until_full();
+    ring_.consumer_wait();
     if (C::kAligns && is_fp8(C::kXType)) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   }
 
   __device__ static uint32_t own_rows(uint32_t warp) {
-    return C::kAlternates ? 0 : warp / kGroupWarps * ptx::kWgmmaRows * kSwizzleBytes;
+    return C::kPingPong ? 0 : warp / kGroupWarps * ptx::kWgmmaRows * kSwizzleBytes;
   }
 
   // Both blocks of a pair write to a stage, so both must hear that it is free: lane i tells block
@@ -79,7 +79,7 @@ class StageReader {
     return ptx::pinned(lane < blocks ? address : 0);
   }
 
-  Cursor<C::kStages> ring_;
+  PipelineState<C::kStages> ring_;
   ptx::TileDescriptor x_;  // in the first stage
   ptx::TileDescriptor w_;
   uint32_t first_empty_;

@@ -30,7 +30,7 @@ inline Matrix output_matrix(const Problem& problem) {
 
 inline Store choose_store(const Problem& problem, const Candidate& candidate,
                           const Layout& layout) {
-  if (layout.is_swapped) {
+  if (layout.swaps_ab) {
     if (candidate.split_k > 1) return Store::split_sums;
     if (candidate.kernel().grouped) return Store::routed_rows;
     if (!layout.stages_tile) return Store::narrow_tile;

@@ -2,6 +2,6 @@
 
 namespace mirgemm::sm90 {
 
-template struct Unit<Family::sm90_swapped, Scaling::k_loop>;
+template struct Unit<Family::sm90_swap_ab, Scaling::k_loop>;
 
 }  // namespace mirgemm::sm90

@@ -2,6 +2,6 @@
 
 namespace mirgemm::sm90 {
 
-template struct Unit<Family::sm90_swapped, Scaling::operand>;
+template struct Unit<Family::sm90_swap_ab, Scaling::operand>;
 
 }  // namespace mirgemm::sm90

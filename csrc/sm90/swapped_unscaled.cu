@@ -2,6 +2,6 @@
 
 namespace mirgemm::sm90 {
 
-template struct Unit<Family::sm90_swapped, Scaling::none>;
+template struct Unit<Family::sm90_swap_ab, Scaling::none>;
 
 }  // namespace mirgemm::sm90

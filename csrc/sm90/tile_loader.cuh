@@ -88,11 +88,11 @@ struct NoLoader {
 
 template <typename C>
 struct Bands {
-  __device__ Bands(const Params& params, Origin origin)
+  __device__ Bands(const Params& params, WorkTile origin)
       : x(params.x_maps, params.x_form, origin.batch, x_rows(params, origin), origin.row,
-          C::kSwapped && is_paired(params)),
+          C::kSwapAB && is_paired(params)),
         w(params.w_maps, params.w_form, C::kGrouped ? origin.expert : origin.batch, params.n,
-          origin.col, !C::kSwapped && is_paired(params)) {}
+          origin.col, !C::kSwapAB && is_paired(params)) {}
 
   __device__ static bool is_paired(const Params& params) {
     return C::kCanPair && params.sharing_blocks > 1;
@@ -100,7 +100,7 @@ struct Bands {
 
   // Maps cannot be made for each expert's edge. So an expert gets half a tile or a whole one, with
   // whatever rows follow its own.
-  __device__ static uint32_t x_rows(const Params& params, Origin origin) {
+  __device__ static uint32_t x_rows(const Params& params, WorkTile origin) {
     if (C::kGrouped) return origin.row + round_up(origin.row_end - origin.row, C::kTileM / 2);
     return params.m;
   }
@@ -125,7 +125,7 @@ __device__ inline void prefetch_tiles(const Params& params, SharedMemory<C>& sha
       Bands<C>(params, {.row_end = rows}).prefetch_maps();
     }
   } else {
-    const Bands<C> bands(params, DenseWalk<C>(params, shared).origin());
+    const Bands<C> bands(params, PersistentScheduler<C>(params, shared).origin());
     bands.prefetch_maps();
     const StepRange steps = own_steps<C>(params);
     const uint32_t end = steps.first + min(steps.count, params.prefetch_steps);
@@ -137,18 +137,18 @@ __device__ inline void prefetch_tiles(const Params& params, SharedMemory<C>& sha
 // One thread among busy warps takes about eight cycles for an instruction and forty for a branch,
 // and a small tile's K step lasts only 250. So whatever can be is decided outside this loop.
 template <bool kMulticasts, bool kReadsWOnce, typename C>
-__device__ inline void load_steps(SharedMemory<C>& shared, const TileWalk<C>& walk,
+__device__ inline void load_steps(SharedMemory<C>& shared, const TileScheduler<C>& walk,
                                   const Bands<C>& bands, StepRange steps,
-                                  Cursor<C::kStages>& ring) {
+                                  PipelineState<C::kStages>& ring) {
   namespace cp = cuda::ptx;
-  constexpr ptx::LoadMode kXMode{.to_pair = kMulticasts && C::kSwapped};
-  constexpr ptx::LoadMode kWMode{.to_pair = kMulticasts && !C::kSwapped, .is_once = kReadsWOnce};
+  constexpr ptx::LoadMode kXMode{.to_pair = kMulticasts && C::kSwapAB};
+  constexpr ptx::LoadMode kWMode{.to_pair = kMulticasts && !C::kSwapAB, .is_once = kReadsWOnce};
   const uint32_t end = steps.first + steps.count;
 #pragma unroll 1
   for (uint32_t step = steps.first; step < end; ++step) {
     auto& stage = shared.stages[ring.slot()];
     const uint32_t k = step * C::kTileK;
-    ring.wait_until_empty();
+    ring.producer_acquire();
     walk.begin_loading(step);
     cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared, ring.full(),
                                   bands.x.bytes() * C::kXPanels + bands.w.bytes());
@@ -171,8 +171,8 @@ __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared)
   namespace cp = cuda::ptx;
   if (C::kGrouped && !ptx::elect_one()) return;
   const StepRange steps = own_steps<C>(params);
-  Cursor ring(shared.stage_ring);
-  TileWalk<C> walk(params, shared);
+  PipelineState ring(shared.stage_ring);
+  TileScheduler<C> walk(params, shared);
   Bands<C> bands(params, walk.origin());
   if (!C::kGrouped && !ptx::elect_one()) return;
   ptx::wait_for_earlier_kernels();
@@ -193,12 +193,12 @@ __device__ inline void load_tiles(const Params& params, SharedMemory<C>& shared)
   ptx::let_next_kernel_start();
 
   // Consumers wait one stage ahead, so the last step gets an empty stage to wait for.
-  ring.wait_until_empty();
+  ring.producer_acquire();
   cp::mbarrier_arrive(ring.full());
 
   // A peer's consumers release our stages too, so the block must outlive their last arrival.
   if (params.sharing_blocks == 1) return;
-  for (int slot = 0; slot < C::kStages; ++slot, ring.advance()) ring.wait_until_empty();
+  for (int slot = 0; slot < C::kStages; ++slot, ring.advance()) ring.producer_acquire();
 }
 
 }  // namespace mirgemm::sm90

@@ -8,9 +8,10 @@ namespace mirgemm::sm90 {
 
 // Clusters take the schedule's entries in turn.
 template <typename C>
-class DenseWalk {
+class PersistentScheduler {
  public:
-  __device__ DenseWalk(const Params& params, SharedMemory<C>& /*shared*/) : params_(params) {}
+  __device__ PersistentScheduler(const Params& params, SharedMemory<C>& /*shared*/)
+      : params_(params) {}
 
   __device__ bool done() const { return index_ >= params_.tiles.size(); }
   __device__ void next() { index_ += cuda::ptx::get_sreg_nclusterid_x(); }
@@ -19,9 +20,9 @@ class DenseWalk {
   // The blocks of a pair differ in wgmma's 64-row operand. Where a pair overhangs y, one of them
   // lies beyond it: that block still loads its half of the operand that they share, and stores
   // nothing.
-  __device__ Origin origin() const {
+  __device__ WorkTile origin() const {
     TileIndex tile = params_.tiles[index_];
-    uint32_t& own = C::kSwapped ? tile.n : tile.m;
+    uint32_t& own = C::kSwapAB ? tile.n : tile.m;
     if (params_.sharing_blocks > 1) own = own * 2 + cuda::ptx::get_sreg_cluster_ctarank();
     return {.row = tile.m * C::kTileM,
             .col = tile.n * C::kTileN,
@@ -36,19 +37,19 @@ class DenseWalk {
 
 // Follows the scheduler through the origin ring.
 template <typename C>
-class RoutedWalk {
+class GroupedScheduler {
  public:
-  __device__ RoutedWalk(const Params& params, SharedMemory<C>& shared)
+  __device__ GroupedScheduler(const Params& params, SharedMemory<C>& shared)
       : params_(params), shared_(shared), ring_(shared.origin_ring) {
-    ring_.wait_until_full();
+    ring_.consumer_wait();
   }
 
   __device__ bool done() const { return origin().row_end == 0; }
-  __device__ Origin origin() const { return shared_.origins[ring_.slot()]; }
+  __device__ WorkTile origin() const { return shared_.origins[ring_.slot()]; }
 
   __device__ void next() {
-    ring_.release();
-    ring_.wait_until_full();
+    ring_.consumer_release();
+    ring_.consumer_wait();
   }
 
   // For the producer. It asks for the next tile as late as lets the answer come in time.
@@ -62,11 +63,11 @@ class RoutedWalk {
  private:
   const Params& params_;
   SharedMemory<C>& shared_;
-  Cursor<kOriginSlots> ring_;
+  PipelineState<kWorkTileStages> ring_;
 };
 
 template <typename C>
-using TileWalk = std::conditional_t<C::kGrouped, RoutedWalk<C>, DenseWalk<C>>;
+using TileScheduler = std::conditional_t<C::kGrouped, GroupedScheduler<C>, PersistentScheduler<C>>;
 
 // The scheduler warp of a grouped kernel. It alone reads the offsets, and then clears its share of
 // the rows that have no expert.
@@ -78,18 +79,19 @@ template <typename C>
 __device__ inline void schedule_tiles(const Params& params, SharedMemory<C>& shared) {
   const uint32_t routed_rows = gpu::routed_rows(params.routing, params.m);
   gpu::ExpertScan<C::kTileM, C::kTileN> scan(params.routing, params.m, params.n);
-  Cursor ring(shared.origin_ring);
+  PipelineState ring(shared.origin_ring);
   for (uint32_t index = blockIdx.x, turn = 0;; ++turn) {
-    const Origin origin = scan.find(index);
-    ring.wait_until_empty();
+    const WorkTile origin = scan.find(index);
+    ring.producer_acquire();
     if (ptx::lane_index() == 0) shared.origins[ring.slot()] = origin;
-    ring.publish();
+    ring.producer_commit();
     if (origin.row_end == 0) break;
-    if (params.tickets == nullptr) {
+    if (params.tile_counter == nullptr) {
       index += gridDim.x;
     } else {
       ptx::mbarrier_wait(&shared.tile_wanted, turn % 2);
-      index = gridDim.x + ptx::uniform(ptx::lane_index() == 0 ? atomicAdd(params.tickets, 1) : 0);
+      index =
+          gridDim.x + ptx::uniform(ptx::lane_index() == 0 ? atomicAdd(params.tile_counter, 1) : 0);
     }
   }
   gpu::clear(params.y, params.y_index(0, routed_rows, 0), params.y_index(0, params.m, 0),

@@ -16,17 +16,17 @@ class Turns {
 
   // Waits for this warpgroup's turn, and says whether the other has had one before it.
   __device__ bool take() {
-    is_first_ ? ring_.wait_until_empty() : ring_.wait_until_full();
+    is_first_ ? ring_.producer_acquire() : ring_.consumer_wait();
     return follows_;
   }
 
   __device__ void pass() {
-    is_first_ ? ring_.publish() : ring_.release();
+    is_first_ ? ring_.producer_commit() : ring_.consumer_release();
     follows_ = true;
   }
 
  private:
-  Cursor<1> ring_;
+  PipelineState<1> ring_;
   bool is_first_;
   bool follows_;
 };

@@ -28,15 +28,15 @@ TOOLS = {"memcheck": (4, 2**20), "racecheck": (1, 2**18), "synccheck": (1, 2**18
 
 # Random calls are too small to give a block several tiles, or a grouped kernel its tickets.
 LONG_CALLS = {
-    "sm90_128x192_*_alternating_c2": Case(52_000, 200, 272, out=BF16, accum="fast"),
+    "sm90_128x192_*_pingpong_c2": Case(52_000, 200, 272, out=BF16, accum="fast"),
     "sm90_128x256_e4m3_e4m3_k_loop_c2": Case(35_000, 248, 272, out=BF16, **BLOCKS),
     "sm90_128x112_e4m3_e4m3_k_loop_c2": Case(18_000, 200, 592, out=BF16, **BLOCKS),
     # These scales are fetched as vectors and as words, and end where their allocations do.
     "sm90_128x64_*_by1x32_c2": Case(
         4500, 200, 1000, x_scale=(1, 32), w_scale=(1, 128), scale_layout=None
     ),
-    "sm90_swapped_16x32_bf16_e4m3_k_loop_b2_c1": Case(3, 9001, 272, x=BF16, out=BF16, **BLOCKS),
-    "sm90_swapped_16x64_e4m3_e4m3_epilogue_grouped_c1": routed((6001, 0, 6000), 520, 1040),
+    "sm90_swap_ab_16x32_bf16_e4m3_k_loop_b2_c1": Case(3, 9001, 272, x=BF16, out=BF16, **BLOCKS),
+    "sm90_swap_ab_16x64_e4m3_e4m3_epilogue_grouped_c1": routed((6001, 0, 6000), 520, 1040),
 }
 
 

@@ -133,7 +133,7 @@ class TestGigabytes:
         last = (-1,) * len(batch)
         patterns = ["portable_mma*", "portable_fma*"]
         if torch.cuda.get_device_capability() == (9, 0):
-            patterns += ["sm90_128x*", "sm90_swapped*_c1", "sm90_swapped_128x*_s2"]
+            patterns += ["sm90_128x*", "sm90_swap_ab*_c1", "sm90_swap_ab_128x*_s2"]
         expected = Expected(a[last][-128:], b[last], out_dtype=BF16)
         for pattern in patterns:
             with _kernels.forced(pattern):
@@ -163,7 +163,7 @@ def test_the_last_tile_may_end_beyond_2_to_the_31(tall):
     product = reference.fp8_mm(**operands | {tall: operands[tall][-2048:]})
     patterns = ["portable_mma*", "portable_stream*", "portable_fma*"]
     if torch.cuda.get_device_capability() == (9, 0):
-        patterns += ["sm90_128x192*_c1", "sm90_128x192*_c2", "sm90_swapped_64x64*_c1"]
+        patterns += ["sm90_128x192*_c1", "sm90_128x192*_c2", "sm90_swap_ab_64x64*_c1"]
     for pattern in patterns:
         with _kernels.forced(pattern):
             last = multiply(**operands).flatten()[-2048:].clone()

@@ -57,7 +57,7 @@ def test_the_named_kernel_gives_the_calls_bits(device):
     [
         ("sm90_128x256_e4m3_e4m3_epilogue_c1", 132, 4),
         ("sm90_128x256_e4m3_e4m3_epilogue_c2", 132, 4),
-        ("sm90_swapped_32x64_e4m3_e4m3_epilogue_b2_s2", 16384, 63),
+        ("sm90_swap_ab_32x64_e4m3_e4m3_epilogue_b2_s2", 16384, 63),
         ("portable_fma*", 4096, 8),
     ],
 )
@@ -78,10 +78,10 @@ def test_says_what_bounds_the_call():
         ("sm90_128x*", {}, None),
         ("sm90_128x*", {"out": F32}, None),
         ("sm90_128x*", {"n": 4097}, "N = 4097 gives it rows of 8194 bytes"),
-        ("sm90_swapped_64x*_c1", {}, None),
-        ("sm90_swapped_64x*_c1", {"out": F32}, "only 16-bit results"),
-        ("sm90_swapped_64x*_s2", {}, "only part of a tile"),
-        ("sm90_swapped_16x*_c1", {}, "only 16 by 64"),
+        ("sm90_swap_ab_64x*_c1", {}, None),
+        ("sm90_swap_ab_64x*_c1", {"out": F32}, "only 16-bit results"),
+        ("sm90_swap_ab_64x*_s2", {}, "only part of a tile"),
+        ("sm90_swap_ab_16x*_c1", {}, "only 16 by 64"),
     ],
     ids=str,
 )

@@ -56,13 +56,13 @@ def test_every_suite_exercises_every_gpu_kernel(suite):
         (Case(4096, 1280, 3420, w_layout="padded"), {}, "sm90"),
         (Case(4096, 4096, 4096, w_scale=(32, 32)), {}, "sm90"),
         (Case(4096, 4096, 4096, w_layout="transposed"), {}, "portable_mma"),
-        (Case(1, 4096, 4096, x=BF16, w_scale=(1, 32)), {}, "sm90_swapped"),
-        (Case(1, 1280, 3420, x=F16, w_layout="contiguous"), {}, "sm90_swapped"),
-        (Case(1, 4096, 4096, **BLOCKS), {}, "sm90_swapped"),
-        (Case(3, 4096, 4096, x=E5M2, w=E5M2), {}, "sm90_swapped"),
-        (Case(4096, 4096, 4096, x=BF16), {}, "sm90_swapped"),
-        (Case(4096, 4096, 4096, x=F16, w=E5M2, **BLOCKS), {}, "sm90_swapped"),
-        (Case(1, 4096, 4096, x=BF16), {}, "sm90_swapped"),
+        (Case(1, 4096, 4096, x=BF16, w_scale=(1, 32)), {}, "sm90_swap_ab"),
+        (Case(1, 1280, 3420, x=F16, w_layout="contiguous"), {}, "sm90_swap_ab"),
+        (Case(1, 4096, 4096, **BLOCKS), {}, "sm90_swap_ab"),
+        (Case(3, 4096, 4096, x=E5M2, w=E5M2), {}, "sm90_swap_ab"),
+        (Case(4096, 4096, 4096, x=BF16), {}, "sm90_swap_ab"),
+        (Case(4096, 4096, 4096, x=F16, w=E5M2, **BLOCKS), {}, "sm90_swap_ab"),
+        (Case(1, 4096, 4096, x=BF16), {}, "sm90_swap_ab"),
         (Case(1, 4096, 4096, x=F32), {}, "portable_stream"),
         (Case(4096, 4096, 4096, w_scale=(3, 5)), {}, "portable_fma"),
     ],
@@ -94,8 +94,8 @@ def test_long_sums_never_stay_in_the_tensor_cores():
 
 
 def test_warpgroups_alternate_only_where_a_block_has_several_tiles():
-    assert "alternating" in chosen(Case(8192, 8192, 2048, accum="fast")).name
-    assert "alternating" not in chosen(Case(1024, 3072, 2048, accum="fast")).name
+    assert "pingpong" in chosen(Case(8192, 8192, 2048, accum="fast")).name
+    assert "pingpong" not in chosen(Case(1024, 3072, 2048, accum="fast")).name
 
 
 @pytest.mark.parametrize(("scale_dtype", "x"), [(E8M0, "bf16"), (F32, "e4m3")], ids=str)

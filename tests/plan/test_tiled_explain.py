@@ -47,7 +47,7 @@ def test_every_order_runs_on_tensor_cores(mode, order, target):
     arguments = replace(LARGE, **MODES[mode], **order).arguments("meta")
     kernel = BY_NAME[_kernels.plan(**arguments, op="tiled_mm", target=target).kernel]
     assert kernel.family.startswith("sm90" if target == "h100" else "portable_mma")
-    assert kernel.splits == (mode == "fp32" or (mode, target) == ("tf32", "a100"))
+    assert kernel.bf16x3 == (mode == "fp32" or (mode, target) == ("tf32", "a100"))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_offers_tf32_and_names_the_kernel_that_would_run():
     assert "would run" not in text_of(tf32)
 
 
-@pytest.mark.parametrize("kernel", ["", "sm90_*_c2", "sm90_swapped*_s2", "portable_mma*"])
+@pytest.mark.parametrize("kernel", ["", "sm90_*_c2", "sm90_swap_ab*_s2", "portable_mma*"])
 @pytest.mark.parametrize("mode", MODES)
 def test_never_speaks_of_fp8_mms_arguments(kernel, mode):
     with _kernels.forced(kernel):

@@ -110,7 +110,7 @@ def modes_of(kernel):
     if kernel.x is None:
         return ["fp32", "bf16", "f16"]
     if kernel.x == "f32":
-        return ["fp32" if kernel.splits else "tf32"]
+        return ["fp32" if kernel.bf16x3 else "tf32"]
     return [kernel.x]
 
 

@@ -12,7 +12,7 @@ from mirgemm._library import ops
 
 Family: TypeAlias = Literal[
     "sm90",
-    "sm90_swapped",
+    "sm90_swap_ab",
     "portable_mma",
     "portable_stream",
     "portable_fma",
@@ -38,7 +38,7 @@ class Kernel:
     split_k: int  # of those blocks, how many share a tile
     quantizes: bool  # takes a float x and `act_quant`
     grouped: bool  # a Hopper kernel for fp8_grouped_mm
-    splits: bool  # keeps float32's accuracy, by splitting its operands
+    bf16x3: bool  # keeps float32's accuracy, by splitting its operands
     aligns: bool  # a Hopper kernel for a w whose rows start at any byte
     is_fast: bool  # for accum="fast" alone
     is_fine: bool  # a Hopper kernel for small blocks of scales

@@ -6,20 +6,20 @@
 #include "core/operand.h"
 #include "core/quantization.h"
 #include "core/runtime.h"
-#include "cpu/patches.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/target.h"
 #include "cpu/simd/vector.h"
+#include "cpu/slices.h"
 
 MIRGEMM_TARGET_BEGIN
 namespace mirgemm::cpu::MIRGEMM_ISA {
 
-// The patch lies in one row, which is its grid_row.
-inline void dequantize_patch(const DequantizeProblem& problem, const Patch& patch) {
+// The slice lies in one row, which is its grid_row.
+inline void dequantize_slice(const DequantizeProblem& problem, const Slice& slice) {
   const float factor =
-      problem.scale.cell(problem.groups.grid_row_of(patch.grid_row), patch.grid_col);
+      problem.scale.at_block(problem.groups.grid_row_of(slice.grid_row), slice.grid_col);
   const Output y = problem.y;
-  const Patch::Run run = patch.first_run();
+  const Slice::Run run = slice.first_run();
   if (run.left == 0) return;
   const int64_t first = (run.row * problem.q.cols) + run.cols.begin;
   read_steps(problem.q, run.row, run.cols, [=](int64_t offset, const Step& step, int64_t count) {
@@ -31,7 +31,7 @@ inline void dequantize(const DequantizeProblem& problem, Runtime& runtime) {
   // No element depends on another, so tall groups are cut into rows and memory is swept in order.
   Groups flat = problem.groups;
   flat.block_rows = 1;
-  Patches(flat, runtime).for_each([&](const Patch& patch) { dequantize_patch(problem, patch); });
+  Slices(flat, runtime).for_each([&](const Slice& slice) { dequantize_slice(problem, slice); });
 }
 
 }  // namespace mirgemm::cpu::MIRGEMM_ISA

@@ -107,7 +107,7 @@ class Tile {
     }
     for (int64_t col = 0, grid_col = 0; col < cols; ++grid_col) {
       Factors factors{};
-      for (int n = 0; n < kWRows; ++n) factors[n] = scale.cell(grid_rows[n], grid_col);
+      for (int n = 0; n < kWRows; ++n) factors[n] = scale.at_block(grid_rows[n], grid_col);
       const Interval cell = Interval{.end = cols}.piece(col, scale.block_cols);
       for (; col < cell.end; col = cell.piece(col, kRunCols<kType>).end) {
         add_run<kType>(rows, cell.piece(col, kRunCols<kType>), factors);

@@ -93,7 +93,7 @@ inline void scale_row(const ScaleGrid& scale, int64_t row, Interval cols, float*
   const int64_t grid_row = row / scale.block_rows;
   int64_t done = 0;
   for (int64_t grid_col = cols.begin / scale.block_cols; done < cols.size(); ++grid_col) {
-    const float factor = scale.cell(grid_row, grid_col);
+    const float factor = scale.at_block(grid_row, grid_col);
     const int64_t end = std::min(cols.end, (grid_col + 1) * scale.block_cols) - cols.begin;
     for (; done + kLanes <= end; done += kLanes) {
       store(values + done, load<Floats>(values + done) * factor);

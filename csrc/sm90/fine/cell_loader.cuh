@@ -55,7 +55,7 @@ class Plates {
 
   const gpu::ScaleReader& scales_;
   uint32_t first_group_;
-  gpu::RawCells<kCells> cells_;
+  gpu::RawScales<kCells> cells_;
 };
 
 // The same for a slab of 8 steps, where one word has all that a line of w needs in a step. A
@@ -150,11 +150,11 @@ class VectorPlates {
 template <typename C>
 __device__ inline void prefetch_cells(const Params& params, SharedMemory<C>& shared,
                                       uint32_t thread) {
-  constexpr uint32_t kSlabK = C::kSlabSteps * C::kTileK;
-  const uint32_t col = TileWalk<C>(params, shared).origin().col;
+  constexpr uint32_t kSlabK = C::kScaleTileSteps * C::kTileK;
+  const uint32_t col = TileScheduler<C>(params, shared).origin().col;
   const StepRange steps = own_steps<C>(params);
   const uint32_t end =
-      min((steps.first + min(steps.count, 2 * C::kSlabSteps)) * C::kTileK, params.k);
+      min((steps.first + min(steps.count, 2 * C::kScaleTileSteps)) * C::kTileK, params.k);
 #pragma unroll 1
   for (uint32_t line = thread; line < C::kSegments; line += C::kScaleThreads) {
 #pragma unroll 1
@@ -166,29 +166,29 @@ __device__ inline void prefetch_cells(const Params& params, SharedMemory<C>& sha
 
 // Waits for a free slot only once the cells are on their way.
 template <typename C>
-__device__ inline void load_slab(const Params& params, Origin origin, uint32_t first_step,
+__device__ inline void load_slab(const Params& params, WorkTile origin, uint32_t first_step,
                                  uint32_t warp, SharedMemory<C>& shared,
-                                 const Cursor<kSlabSlots>& ring) {
+                                 const PipelineState<kScaleStages>& ring) {
   const gpu::Scales& scales = params.scales;
   const uint32_t k = first_step * C::kTileK;
   auto& slab = shared.cells[ring.slot()];
   const auto fill_x = [&](const auto& x) {
-    ring.wait_until_empty();
+    ring.producer_acquire();
     x.store(slab[C::kWGroups][0]);
   };
   const auto fill = [&](const auto& w) {
     // The last warp has the fewest groups of w, and so gets the first of x.
     [[maybe_unused]] const uint32_t x_warp = C::kScaleWarps - 1 - warp;
     if constexpr (C::kXGroups == 0) {
-      ring.wait_until_empty();
-    } else if (!C::kSwapped && params.x_scale_has_vectors) {
+      ring.producer_acquire();
+    } else if (!C::kSwapAB && params.x_scale_has_vectors) {
       fill_x(VectorPlates<C>(scales.x_loop, origin.row, k, params.k - 1, x_warp));
     } else {
       fill_x(Plates<C, C::kXGroups, 1>(scales.x_loop, origin.row, k, params.k - 1, x_warp));
     }
     w.store(slab[0][0]);
   };
-  if constexpr (C::kSegmentRows == 1 && C::kChunks == 4 && C::kSlabSteps == 8) {
+  if constexpr (C::kSegmentRows == 1 && C::kChunks == 4 && C::kScaleTileSteps == 8) {
     using enum StepWord;
     if (params.w_step_word == four_e8m0) {
       return fill(StepPlates<C, four_e8m0>(scales.w_loop, origin.col, k, params.k - 1, warp));

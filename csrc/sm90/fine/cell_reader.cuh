@@ -27,14 +27,14 @@ class CellReader {
       : shared_(shared), ring_(shared.slab_ring), warp_(warp) {}
 
   __device__ void open() {
-    ring_.wait_until_full();
+    ring_.consumer_wait();
     cells_ = shared_.cells[ring_.slot()][0][0];
   }
 
   // To the open slab's next step.
   __device__ void advance() { cells_ += C::kChunks * kPlateLines; }
 
-  __device__ void close() { ring_.release(); }
+  __device__ void close() { ring_.consumer_release(); }
 
   template <int kCols>
   __device__ Factors<C, kCols> read(int chunk, int first_col = 0) const {
@@ -62,8 +62,8 @@ class CellReader {
 
  private:
   // Where the groups of wgmma's first and second operand begin.
-  static constexpr int kRowGroups = C::kSwapped ? 0 : C::kWGroups;
-  static constexpr int kColumnGroups = C::kSwapped ? C::kWGroups : 0;
+  static constexpr int kRowGroups = C::kSwapAB ? 0 : C::kWGroups;
+  static constexpr int kColumnGroups = C::kSwapAB ? C::kWGroups : 0;
 
   template <typename Vector>
   __device__ const Vector* lines(uint32_t group, int chunk) const {
@@ -71,7 +71,7 @@ class CellReader {
   }
 
   SharedMemory<C>& shared_;
-  Cursor<kSlabSlots> ring_;
+  PipelineState<kScaleStages> ring_;
   uint32_t warp_;
   const float* cells_;  // the current step's, in the first group
 };

@@ -11,18 +11,18 @@ template <typename C>
 __device__ inline ptx::Transposed transposed_operands(const Params& params) {
   const bool x = params.x_form.is_transposed;
   const bool w = params.w_form.is_transposed;
-  return {.a = C::kSwapped ? w : x, .b = C::kSwapped ? x : w};
+  return {.a = C::kSwapAB ? w : x, .b = C::kSwapAB ? x : w};
 }
 
 // Of the first stage.
 template <typename C>
 __device__ inline const uint8_t* a_tile(const SharedMemory<C>& shared) {
-  return C::kSwapped ? shared.stages[0].w : shared.stages[0].x[0];
+  return C::kSwapAB ? shared.stages[0].w : shared.stages[0].x[0];
 }
 
 template <typename C>
 __device__ inline const uint8_t* b_tile(const SharedMemory<C>& shared) {
-  return C::kSwapped ? shared.stages[0].x[0] : shared.stages[0].w;
+  return C::kSwapAB ? shared.stages[0].x[0] : shared.stages[0].w;
 }
 
 }  // namespace mirgemm::sm90::floats

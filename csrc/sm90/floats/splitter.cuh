@@ -3,7 +3,7 @@
 // ring.
 #pragma once
 
-#include "cuda/float_parts.cuh"
+#include "cuda/bf16x3.cuh"
 #include "sm90/floats/operands.cuh"
 #include "sm90/floats/quad_reader.cuh"
 #include "sm90/stage_reader.cuh"
@@ -29,7 +29,7 @@ class Splitter {
   __device__ void run() {
     const uint32_t steps = own_steps<C>(params_).count;
     StageReader<C> stages(params_, shared_, 0);
-    for (TileWalk<C> walk(params_, shared_); !walk.done(); walk.next()) {
+    for (TileScheduler<C> walk(params_, shared_); !walk.done(); walk.next()) {
 #pragma unroll 1
       for (uint32_t step = 0; step < steps; ++step) {
         float4 quads[kPasses * kSliceQuads];
@@ -38,13 +38,13 @@ class Splitter {
             return QuadPlace{i / kSliceQuads * kRowsAtOnce, quad_start(i % kSliceQuads, 0)};
           });
         }
-        parts_.wait_until_empty();
+        parts_.producer_acquire();
         if (has_rows()) {
 #pragma unroll
           for (int pass = 0; pass < kPasses; ++pass) write(quads + pass * kSliceQuads, pass);
         }
         cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-        parts_.publish();
+        parts_.producer_commit();
         __syncwarp();
         stages.release(stages.slot());
         stages.move_to_next();
@@ -54,9 +54,9 @@ class Splitter {
 
  private:
   static constexpr int kSliceQuads = C::kTileK / kSlices / kQuadSize;
-  static constexpr int kRowsAtOnce = std::min(C::kSumCols, kSplitterThreads / kSlices);
-  static constexpr int kPasses = C::kSumCols / kRowsAtOnce;
-  static_assert(kPasses * kRowsAtOnce == C::kSumCols);
+  static constexpr int kRowsAtOnce = std::min(C::kAccCols, kSplitterThreads / kSlices);
+  static constexpr int kPasses = C::kAccCols / kRowsAtOnce;
+  static_assert(kPasses * kRowsAtOnce == C::kAccCols);
 
   __device__ bool has_rows() const {
     return kRowsAtOnce * kSlices == kSplitterThreads || slice_ < kSlices;
@@ -67,13 +67,13 @@ class Splitter {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t offset =
-          swizzled_offset<kPartRowBytes>(row_, (slice_ * 2 + half) * kVectorBytes) +
-          pass * kRowsAtOnce * kPartRowBytes;
+          swizzled_offset<kTermRowBytes>(row_, (slice_ * 2 + half) * kVectorBytes) +
+          pass * kRowsAtOnce * kTermRowBytes;
 #pragma unroll
-      for (int part = 0; part < kFloatParts; ++part) {
+      for (int part = 0; part < kBf16Terms; ++part) {
         const auto take = [&](float4& quad) {
-          return half == 0 ? gpu::take_part(quad.x, quad.y, part)
-                           : gpu::take_part(quad.z, quad.w, part);
+          return half == 0 ? gpu::take_term(quad.x, quad.y, part)
+                           : gpu::take_term(quad.z, quad.w, part);
         };
         *reinterpret_cast<uint4*>(shared_.parts[parts_.slot()][part] + offset) = {
             take(quads[0]), take(quads[1]), take(quads[2]), take(quads[3])};
@@ -86,7 +86,7 @@ class Splitter {
   uint32_t row_;
   uint32_t slice_;
   QuadReader<C> reader_;
-  Cursor<kPartSlots> parts_;
+  PipelineState<kTermStages> parts_;
 };
 
 }  // namespace mirgemm::sm90::floats

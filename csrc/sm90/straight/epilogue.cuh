@@ -20,19 +20,19 @@ class Epilogue {
  public:
   __device__ Epilogue(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : params_(params), shared_(shared), ring_(shared.epilogue_ring), warp_(warp) {
-    if (C::kAlternates && warp >= C::kTeamWarps) ring_.advance();
+    if (C::kPingPong && warp >= C::kTeamWarps) ring_.advance();
   }
 
-  __device__ void run(float (&sums)[C::kSums]) {
-    ring_.wait_until_full();
+  __device__ void run(float (&sums)[C::kAccumulators]) {
+    ring_.consumer_wait();
     const EpilogueData<C>& data = shared_.epilogues[ring_.slot()];
-    const Origin tile = data.origin;
+    const WorkTile tile = data.origin;
 #pragma unroll
     for (int strip = 0; strip < C::kStrips; ++strip) {
       if constexpr (C::kHasScales) scale(strip_of<C>(sums, strip), data, first_row(strip));
     }
-    ring_.release();
-    if (C::kAlternates) ring_.advance();
+    ring_.consumer_release();
+    if (C::kPingPong) ring_.advance();
 
 #pragma unroll
     for (int strip = 0; strip < C::kStrips; ++strip) {
@@ -51,7 +51,7 @@ class Epilogue {
   }
 
  private:
-  using Sums = StripSums<C>;
+  using Accumulators = WarpTileAccumulators<C>;
 
   static constexpr int kStoreWarps = C::kStoreRows / kWarpRows;
   static constexpr int kPanelBytes = kWarpRows * kSwizzleBytes;  // of one warp
@@ -59,7 +59,7 @@ class Epilogue {
 
   // This warp's, within the tile.
   __device__ uint32_t first_row(int strip) const {
-    return strip * ptx::kWgmmaRows + (C::kAlternates ? warp_ % kGroupWarps : warp_) * kWarpRows;
+    return strip * ptx::kWgmmaRows + (C::kPingPong ? warp_ % kGroupWarps : warp_) * kWarpRows;
   }
 
   __device__ void meet() const {
@@ -77,7 +77,7 @@ class Epilogue {
 
   // Calls update(sum, value of its column, 0 or 1 for its row).
   template <typename Update>
-  __device__ static void for_each_sum(Sums& sums, const float* columns, Update update) {
+  __device__ static void for_each_sum(Accumulators& sums, const float* columns, Update update) {
 #pragma unroll
     for (int i = 0; i < C::kTileN / 2; i += 4) {
       const float2 pair = reinterpret_cast<const float2*>(columns)[i + ptx::lane_index() % 4];
@@ -87,7 +87,7 @@ class Epilogue {
   }
 
   // Scales are applied one after the other, as their product alone might underflow.
-  __device__ void scale(Sums& sums, const EpilogueData<C>& data, uint32_t first_row) const {
+  __device__ void scale(Accumulators& sums, const EpilogueData<C>& data, uint32_t first_row) const {
     const gpu::Scales& scales = params_.scales;
     const float* rows = data.x_scales + first_row + ptx::lane_index() / 4;
     if (scales.w_epilogue.varies_by_row()) {
@@ -123,7 +123,7 @@ class Epilogue {
   }
 
   template <DType kOut>
-  __device__ static void fill(uint8_t* staging, const Sums& sums, int panel) {
+  __device__ static void fill(uint8_t* staging, const Accumulators& sums, int panel) {
     const uint32_t lane = ptx::lane_index();
     const float* first = sums + Panels<kOut>::col(panel) / 2;
     if constexpr (kOut == DType::f32) {
@@ -144,7 +144,7 @@ class Epilogue {
     }
   }
 
-  __device__ void store(const Sums& sums, Origin origin) const {
+  __device__ void store(const Accumulators& sums, WorkTile origin) const {
     if (origin.row - warp_ % kStoreWarps * kWarpRows >= origin.row_end) return;
     if (params_.y.dtype == DType::bf16) {
       store<DType::bf16>(sums, origin);
@@ -156,7 +156,7 @@ class Epilogue {
   }
 
   template <DType kOut>
-  __device__ void store(const Sums& sums, Origin origin) const {
+  __device__ void store(const Accumulators& sums, WorkTile origin) const {
     if (!params_.y_has_map) {
       store_by_threads<kOut>(sums, origin);
     } else if (C::kGrouped && origin.row_end - origin.row < kWarpRows) {
@@ -167,7 +167,7 @@ class Epilogue {
   }
 
   template <DType kOut>
-  __device__ void store_by_tma(const Sums& sums, Origin origin) const {
+  __device__ void store_by_tma(const Accumulators& sums, WorkTile origin) const {
     namespace cp = cuda::ptx;
     using Panels = Panels<kOut>;
     // The first panels leave while the others are filled.
@@ -200,7 +200,7 @@ class Epilogue {
 
   // TMA would stop at the end of y, but not at the end of an expert.
   template <DType kOut>
-  __device__ void store_last_rows(const Sums& sums, Origin origin) const {
+  __device__ void store_last_rows(const Accumulators& sums, WorkTile origin) const {
     using Pair = std::conditional_t<kOut == DType::f32, float2, uint32_t>;
     const uint32_t col = origin.col + ptx::lane_index() % 4 * 2;
 #pragma unroll
@@ -209,7 +209,7 @@ class Epilogue {
       if (row >= origin.row_end) return;
       Pair* pairs = static_cast<Pair*>(params_.y.data) + params_.y_index(0, row, col) / 2;
 #pragma unroll
-      for (int i = 0; i < C::kSums; i += 4) {
+      for (int i = 0; i < C::kAccumulators; i += 4) {
         if (col + 2 * i >= params_.n) continue;
         const float* values = sums + i + half * 2;
         if constexpr (kOut == DType::f32) {
@@ -223,7 +223,7 @@ class Epilogue {
 
   // For an N that leaves the rows of y unaligned, and for tiles narrower than a panel.
   template <DType kOut>
-  __device__ void store_by_threads(const Sums& sums, Origin origin) const {
+  __device__ void store_by_threads(const Accumulators& sums, WorkTile origin) const {
     using Panels = Panels<kOut>;
     if (origin.row >= origin.row_end) return;
     __syncwarp();  // or ptxas hoists this path's work, and the float32 kernels spill
@@ -271,7 +271,7 @@ class Epilogue {
 
   const Params& params_;
   SharedMemory<C>& shared_;
-  Cursor<C::kTeams> ring_;
+  PipelineState<C::kTeams> ring_;
   uint32_t warp_;
 };
 

@@ -20,7 +20,7 @@ namespace mirgemm::sm90::straight {
 template <typename C>
 class MainLoop {
  public:
-  using Sums = float[C::kSums];  // laid out as ptx::wgmma's
+  using Accumulators = float[C::kAccumulators];  // laid out as ptx::wgmma's
 
   __device__ MainLoop(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : params_(params),
@@ -30,11 +30,11 @@ class MainLoop {
 
   // Adds the next tile's products to `sums`. Which sums share a scale must be known to the
   // compiler, so each phase has a loop of its own.
-  __device__ __forceinline__ void run(Sums& sums) {
+  __device__ __forceinline__ void run(Accumulators& sums) {
     if constexpr (C::kScalesInLoop) slabs_.open();
     uint32_t phase = 0;
-    if constexpr (C::kPhases > 1) phase = slabs_.phase();
-    run_phase<0, C::kPhases>(sums, phase);
+    if constexpr (C::kOffsets > 1) phase = slabs_.phase();
+    run_phase<0, C::kOffsets>(sums, phase);
   }
 
   // Passes over a tile that has no rows for this warpgroup, and leaves the tensor cores to the
@@ -64,10 +64,10 @@ class MainLoop {
   __device__ static int first_col(int pass) { return pass % C::kRounds * C::kRoundCols; }
 
   template <int kFirst, int kCount>
-  __device__ __forceinline__ void run_phase(Sums& sums, uint32_t phase) {
+  __device__ __forceinline__ void run_phase(Accumulators& sums, uint32_t phase) {
     if constexpr (kCount == 1) {
       for_each_slab([&](uint32_t& left, uint32_t stop) {
-        run_steps<kFirst * C::kSegmentRows / C::kPhases>(sums, left, stop);
+        run_steps<kFirst * C::kSegmentRows / C::kOffsets>(sums, left, stop);
       });
     } else if (phase < kFirst + kCount / 2) {
       run_phase<kFirst, kCount / 2>(sums, phase);
@@ -82,7 +82,7 @@ class MainLoop {
   __device__ void for_each_slab(Run run) {
 #pragma unroll 1
     for (uint32_t left = params_.split.steps();;) {
-      run(left, C::kScalesInLoop ? left - min(left, C::kSlabSteps) : 0);
+      run(left, C::kScalesInLoop ? left - min(left, C::kScaleTileSteps) : 0);
       if constexpr (C::kScalesInLoop) slabs_.close();
       if (left == 0) return;
       if constexpr (C::kScalesInLoop) slabs_.open();
@@ -91,7 +91,7 @@ class MainLoop {
 
   // The tile starts at row kOffset of its first segment.
   template <int kOffset>
-  __device__ void run_steps(Sums& sums, uint32_t& left, uint32_t stop) {
+  __device__ void run_steps(Accumulators& sums, uint32_t& left, uint32_t stop) {
     if constexpr (C::kBurstSteps > 1) {
 #pragma unroll 1
       for (; left >= stop + C::kBurstSteps; left -= C::kBurstSteps) burst<kOffset>(sums);
@@ -101,7 +101,7 @@ class MainLoop {
     do {
       step<kOffset>(sums);
       // With many loops ptxas keeps their counters in slower registers, so these go round less.
-      if constexpr (C::kPhases > 1 && C::kBurstSteps == 1) {
+      if constexpr (C::kOffsets > 1 && C::kBurstSteps == 1) {
         if (--left == stop) break;
         step<kOffset>(sums);
       }
@@ -111,7 +111,7 @@ class MainLoop {
   // Each step is promoted while the next one runs, with the same bits as one after the other. No
   // wgmma may be under way where a loop goes round, so the last is waited for.
   template <int kOffset>
-  __device__ void burst(Sums& sums) {
+  __device__ void burst(Accumulators& sums) {
     static_assert(kPasses == 1 && !C::kIsFine);
     uint32_t slots[2]{stages_.slot()};
     Partials partials[2];
@@ -133,14 +133,15 @@ class MainLoop {
       to_come > 0 ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
       stages_.release(slots[i % 2]);
 #pragma unroll
-      for (int at = 0; at < C::kSums; ++at) {
+      for (int at = 0; at < C::kAccumulators; ++at) {
         promote<kOffset>(sums, at, ptx::once_done(partials[i % 2][at]), factors);
       }
     }
   }
 
   template <int kOffset>
-  __device__ static void promote(Sums& sums, int at, float partial, const Factors<C>& factors) {
+  __device__ static void promote(Accumulators& sums, int at, float partial,
+                                 const Factors<C>& factors) {
     if constexpr (C::kHasSlabs) {
       sums[at] += partial * factors.values[(kOffset + at * 2) / C::kSegmentRows][at / 2 % 2];
     } else {
@@ -149,7 +150,7 @@ class MainLoop {
   }
 
   template <int kOffset>
-  __device__ void step(Sums& sums) {
+  __device__ void step(Accumulators& sums) {
     const uint32_t slot = stages_.slot();
     [[maybe_unused]] StepScales<C> scales;
     [[maybe_unused]] Factors<C> factors;

@@ -39,7 +39,7 @@ class SlabReader {
       : shared_(shared), ring_(shared.slab_ring) {
     if constexpr (C::kHasSlabs) {
       const bool by_rows = params.x_slab_order == SlabOrder::row_major;
-      const uint32_t row_stride = by_rows ? kSlabSteps : 1;
+      const uint32_t row_stride = by_rows ? kScaleTileSteps : 1;
       step_stride_ = ptx::uniform(by_rows ? 1 : C::kTileM);
       second_row_ = ptx::uniform(kAtomRows * row_stride);
       // Zero, but not so that ptxas can tell. It would move scales that all lanes share to uniform
@@ -50,12 +50,12 @@ class SlabReader {
   }
 
   __device__ void open() {
-    ring_.wait_until_full();
+    ring_.consumer_wait();
     x_ = shared_.slabs.x + ring_.slot() * C::kSlabCells + first_cell_;
-    w_ = shared_.slabs.w + ring_.slot() * kSlabSteps + first_line_;
+    w_ = shared_.slabs.w + ring_.slot() * kScaleTileSteps + first_line_;
   }
 
-  __device__ void close() { ring_.release(); }
+  __device__ void close() { ring_.consumer_release(); }
 
   // Of the open slab's tile.
   __device__ uint32_t phase() const { return ptx::uniform(shared_.slabs.phases[ring_.slot()]); }
@@ -72,7 +72,7 @@ class SlabReader {
 
  private:
   SharedMemory<C>& shared_;
-  Cursor<kSlabSlots> ring_;
+  PipelineState<kScaleStages> ring_;
 
   // Where this thread's scales lie in a slab.
   uint32_t first_line_;

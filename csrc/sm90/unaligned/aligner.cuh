@@ -25,12 +25,12 @@ __device__ inline void prefetch(const Params& params, uint32_t first_row, uint32
 
 template <typename C>
 __device__ inline void copy_words(const Params& params, SharedMemory<C>& shared,
-                                  Cursor<C::kStages>& ring, uint32_t thread) {
+                                  PipelineState<C::kStages>& ring, uint32_t thread) {
   using Lanes = RowLanes<C, uint32_t>;
   const Lanes lanes(thread);
   const StepRange steps = own_steps<C>(params);
   const int64_t pass_bytes = Lanes::kRowsAtOnce * params.w.row_stride;
-  for (TileWalk<C> walk(params, shared); !walk.done(); walk.next()) {
+  for (TileScheduler<C> walk(params, shared); !walk.done(); walk.next()) {
     const uint32_t top = walk.origin().col + lanes.first_row;
     const uint32_t passes = Lanes::passes(top, params.n);
     const uint8_t* row = params.w.row_data(top);
@@ -45,7 +45,7 @@ __device__ inline void copy_words(const Params& params, SharedMemory<C>& shared,
           if (pass < count) ptx::cp_async_word(place, source, exists);
         }
       };
-      ring.wait_until_empty();
+      ring.producer_acquire();
       // Each test would cost as much as a copy, so they are left out where they can be.
       if ((step + 1) * C::kTileK > params.k) {
         copy(passes, k < params.k);
@@ -62,17 +62,17 @@ __device__ inline void copy_words(const Params& params, SharedMemory<C>& shared,
 
 template <typename C>
 __device__ inline void align_w(const Params& params, SharedMemory<C>& shared, uint32_t thread) {
-  prefetch<C>(params, TileWalk<C>(params, shared).origin().col, thread);
+  prefetch<C>(params, TileScheduler<C>(params, shared).origin().col, thread);
   ptx::wait_for_earlier_kernels();
-  Cursor ring(shared.stage_ring);
+  PipelineState ring(shared.stage_ring);
   if (params.w.has_rows_on(sizeof(uint32_t)) && params.k % sizeof(uint32_t) == 0) {
     copy_words(params, shared, ring, thread);
   } else {
     Shifter<C>(params, shared, thread).run(ring);
   }
   // As for the tile loader, one more stage follows the last, and stays empty.
-  ring.wait_until_empty();
-  ring.publish();
+  ring.producer_acquire();
+  ring.producer_commit();
   ptx::cp_async_commit();
   ptx::cp_async_wait<0>();
 }

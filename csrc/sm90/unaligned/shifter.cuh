@@ -21,18 +21,18 @@ class Shifter {
         lanes_(thread),
         shift_(misalignment(params.w.row_data(lanes_.first_row))) {}
 
-  __device__ void run(Cursor<C::kStages>& ring) {
+  __device__ void run(PipelineState<C::kStages>& ring) {
     const StepRange steps = own_steps<C>(params_);
-    Cursor arrivals(shared_.stage_ring);
+    PipelineState arrivals(shared_.stage_ring);
     uint32_t under_way = 0;
-    for (TileWalk<C> walk(params_, shared_); !walk.done(); walk.next()) {
+    for (TileScheduler<C> walk(params_, shared_); !walk.done(); walk.next()) {
       const uint32_t top = walk.origin().col + lanes_.first_row;
       const uint32_t passes = min(Lanes::passes(top, params_.n), Lanes::kPasses);
       const uint8_t* source = params_.w.row_data(top) + steps.first * C::kTileK - shift_;
 #pragma unroll 1
       for (uint32_t step = steps.first; step < steps.first + steps.count; ++step) {
         const uint32_t left = params_.k - step * C::kTileK;
-        ring.wait_until_empty();
+        ring.producer_acquire();
         const auto bytes_at = [&](uint32_t byte) {
           return min(left + shift_ - min(left + shift_, byte), kVectorBytes);
         };
@@ -123,7 +123,7 @@ class Shifter {
     }
   }
 
-  __device__ void finish(Cursor<C::kStages>& ring) const {
+  __device__ void finish(PipelineState<C::kStages>& ring) const {
     constexpr int kAtOnce = std::min(Lanes::kPasses, 4);  // as many as registers allow
     static_assert(Lanes::kPasses % kAtOnce == 0);
     const uint32_t slot = ring.slot();
@@ -155,7 +155,7 @@ class Shifter {
         shift_ < 12 ? write(integral_constant<int, 2>{}) : write(integral_constant<int, 3>{});
       }
     }
-    ring.publish();
+    ring.producer_commit();
   }
 
   const Params& params_;

@@ -19,12 +19,12 @@ void keeps_the_rules_of_tma_and_wgmma(const Candidate& candidate) {
   // Every tile and wgmma round starts on a swizzle atom. TMA swizzles by address, so a multicast
   // half need only be whole rows.
   EXPECT(layout.stage_bytes % sm90::kAtomBytes == 0);
-  EXPECT(layout.sum_cols % candidate.sharing_blocks == 0);
-  EXPECT(layout.sum_cols % (layout.rounds * sm90::kAtomRows) == 0);
-  EXPECT(layout.rounds == 1 || !layout.is_swapped);
+  EXPECT(layout.acc_cols % candidate.sharing_blocks == 0);
+  EXPECT(layout.acc_cols % (layout.rounds * sm90::kAtomRows) == 0);
+  EXPECT(layout.rounds == 1 || !layout.swaps_ab);
 
   // No slab ends within a burst. A warpgroup that passes over a routed tile would miss its turns.
-  EXPECT(sm90::kSlabSteps % layout.burst_steps == 0);
+  EXPECT(sm90::kScaleTileSteps % layout.burst_steps == 0);
   EXPECT(!layout.orders_bursts || (!kernel.grouped && layout.consumer_warps == 8));
 
   // Wherever a tile starts, that is one of its phases, and its segments reach to its end.
@@ -36,7 +36,7 @@ void keeps_the_rules_of_tma_and_wgmma(const Candidate& candidate) {
   }
 
   // Consumers hold a stage and wait for the next, so a third is the first to load ahead.
-  EXPECT(layout.stages >= 3 && layout.staging_atoms >= (layout.is_swapped ? 1 : 2));
+  EXPECT(layout.stages >= 3 && layout.staging_atoms >= (layout.swaps_ab ? 1 : 2));
   EXPECT(kernel.blocks_per_sm * (layout.shared_bytes + sm90::kDriverSharedBytes) <=
          sm90::kSmSharedBytes);
   EXPECT(layout.shared_bytes <= kH100.shared_bytes_per_block);
@@ -48,7 +48,7 @@ void has_staging_for_its_epilogue(const Candidate& candidate) {
   const int atoms = layout.consumer_warps * layout.staging_atoms;
   if (layout.stages_tile) EXPECT(atoms * sm90::kAtomBytes >= layout.store_rows * kernel.tile.n * 2);
   if (candidate.split_k > 1) {
-    const int patches = layout.consumer_warps * kernel.tile.m / sm90::kPatchRows;
+    const int patches = layout.consumer_warps * kernel.tile.m / sm90::kFragmentRows;
     EXPECT(atoms >= round_up(patches, candidate.split_k));
   }
 }

@@ -46,7 +46,7 @@ void a_wave_shares_its_operands() {
 void a_band_starts_where_the_last_one_ended() {
   const TileSchedule schedule = TileSchedule::cover(6000, 5000, 128, 192);
   const TileOrder tiles(schedule);
-  const uint32_t band = schedule.band_tiles * schedule.tiles_n;
+  const uint32_t band = schedule.raster_height * schedule.tiles_n;
   EXPECT(band < tiles.size());
   for (uint32_t first = band; first < tiles.size(); first += band) {
     EXPECT(tiles[first].n == tiles[first - 1].n);

@@ -18,7 +18,7 @@ namespace mirgemm::gpu {
 //
 // The first part is cut off, as rounding could overflow. The second is rounded, which keeps the
 // products that are left out small and without bias. An infinity leaves NaN in both lesser parts.
-__device__ inline uint32_t take_part(float& first, float& second, int part) {
+__device__ inline uint32_t take_term(float& first, float& second, int part) {
   const uint32_t first_bits = __float_as_uint(first);
   const uint32_t second_bits = __float_as_uint(second);
   if (part == 1) {
@@ -37,7 +37,7 @@ __device__ inline uint32_t take_part(float& first, float& second, int part) {
 template <typename Multiply>
 __device__ inline void for_each_product(Multiply multiply) {
 #pragma unroll
-  for (int order = kFloatParts - 1; order >= 0; --order) {
+  for (int order = kBf16Terms - 1; order >= 0; --order) {
 #pragma unroll
     for (int part = 0; part <= order; ++part) multiply(part, order - part);
   }

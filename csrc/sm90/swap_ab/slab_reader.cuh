@@ -3,13 +3,13 @@
 
 #include "sm90/fine/cell_reader.cuh"
 
-namespace mirgemm::sm90::swapped {
+namespace mirgemm::sm90::swap_ab {
 
 // One K step's scale of the warp's rows of w, times that of each of the thread's rows of x if that
 // is FP8.
 template <typename C>
 struct CoarseFactors {
-  static constexpr int kCount = is_fp8(C::kXType) ? C::kSums / 2 : 1;
+  static constexpr int kCount = is_fp8(C::kXType) ? C::kAccumulators / 2 : 1;
 
   __device__ void promote(float& sum, float partial, int /*chunk*/, int i) const {
     sum += C::kScalesInLoop ? partial * values[(i / 4 * 2 + i % 2) % kCount] : partial;
@@ -46,11 +46,11 @@ class FineReader {
 
   // For each step in turn.
   __device__ Factors<C> read(uint32_t step, uint32_t /*stage_slot*/ = 0) {
-    step % C::kSlabSteps == 0 ? cells_.open() : cells_.advance();
+    step % C::kScaleTileSteps == 0 ? cells_.open() : cells_.advance();
     Factors<C> factors;
 #pragma unroll
     for (int i = 0; i < C::kChunks; ++i) factors.chunks[i] = cells_.template read<C::kTileM>(i);
-    if (step % C::kSlabSteps == C::kSlabSteps - 1 || step + 1 == steps_) cells_.close();
+    if (step % C::kScaleTileSteps == C::kScaleTileSteps - 1 || step + 1 == steps_) cells_.close();
     return factors;
   }
 
@@ -74,8 +74,8 @@ class SlabReader {
   __device__ Factors<C> read(uint32_t step, uint32_t stage_slot = 0) {
     Factors<C> factors;
     if constexpr (C::kScalesInLoop) {
-      if (step % kSlabSteps == 0) ring_.wait_until_full();
-      const uint32_t line = ring_.slot() * kSlabSteps + step % kSlabSteps;
+      if (step % kScaleTileSteps == 0) ring_.consumer_wait();
+      const uint32_t line = ring_.slot() * kScaleTileSteps + step % kScaleTileSteps;
       const float w = shared_.slabs.w[line][segment_];
       factors.values[0] = w;
       if constexpr (is_fp8(C::kXType)) {
@@ -87,7 +87,8 @@ class SlabReader {
           factors.values[i + 1] = x.y * w;
         }
       }
-      if (step % kSlabSteps == kSlabSteps - 1 || step + 1 == steps_) ring_.release();
+      if (step % kScaleTileSteps == kScaleTileSteps - 1 || step + 1 == steps_)
+        ring_.consumer_release();
     }
     return factors;
   }
@@ -102,9 +103,9 @@ class SlabReader {
   }
 
   SharedMemory<C>& shared_;
-  Cursor<kSlabSlots> ring_;
+  PipelineState<kScaleStages> ring_;
   uint32_t segment_;
   uint32_t steps_;
 };
 
-}  // namespace mirgemm::sm90::swapped
+}  // namespace mirgemm::sm90::swap_ab

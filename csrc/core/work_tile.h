@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-namespace mirgemm::gpu {
+namespace mirgemm {
 
-struct Origin {
+struct WorkTile {
   uint32_t row = 0;  // the tile's first, in its matrix of y
   uint32_t col = 0;
   uint32_t batch = 0;
@@ -13,4 +13,4 @@ struct Origin {
   uint32_t row_end = 0;  // of the matrix or the expert; 0 if there is no such tile
 };
 
-}  // namespace mirgemm::gpu
+}  // namespace mirgemm

@@ -6,34 +6,34 @@
 
 #include "ptx/stmatrix.cuh"
 #include "ptx/tma.cuh"
-#include "sm90/swapped/exchange.cuh"
+#include "sm90/swap_ab/exchange.cuh"
 
-namespace mirgemm::sm90::swapped {
+namespace mirgemm::sm90::swap_ab {
 
 template <typename C>
 class Epilogue {
  public:
-  using Sums = float[C::kSums];
+  using Accumulators = float[C::kAccumulators];
 
   __device__ Epilogue(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : params_(params), shared_(shared), ring_(shared.epilogue_ring), warp_(warp) {
     if (C::kStagesTile && params.y_has_map) ptx::prefetch_tensor_map(&params.y_map);
   }
 
-  __device__ void run(const Sums& sums) {
-    ring_.wait_until_full();
-    const Origin tile = shared_.epilogues[0].origin;
+  __device__ void run(const Accumulators& sums) {
+    ring_.consumer_wait();
+    const WorkTile tile = shared_.epilogues[0].origin;
     const auto finish = [&](const Patch& patch, PatchPlace place, void* atom) {
       store_patch<C>(params_, with_scales_and_bias(patch, place, shared_), place, tile, atom);
     };
     if (is_split()) {
-      const Exchange<C> exchange(params_, shared_, warp_, tile);
+      const ClusterReduction<C> exchange(params_, shared_, warp_, tile);
       exchange.send(sums);
       exchange.receive(finish);
     } else if (!C::kStagesTile || !params_.y_has_map) {
 #pragma unroll
       for (uint32_t band = 0; band < C::kBands; ++band) {
-        if (C::kGrouped && band > 0 && tile.row + band * kPatchRows >= tile.row_end) break;
+        if (C::kGrouped && band > 0 && tile.row + band * kFragmentRows >= tile.row_end) break;
         finish(Patch::of(sums, band), {band, warp_}, shared_.staging[warp_]);
       }
     } else if (params_.y.dtype == DType::bf16) {
@@ -41,7 +41,7 @@ class Epilogue {
     } else {
       stage_and_store<DType::f16>(sums, tile);
     }
-    ring_.release();
+    ring_.consumer_release();
   }
 
   // Waits until TMA has read what this thread asked it to store.
@@ -54,13 +54,13 @@ class Epilogue {
 
   // A warpgroup's 64 columns of y make one swizzled panel.
   template <DType kOut>
-  __device__ void stage_and_store(const Sums& sums, Origin tile) const {
+  __device__ void stage_and_store(const Accumulators& sums, WorkTile tile) const {
 #pragma unroll
     for (int top = 0; top < C::kTileM; top += C::kStoreRows) stage_and_store<kOut>(sums, tile, top);
   }
 
   template <DType kOut>
-  __device__ void stage_and_store(const Sums& sums, Origin tile, uint32_t top) const {
+  __device__ void stage_and_store(const Accumulators& sums, WorkTile tile, uint32_t top) const {
     namespace cp = cuda::ptx;
     const uint32_t group = warp_ / kGroupWarps;
     const uint32_t lane = ptx::lane_index();
@@ -71,8 +71,8 @@ class Epilogue {
     drain();
     ptx::sync_warpgroup(group);
 #pragma unroll
-    for (uint32_t row = 0; row < C::kStoreRows; row += kPatchRows) {
-      const uint32_t band = (top + row) / kPatchRows;
+    for (uint32_t row = 0; row < C::kStoreRows; row += kFragmentRows) {
+      const uint32_t band = (top + row) / kFragmentRows;
       const Patch patch = with_scales_and_bias(Patch::of(sums, band), {band, warp_}, shared_);
       const auto packed = [&](int i) {
         return ptx::pack<kOut>(patch.values[i], patch.values[i + 1]);
@@ -94,8 +94,8 @@ class Epilogue {
 
   const Params& params_;
   SharedMemory<C>& shared_;
-  Cursor<1> ring_;
+  PipelineState<1> ring_;
   uint32_t warp_;
 };
 
-}  // namespace mirgemm::sm90::swapped
+}  // namespace mirgemm::sm90::swap_ab

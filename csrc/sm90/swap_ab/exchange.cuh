@@ -7,22 +7,23 @@
 #pragma once
 
 #include "ptx/cluster.cuh"
-#include "sm90/swapped/patch.cuh"
+#include "sm90/swap_ab/patch.cuh"
 
-namespace mirgemm::sm90::swapped {
+namespace mirgemm::sm90::swap_ab {
 
 template <typename C>
-class Exchange {
+class ClusterReduction {
  public:
   // Patches beyond the last row of x stay out of it.
-  __device__ Exchange(const Params& params, SharedMemory<C>& shared, uint32_t warp, Origin tile)
+  __device__ ClusterReduction(const Params& params, SharedMemory<C>& shared, uint32_t warp,
+                              WorkTile tile)
       : shared_(shared),
         parts_(params.split.parts()),
         parts_divisor_(params.split.parts_divisor()),
         warp_(warp),
-        bands_(min(C::kBands, ceil_div(params.m - tile.row, kPatchRows))) {}
+        bands_(min(C::kBands, ceil_div(params.m - tile.row, kFragmentRows))) {}
 
-  __device__ void send(const float (&sums)[C::kSums]) const {
+  __device__ void send(const float (&sums)[C::kAccumulators]) const {
 #pragma unroll
     for (int band = 0; band < C::kBands; ++band) {
       if (band > 0 && band >= bands_) break;
@@ -34,7 +35,7 @@ class Exchange {
       for (int half = 0; half < 2; ++half, values += 4) {
         ptx::send_to_peer(index - first_slot, &half_patch(first_slot + rank_, half),
                           {values[kFlip], values[1 ^ kFlip], values[2 ^ kFlip], values[3 ^ kFlip]},
-                          &shared_.exchange_full);
+                          &shared_.reduction_full);
       }
     }
   }
@@ -47,12 +48,12 @@ class Exchange {
     if (warp_ == 0 && ptx::elect_one()) {
       const uint32_t own_patches = (patches + parts_ - 1 - rank_) / parts_divisor_;
       cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared,
-                                    &shared_.exchange_full, own_patches * parts_ * kAtomBytes);
+                                    &shared_.reduction_full, own_patches * parts_ * kAtomBytes);
     }
 #pragma unroll 1
     for (uint32_t first_slot = warp_ * parts_; first_slot + rank_ < patches;
          first_slot += C::kConsumerWarps * parts_) {
-      ptx::mbarrier_wait_for_peers(&shared_.exchange_full, 0);
+      ptx::mbarrier_wait_for_peers(&shared_.reduction_full, 0);
       const uint32_t index = first_slot + rank_;
       finish(add_up(first_slot), {index / C::kConsumerWarps, index % C::kConsumerWarps},
              atom(first_slot));
@@ -100,4 +101,4 @@ class Exchange {
   uint32_t rank_ = cuda::ptx::get_sreg_cluster_ctarank();
 };
 
-}  // namespace mirgemm::sm90::swapped
+}  // namespace mirgemm::sm90::swap_ab

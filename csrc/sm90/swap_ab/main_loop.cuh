@@ -2,15 +2,15 @@
 #pragma once
 
 #include "sm90/stage_reader.cuh"
-#include "sm90/swapped/slab_reader.cuh"
-#include "sm90/swapped/weight_reader.cuh"
+#include "sm90/swap_ab/slab_reader.cuh"
+#include "sm90/swap_ab/weight_reader.cuh"
 
-namespace mirgemm::sm90::swapped {
+namespace mirgemm::sm90::swap_ab {
 
 template <typename C>
 class MainLoop {
  public:
-  using Sums = float[C::kSums];  // laid out as ptx::wgmma's
+  using Accumulators = float[C::kAccumulators];  // laid out as ptx::wgmma's
 
   __device__ MainLoop(const Params& params, SharedMemory<C>& shared, uint32_t warp)
       : steps_(own_steps<C>(params).count),
@@ -19,7 +19,7 @@ class MainLoop {
         weights_(shared, warp) {}
 
   // Adds the next tile's products to `sums`.
-  __device__ void run(Sums& sums) {
+  __device__ void run(Accumulators& sums) {
     if (steps_ == 0) return;
     if constexpr (is_fp8(C::kXType)) {
       multiply_fp8(sums);
@@ -32,10 +32,10 @@ class MainLoop {
   static constexpr int kWgmmas = C::kTileK * bytes_of(C::kXType) / ptx::kWgmmaRowBytes;  // a step
   static constexpr int kChunkWgmmas = kWgmmas / C::kChunks;
 
-  using Partials = Sums[C::kChunks];
+  using Partials = Accumulators[C::kChunks];
 
   // Both operands stay in shared memory, and every step is promoted, as in the straight kernel.
-  __device__ void multiply_fp8(Sums& sums) {
+  __device__ void multiply_fp8(Accumulators& sums) {
 #pragma unroll 1
     for (uint32_t step = 0; step < steps_; ++step) {
       const uint32_t slot = stages_.slot();
@@ -62,7 +62,7 @@ class MainLoop {
   //
   // 16-bit tensor cores keep all of fp32's bits. Unless scales make it promote, a warp therefore
   // never waits for its newest wgmma until the tile ends.
-  __device__ void convert_and_multiply(Sums& sums) {
+  __device__ void convert_and_multiply(Accumulators& sums) {
     constexpr int kConvertAhead = 2;
     constexpr int kFetchAhead = 3;
     constexpr int kRing = 4;
@@ -126,11 +126,12 @@ class MainLoop {
     return WeightReader<C>::convert(raw, factors.of_weights(i / kChunkWgmmas));
   }
 
-  __device__ static void promote(Sums& sums, Partials& partials, const Factors<C>& factors) {
+  __device__ static void promote(Accumulators& sums, Partials& partials,
+                                 const Factors<C>& factors) {
 #pragma unroll
     for (int chunk = 0; chunk < C::kChunks; ++chunk) {
 #pragma unroll
-      for (int i = 0; i < C::kSums; ++i) {
+      for (int i = 0; i < C::kAccumulators; ++i) {
         factors.promote(sums[i], ptx::once_done(partials[chunk][i]), chunk, i);
       }
     }
@@ -142,4 +143,4 @@ class MainLoop {
   WeightReader<C> weights_;
 };
 
-}  // namespace mirgemm::sm90::swapped
+}  // namespace mirgemm::sm90::swap_ab

@@ -5,7 +5,7 @@
 #include "ptx/wgmma.cuh"
 #include "sm90/block.cuh"
 
-namespace mirgemm::sm90::swapped {
+namespace mirgemm::sm90::swap_ab {
 
 // A ptx::Fragment that is still FP8.
 struct RawFragment {
@@ -60,4 +60,4 @@ class WeightReader {
   uint32_t first_pair_;  // this thread's, in chunk 0
 };
 
-}  // namespace mirgemm::sm90::swapped
+}  // namespace mirgemm::sm90::swap_ab

@@ -4,7 +4,7 @@
 #include "cuda/packet.cuh"
 #include "sm90/block.cuh"
 
-namespace mirgemm::sm90::swapped {
+namespace mirgemm::sm90::swap_ab {
 
 // Where a patch lies in its tile: in these 16 rows of x, and these 16 of w, which are one warp's.
 struct PatchPlace {
@@ -53,7 +53,7 @@ __device__ inline Patch with_scales_and_bias(Patch patch, PatchPlace place,
     const uint32_t col = place.warp * C::kWarpRows + Patch::col_of(i);
     float& value = patch.values[i];
     if constexpr (is_fp8(C::kXType)) {
-      const float x_scale = x_scales[place.band * kPatchRows + Patch::row_of(i)];
+      const float x_scale = x_scales[place.band * kFragmentRows + Patch::row_of(i)];
       value = fmaf(value * data.w_scales[col], x_scale, data.bias[col]);
     } else {
       value = fmaf(value, data.w_scales[col], data.bias[col]);
@@ -64,7 +64,7 @@ __device__ inline Patch with_scales_and_bias(Patch patch, PatchPlace place,
 
 // Eight lanes hold neighbours in a row, which as float32 fill a sector.
 template <typename C>
-__device__ inline void store_float32(const Params& params, const Patch& patch, Origin corner) {
+__device__ inline void store_float32(const Params& params, const Patch& patch, WorkTile corner) {
   const uint32_t row = corner.row + Patch::row_of(0);
   const uint32_t col = corner.col + Patch::col_of(0);
   float* first = static_cast<float*>(params.y.data) + params.y_index(corner.batch, row, col);
@@ -82,11 +82,11 @@ __device__ inline void store_float32(const Params& params, const Patch& patch, O
 // shared memory leaves each lane with 8 neighbours in a row.
 template <typename C>
 __device__ inline void store_patch(const Params& params, const Patch& patch, PatchPlace place,
-                                   Origin tile, void* atom) {
-  const Origin corner{.row = tile.row + place.band * kPatchRows,
-                      .col = tile.col + place.warp * C::kWarpRows,
-                      .batch = tile.batch,
-                      .row_end = tile.row_end};
+                                   WorkTile tile, void* atom) {
+  const WorkTile corner{.row = tile.row + place.band * kFragmentRows,
+                        .col = tile.col + place.warp * C::kWarpRows,
+                        .batch = tile.batch,
+                        .row_end = tile.row_end};
   if (params.y.dtype == DType::f32) return store_float32<C>(params, patch, corner);
 
   // Keeps the writes free of bank conflicts.
@@ -108,4 +108,4 @@ __device__ inline void store_patch(const Params& params, const Patch& patch, Pat
   }
 }
 
-}  // namespace mirgemm::sm90::swapped
+}  // namespace mirgemm::sm90::swap_ab

@@ -10,8 +10,8 @@
 namespace mirgemm::cpu {
 
 // Elements that share a scale: a whole group, or one share of a group in row-major order.
-struct Patch {
-  // The patch's elements in one row.
+struct Slice {
+  // The slice's elements in one row.
   struct Run {
     int64_t row = 0;
     Interval cols;
@@ -38,18 +38,18 @@ struct Patch {
   }
 };
 
-class Patches {
+class Slices {
  public:
-  Patches(const Groups& groups, const Runtime& runtime)
+  Slices(const Groups& groups, const Runtime& runtime)
       : groups_(groups),
         runtime_(&runtime),
         workers_(workers_for(kCyclesPerElement * groups.rows * groups.cols, runtime)),
         parts_(groups.count() < kWholeGroupsPerWorker * workers_ ? workers_ : 1) {}
 
-  // Patches in each group. Some may be empty.
+  // Slices in each group. Some may be empty.
   [[nodiscard]] int64_t parts() const { return parts_; }
 
-  // Calls visit(patch) for every patch, from several threads.
+  // Calls visit(slice) for every slice, from several threads.
   template <typename Visit>
   void for_each(const Visit& visit) const {
     // Split groups give each worker one part of every group, so ragged groups stay balanced.
@@ -77,7 +77,7 @@ class Patches {
       const Groups::Span rows = groups_.rows_of(grid_row);
       for (; grid_col < grid_cols && group < share.end; ++grid_col, ++group) {
         const Groups::Span cols = groups_.cols_of(grid_col);
-        Patch patch{.group = group,
+        Slice slice{.group = group,
                     .part = part,
                     .grid_row = grid_row,
                     .grid_col = grid_col,
@@ -86,12 +86,12 @@ class Patches {
                     .first_col = cols.first,
                     .elements = int64_t{rows.size} * cols.size};
         if (parts_ > 1) {
-          const Interval elements = share_of(patch.elements, part, parts_);
-          patch.first_row += elements.begin / cols.size;
-          patch.first_col += elements.begin % cols.size;
-          patch.elements = elements.size();
+          const Interval elements = share_of(slice.elements, part, parts_);
+          slice.first_row += elements.begin / cols.size;
+          slice.first_col += elements.begin % cols.size;
+          slice.elements = elements.size();
         }
-        visit(patch);
+        visit(slice);
       }
     }
   }
