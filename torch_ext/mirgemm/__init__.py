@@ -9,7 +9,7 @@ from mirgemm._explain import explain
 from mirgemm._ops import dequantize, fp8_grouped_mm, fp8_mm, quantize, tiled_mm
 from mirgemm._plan import Plan
 from mirgemm._scaled_mm import scaled_mm
-from mirgemm.nn import ConversionReport, Fp8Experts, Fp8Linear, quantize_model
+from mirgemm.nn import ConversionReport, Fp8Experts, Fp8Linear, enable_fp8_training, quantize_model
 
 __all__ = [
     "ConversionReport",
@@ -19,6 +19,7 @@ __all__ = [
     "Plan",
     "__version__",
     "dequantize",
+    "enable_fp8_training",
     "explain",
     "fp8_grouped_mm",
     "fp8_mm",

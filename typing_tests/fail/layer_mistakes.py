@@ -13,6 +13,7 @@ layer([1.0])  # E: Argument 1 to "__call__" of "Fp8Linear" has incompatible type
 layer.weight_scale.max()  # E: Item "None" of "Tensor | None" has no attribute "max"  [union-attr]
 mirgemm.quantize_model(layer, skip=[layer])  # E: List item 0 has incompatible type "Fp8Linear"; expected "str"  [list-item]
 mirgemm.quantize_model(layer, include=True)  # E: Argument "include" to "quantize_model" has incompatible type "bool"; expected "str | Iterable[str]"  [arg-type]
+mirgemm.enable_fp8_training(layer, "weight_only")  # E: Argument 2 to "enable_fp8_training" has incompatible type "Literal['weight_only']"; expected "Literal['row', 'block', 'tensor']"  [arg-type]
 report.left["0"] = "no"  # E: Unsupported target for indexed assignment ("Mapping[str, str]")  [index]
 
 experts = mirgemm.Fp8Experts(4, 256, 64)

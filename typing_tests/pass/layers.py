@@ -48,6 +48,8 @@ assert_type(experts.down_proj_input_scale, Tensor | None)
 model = nn.Sequential(nn.Linear(256, 8))
 assert_type(mirgemm.quantize_model(model, "tensor", skip=["0"]), mirgemm.ConversionReport)
 
+assert_type(mirgemm.enable_fp8_training(model, "block", skip="0"), mirgemm.ConversionReport)
+
 report = mirgemm.quantize_model(model, skip="*.mlp.*", include="lm_head")
 assert_type(report.converted, Mapping[str, str])
 assert_type(report.left, Mapping[str, str])

@@ -47,6 +47,12 @@ def forward_of(module: nn.Module) -> object:
     return forward.__func__ if getattr(forward, "__self__", None) is module else forward  # type: ignore[union-attr]
 
 
+def rebind_forward(module: nn.Module) -> None:
+    """Has any hook call the forward of the class that the module has now."""
+    if device_hook(module):
+        vars(module)["_old_forward"] = type(module).forward.__get__(module)
+
+
 def successor(old: nn.Module, build: Callable[[], _Layer]) -> _Layer:
     """Builds a layer from the values of another, and has it placed and offloaded as that one is."""
     if (hook := device_hook(old)) is None:

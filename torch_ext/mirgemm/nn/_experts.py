@@ -8,17 +8,10 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from mirgemm._fakes.checks import (
-    FLOAT_TYPES,
-    check_dtype,
-    check_same_device,
-    fail,
-    grid_shape,
-)
-from mirgemm._torch_private import assert_async
+from mirgemm._fakes.checks import grid_shape
 from mirgemm.nn._float_experts import STACKS, Sizes, activation_of, oddities, sizes_of
 from mirgemm.nn._functional import autocast_input
-from mirgemm.nn._mixture import float_experts, fp8_experts
+from mirgemm.nn._mixture import check_call, float_experts, fp8_experts
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._requantize import requantize
 from mirgemm.nn._scheme import RECIPE_FORMS, Recipe, ScaleForm, Scheme, scheme_of
@@ -169,11 +162,11 @@ class Fp8Experts(Fp8Module):
         if "gate_up_proj" not in self._parameters or "down_proj" not in self._parameters:
             # A parametrization computes it as floats. PEFT's adapters for stacks are such.
             floats = self.gate_up_proj, self.down_proj
-            self._check_call(hidden_states, top_k_index, top_k_weights, floats[1])
+            check_call(hidden_states, top_k_index, top_k_weights, floats[1])
             x = autocast_input(hidden_states)
             return float_experts(x, top_k_index, top_k_weights, floats[0], self.act_fn, floats[1])
         gate_up, down = self._stack("gate_up_proj"), self._stack("down_proj")
-        self._check_call(hidden_states, top_k_index, top_k_weights, down.weight)
+        check_call(hidden_states, top_k_index, top_k_weights, down.weight)
         x = autocast_input(hidden_states)
         return fp8_experts(x, top_k_index, top_k_weights, gate_up, self.act_fn, down)
 
@@ -215,7 +208,7 @@ class Fp8Experts(Fp8Module):
         """Its tensors as they are stored."""
         weight: Tensor = self._parameters[name]  # type: ignore[assignment]
         scale, input_scale = self._buffers[f"{name}_scale"], self._buffers[f"{name}_input_scale"]
-        return Stack(weight, scale, input_scale, self._scheme_of(name))
+        return Stack(weight, scale, input_scale, self._scheme_of(name), self._training_recipe)
 
     def _matrices(self) -> Iterator[tuple[str, int, range]]:
         """The stack, the expert and the rows of each expert's gate, up and down, in that order."""
@@ -246,25 +239,3 @@ class Fp8Experts(Fp8Module):
         weight, scale = stack.read(expert, rows, block, per_tensor=self._form() == "tensor")
         encode(weight, scale, self._scheme, values.to(weight.device))
         stack.write_scale(expert, rows, scale, block)
-
-    def _check_call(self, x: Tensor, index: Tensor, weights: Tensor, stack: Tensor) -> None:
-        check_dtype("hidden_states", x.dtype, FLOAT_TYPES)
-        check_dtype("top_k_index", index.dtype, (torch.int64, torch.int32))
-        check_dtype("top_k_weights", weights.dtype, FLOAT_TYPES)
-        for name, given in ("hidden_states", x), ("top_k_index", index), ("top_k_weights", weights):
-            check_same_device(name, given, "the experts", stack)
-        if x.dim() != 2 or x.shape[1] != self.hidden_dim:
-            fail(f"hidden_states must have shape [T, {self.hidden_dim}], got {list(x.shape)}")
-        if index.dim() != 2 or index.shape[1] == 0 or index.shape[0] != x.shape[0]:
-            fail(
-                f"top_k_index must have shape [{x.shape[0]}, top_k], with top_k above 0, "
-                f"got {list(index.shape)}"
-            )
-        if weights.shape != index.shape:
-            fail(f"top_k_weights must have shape {list(index.shape)}, got {list(weights.shape)}")
-        # On a GPU, reading the values would stall the host, and asserting would cost launches.
-        if index.is_cpu and not torch.compiler.is_compiling():
-            values = torch.func.debug_unwrap(index)  # those of all samples, as vmap cannot assert
-            is_valid = ((values >= 0) & (values <= self.num_experts)).all()
-            message = f"mirgemm: top_k_index must hold values from 0 to {self.num_experts}"
-            assert_async(is_valid, message)

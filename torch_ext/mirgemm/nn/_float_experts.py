@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from mirgemm.nn._accelerate import forward_of
 from mirgemm.nn._origins import defining_module
+from mirgemm.nn._trainable import float_forward_of
 
 STACKS = ("gate_up_proj", "down_proj")
 
@@ -46,7 +46,7 @@ def has_usual_layout(module: nn.Module) -> bool:
 
 def oddities(module: nn.Module) -> Iterator[str]:
     """How a module differs from what ``Fp8Experts`` computes."""
-    if defining_module(forward_of(module)) != _DECORATING_MODULE:
+    if defining_module(float_forward_of(module)) != _DECORATING_MODULE:
         yield f"this {type(module).__name__} has a forward of its own"
         return
     if not module.has_gate:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from mirgemm.nn._accelerate import forward_of
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._origins import defining_module
+from mirgemm.nn._trainable import float_forward_of
 
 # The module and the name of each class whose forward is nn.Linear's, spelled another way.
 _EQUIVALENTS = {("transformers.models.falcon.modeling_falcon", "FalconLinear")}
@@ -56,7 +56,7 @@ def bias_of(layer: nn.Module) -> Tensor | None:
 
 
 def _has_plain_forward(layer: nn.Module) -> bool:
-    plain, forward = linear_class(layer), forward_of(layer)
+    plain, forward = linear_class(layer), float_forward_of(layer)
     if plain is None:
         return False
     owner = getattr(forward, "__qualname__", "").removesuffix(".forward")

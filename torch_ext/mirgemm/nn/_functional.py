@@ -2,11 +2,13 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype
+from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype, check_same_device, fail
 from mirgemm._fusing import fusing_fp8_mm
 from mirgemm._ops import fp8_mm
 from mirgemm._torch_private import mark_constant
+from mirgemm._training import Frozen, Operand, Trained, TrainingRecipe, output_of
 from mirgemm.nn._scheme import Scheme
 
 
@@ -17,9 +19,47 @@ def fp8_linear(
     weight_scale: Tensor | None,
     bias: Tensor | None,
     scheme: Scheme,
+    training_recipe: TrainingRecipe | None = None,
 ) -> Tensor:
+    x = autocast_input(x)
     product = fusing_fp8_mm if is_fusing() else fp8_mm
-    return product(autocast_input(x), weight, input_scale, weight_scale, bias, **scheme.keywords())
+
+    def run(rows: Tensor, bias: Tensor | None) -> Tensor:
+        return product(rows, weight, input_scale, weight_scale, bias, **scheme.keywords())
+
+    if training_recipe is None or not needs_only_grad_of(x, weight, input_scale, weight_scale):
+        return run(x, bias)
+    stored = Operand(weight, weight_scale, scheme.w_block)
+    return Frozen.apply(x, bias, run, stored, None, training_recipe)
+
+
+def trained_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe
+) -> Tensor:
+    """``F.linear`` for a float weight, with all three products in FP8."""
+    check_dtype("input", x.dtype, FLOAT_TYPES)
+    check_same_device("input", x, "the weight", weight)
+    # Operands are padded, after which the operators would miss a small mismatch.
+    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+        fail(f"input must have shape [..., {weight.shape[1]}], got {list(x.shape)}")
+    if hasattr(weight, "device_mesh"):
+        from mirgemm.parallel._training import on_shards  # which needs torch.distributed
+
+        return on_shards(lambda a, b: trained_linear(a, b, None, recipe), x, weight, bias)
+    return trained_product(autocast_input(x), weight, bias, None, recipe)
+
+
+def trained_product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    recipe: TrainingRecipe,
+) -> Tensor:
+    check_dtype("weight", weight.dtype, FLOAT_TYPES)
+    # An exported program would lose the function's backward pass. Its operators refuse one.
+    product = Trained.apply if needs_grad(x, weight, bias) and not is_exporting() else output_of
+    return product(x, weight, bias, offsets, recipe)
 
 
 def refuse_fp8(name: str, x: Tensor) -> None:
@@ -34,6 +74,21 @@ def autocast_input(x: Tensor) -> Tensor:
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype in FLOAT_TYPES:
         return x.to(torch.get_autocast_dtype(device))
     return x
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    """In either direction. An exported program may be asked for one later."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    if is_exporting() or (torch.is_grad_enabled() and any(t.requires_grad for t in given)):
+        return True
+    return not torch.compiler.is_compiling() and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in given
+    )
+
+
+def needs_only_grad_of(x: Tensor, *frozen: Tensor | None) -> bool:
+    """If a frozen tensor asks for one too, the operator must get the call, to refuse that."""
+    return needs_grad(x) and not needs_grad(*frozen)
 
 
 def is_fusing() -> bool:

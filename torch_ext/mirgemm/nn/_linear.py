@@ -135,6 +135,7 @@ class Fp8Linear(Fp8Module, nn.Linear):
             buffers["weight_scale"],
             parameters["bias"],
             self._scheme,
+            self._training_recipe,
         )
 
     if TYPE_CHECKING:  # to which a call of nn.Module returns Any

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from mirgemm._facades import Facade
+from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype, check_same_device, fail
 from mirgemm._fusing.quantization import Quantization
 from mirgemm._ops import fp8_grouped_mm, quantize
-from mirgemm._torch_private import is_transforming
-from mirgemm.nn._functional import is_fusing
-from mirgemm.nn._routing import Routing, needs_grad
+from mirgemm._torch_private import assert_async, is_transforming
+from mirgemm.nn._functional import is_fusing, needs_grad
+from mirgemm.nn._routing import Routing
 from mirgemm.nn._stack import Stack
 
 
@@ -28,12 +29,37 @@ def fp8_experts(
     down: Stack,
 ) -> Tensor:
     routing = Routing.of(top_k_index, down.weight.shape[0])
-    gate, up = _expand(x, gate_up, routing).chunk(2, dim=-1)
+    hidden = _gated(_expand(x, gate_up, routing), activation)
+    return _reduce(hidden, top_k_weights, down, routing).to(x.dtype)
+
+
+def mixture_of(
+    x: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    gate_up: Callable[[Tensor, Tensor], Tensor],
+    activation: Callable[[Tensor], Tensor],
+    down: Callable[[Tensor, Tensor], Tensor],
+    num_experts: int,
+) -> Tensor:
+    """As ``fp8_experts``, for any two products that take sorted float rows and their offsets."""
+    routing = Routing.of(top_k_index, num_experts)
+    hidden = _gated(gate_up(routing.spread(x), routing.offsets), activation)
+    return _weighted_sum(routing.collect(down(hidden, routing.offsets)), top_k_weights)
+
+
+def _gated(rows: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+    gate, up = rows.chunk(2, dim=-1)
     if getattr(activation, "inplace", False) and needs_grad(gate):
         gate = gate.clone()  # autograd lets nothing write to one of two views
     # Autocast runs some activations, and every sum, in float32.
-    hidden = (activation(gate) * up).to(x.dtype)
-    return _reduce(hidden, top_k_weights, down, routing).to(x.dtype)
+    return (activation(gate) * up).to(rows.dtype)
+
+
+def _weighted_sum(rows: Tensor, top_k_weights: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # this fuses with the gather, which bmm would not
+        return (rows.float() * top_k_weights[..., None]).sum(1)
+    return torch.bmm(top_k_weights.to(rows.dtype)[:, None], rows).squeeze(1)
 
 
 def _expand(x: Tensor, stack: Stack, routing: Routing) -> Tensor:
@@ -50,10 +76,7 @@ def _expand(x: Tensor, stack: Stack, routing: Routing) -> Tensor:
 def _reduce(hidden: Tensor, top_k_weights: Tensor, stack: Stack, routing: Routing) -> Tensor:
     """From sorted rows to each token's weighted sum of their products."""
     if not _quantizes_apart(stack, routing, hidden, top_k_weights):
-        rows = routing.collect(stack.times(hidden, routing.offsets))
-        if torch.compiler.is_compiling():  # this fuses with the gather, which bmm would not
-            return (rows.float() * top_k_weights[..., None]).sum(1)
-        return torch.bmm(top_k_weights.to(rows.dtype)[:, None], rows).squeeze(1)
+        return _weighted_sum(routing.collect(stack.times(hidden, routing.offsets)), top_k_weights)
     q, scale = _quantized(hidden, stack)
     scale = scale * top_k_weights.flatten().index_select(0, routing.order)[:, None]
     rows = routing.collect(_fp8_product(q, scale, stack, routing, hidden.dtype))
@@ -112,3 +135,27 @@ def float_experts(
         rows = (activation(gate) * up) @ second.T
         y.index_add_(0, tokens, rows.float() * weights[tokens, choices, None])
     return y.to(x.dtype)
+
+
+def check_call(x: Tensor, index: Tensor, weights: Tensor, down: Tensor) -> None:
+    num_experts, hidden_dim, _ = down.shape
+    check_dtype("hidden_states", x.dtype, FLOAT_TYPES)
+    check_dtype("top_k_index", index.dtype, (torch.int64, torch.int32))
+    check_dtype("top_k_weights", weights.dtype, FLOAT_TYPES)
+    for name, given in ("hidden_states", x), ("top_k_index", index), ("top_k_weights", weights):
+        check_same_device(name, given, "the experts", down)
+    if x.dim() != 2 or x.shape[1] != hidden_dim:
+        fail(f"hidden_states must have shape [T, {hidden_dim}], got {list(x.shape)}")
+    if index.dim() != 2 or index.shape[1] == 0 or index.shape[0] != x.shape[0]:
+        fail(
+            f"top_k_index must have shape [{x.shape[0]}, top_k], with top_k above 0, "
+            f"got {list(index.shape)}"
+        )
+    if weights.shape != index.shape:
+        fail(f"top_k_weights must have shape {list(index.shape)}, got {list(weights.shape)}")
+    # On a GPU, reading the values would stall the host, and asserting would cost launches.
+    if index.is_cpu and not torch.compiler.is_compiling():
+        values = torch.func.debug_unwrap(index)  # those of all samples, as vmap cannot assert
+        is_valid = ((values >= 0) & (values <= num_experts)).all()
+        message = f"mirgemm: top_k_index must hold values from 0 to {num_experts}"
+        assert_async(is_valid, message)

@@ -17,6 +17,7 @@ from typing_extensions import Self
 from mirgemm._facades import sharded_codes, stored_of
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype, fail
 from mirgemm._torch_private import BUFFERS, PARAMETERS
+from mirgemm._training import TrainingRecipe
 from mirgemm.nn._save_pretrained import take_over_saving
 from mirgemm.nn._scheme import ScaleForm, Scheme, describe
 from mirgemm.nn._showing import ShowsFacades
@@ -24,6 +25,9 @@ from mirgemm.nn._showing import ShowsFacades
 
 class Fp8Module(ShowsFacades):
     """A module whose FP8 weights and scales keep their bits through casts, loads and pickling."""
+
+    # That of its input's gradient, if enable_fp8_training has given it one.
+    _training_recipe: TrainingRecipe | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         take_over_saving()  # here, as copies and unpickled layers skip __init__

@@ -1,6 +1,5 @@
 """Swaps a model's linear layers and stacked experts for FP8 ones."""
 
-import warnings
 from collections.abc import Iterable
 
 from torch import nn
@@ -8,7 +7,7 @@ from torch import nn
 from mirgemm.nn._report import ConversionReport, report_of
 from mirgemm.nn._scheme import Recipe, scheme_of
 from mirgemm.nn._state_dicts import follow_state_dicts
-from mirgemm.nn._survey import as_globs, idle_globs, names_for_globs, survey
+from mirgemm.nn._survey import choose_layers
 from mirgemm.nn._swapping import swap_layer
 
 
@@ -36,17 +35,9 @@ def quantize_model(
     """
     from mirgemm._checkpoint.hf.config import mark_quantized  # which imports this package
 
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"mirgemm: model must be an nn.Module, got {type(model).__name__}")
     scheme_of(recipe)
-    skip, include = as_globs(skip), as_globs(include)
-    reasons = survey(model, skip, include)
-    for argument, globs in ("skip", skip), ("include", include):
-        for glob in idle_globs(globs, names_for_globs(model)):
-            warnings.warn(f"mirgemm: {glob!r} in {argument} matches no layer", stacklevel=2)
-
-    names = [name for name, reason in reasons.items() if reason is None]
+    names, left = choose_layers(model, skip, include)
     follow_state_dicts(model, names, recipe)
     swapped = {name: swap_layer(model, name, recipe) for name in names}
     mark_quantized(model)
-    return report_of(swapped, {name: reason for name, reason in reasons.items() if reason})
+    return report_of(swapped, left)

@@ -15,14 +15,14 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ConversionReport:
-    """Which layers of a model became FP8, and why the others did not. It prints as a table.
+    """Which layers of a model now run in FP8, and why the others do not. It prints as a table.
 
     A layer is a linear one, or a module of stacked experts.
 
     Attributes:
         converted: The scales of each converted layer, in words, by the layer's name.
         left: The reason for each layer that was left as it was, by its name.
-        bytes_before: What the converted layers' weights took as floats.
+        bytes_before: What the converted layers' weights took.
         bytes_after: What they take now, with their scales.
     """
 
@@ -36,7 +36,7 @@ class ConversionReport:
     def __repr__(self) -> str:
         total = len(self.converted) + len(self.left)
         summary = f"Converted {len(self.converted)} of {total} layers"
-        if self.converted:
+        if self.bytes_before != self.bytes_after:
             summary += f", from {_size(self.bytes_before)} to {_size(self.bytes_after)}"
         lines = [summary, *_table(self.converted)]
         if self.left:

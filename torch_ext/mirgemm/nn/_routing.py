@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from mirgemm._fusing.quantization import is_certain
-from mirgemm.nn._functional import is_exporting
+from mirgemm.nn._functional import needs_grad
 
 # Up to here a launch costs more than the bytes that it could save.
 _FEW_ROWS = 1024
@@ -60,15 +59,6 @@ class Routing(NamedTuple):
             places = torch.empty_like(self.order).scatter_(0, self.order, places)
             rows = rows.index_select(0, places)
         return torch.unflatten(rows, 0, (-1, self.top_k))
-
-
-def needs_grad(*tensors: Tensor) -> bool:
-    """In either direction. An exported program may be asked for one later."""
-    if is_exporting() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
-        return True
-    return not torch.compiler.is_compiling() and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    )
 
 
 def _is_at_most(tensor: Tensor, length: int) -> bool:

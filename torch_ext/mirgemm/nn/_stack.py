@@ -12,6 +12,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from mirgemm._ops import Block, fp8_grouped_mm
+from mirgemm._training import Frozen, Operand, TrainingRecipe
+from mirgemm.nn._functional import needs_only_grad_of
 from mirgemm.nn._scheme import Scheme
 
 
@@ -20,11 +22,19 @@ class Stack(NamedTuple):
     scale: Tensor | None  # [E], [E, N, 1] or a grid
     input_scale: Tensor | None  # [E]
     scheme: Scheme
+    training_recipe: TrainingRecipe | None
 
     def times(self, rows: Tensor, offsets: Tensor) -> Tensor:
         """The product with float rows that are sorted by expert."""
-        keywords = self.scheme.keywords()
-        return fp8_grouped_mm(rows, self.weight, offsets, self.input_scale, self.scale, **keywords)
+        weight, scale, input_scale, scheme, recipe = self
+
+        def run(x: Tensor, bias: Tensor | None) -> Tensor:
+            return fp8_grouped_mm(x, weight, offsets, input_scale, scale, bias, **scheme.keywords())
+
+        if recipe is None or not needs_only_grad_of(rows, weight, input_scale, scale):
+            return run(rows, None)
+        stored = Operand(weight, scale, scheme.w_block)
+        return Frozen.apply(rows, None, run, stored, offsets, recipe)
 
     def read(
         self, experts: int | slice, rows: range, block: Block | None, *, per_tensor: bool

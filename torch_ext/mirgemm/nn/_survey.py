@@ -1,5 +1,6 @@
 """Says which layers of a model can be swapped for FP8 ones, and why the others cannot."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -34,18 +35,39 @@ _LINEAR = _Kind(("weight",), "bias", _float_layers.oddities, "Fp8Linear.from_lin
 _EXPERTS = _Kind(STACKS, "act_fn", _float_experts.oddities, "Fp8Experts.from_experts")
 
 
+def choose_layers(
+    model: nn.Module,
+    skip: str | Iterable[str],
+    include: str | Iterable[str],
+    *,
+    training: bool = False,
+) -> tuple[list[str], dict[str, str]]:
+    """Checks a public call's arguments. Returns the layers to take, and why each other is left."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"mirgemm: model must be an nn.Module, got {type(model).__name__}")
+    skip, include = as_globs(skip), as_globs(include)
+    reasons = survey(model, skip, include, training=training)
+    for argument, globs in ("skip", skip), ("include", include):
+        for glob in idle_globs(globs, names_for_globs(model)):
+            warnings.warn(f"mirgemm: {glob!r} in {argument} matches no layer", stacklevel=3)
+    left = {name: reason for name, reason in reasons.items() if reason}
+    return [name for name in reasons if name not in left], left
+
+
 def survey(
     model: nn.Module,
     skip: Sequence[str] = (),
     include: Sequence[str] = (),
     *,
     loading: bool = False,
+    training: bool = False,
 ) -> dict[str, str | None]:
     """Maps each layer's name to the reason to leave it, or to None if there is none.
 
     It reads no values, so the model may be on the meta device. The result holds no layer, which
     lets each be freed as soon as it is swapped. With `loading`, values will come from elsewhere,
-    so a layer may lack them, or be FP8 already.
+    so a layer may lack them, or be FP8 already. With `training`, a layer is changed in place, so it
+    may be FP8 already, or the model itself.
     """
     ties, roles = tied_tensors(model), roles_in(model)
     # In a model with adapters, a glob may also give a layer's name without them.
@@ -54,7 +76,7 @@ def survey(
     needs_values = not loading and (is_dispatched or not all(p.is_meta for p in model.parameters()))
 
     def obstacles(layer: nn.Module, names: Sequence[str]) -> Iterator[str]:
-        if isinstance(layer, Fp8Module):
+        if isinstance(layer, Fp8Module) and not training:
             if not loading:
                 yield "it is FP8 already"
             return
@@ -63,8 +85,12 @@ def survey(
         known_as = [*names, *bare_names.get(layer, ())]
         for glob in _matching(skip, known_as):
             yield f"it matches {glob!r} in skip"
+        if isinstance(layer, Fp8Module):
+            return
         kind = _EXPERTS if stacks_experts(layer) else _LINEAR
-        yield from _obstacles_around(model, names, kind)
+        if names == [""] and not training:
+            yield f"it has no parent to swap it in; use {kind.converter}"
+        yield from _obstacles_around(model, names)
         yield from _obstacles_within(layer, kind)
         for weight in kind.weights:
             if tie := ties.get(f"{names[0]}.{weight}"):
@@ -105,11 +131,8 @@ def _layers(model: nn.Module) -> Iterable[tuple[nn.Module, list[str]]]:
     return names.items()
 
 
-def _obstacles_around(model: nn.Module, names: Sequence[str], kind: _Kind) -> Iterator[str]:
+def _obstacles_around(model: nn.Module, names: Sequence[str]) -> Iterator[str]:
     """Reasons that lie in how the model holds and uses a layer."""
-    if names == [""]:
-        yield f"it has no parent to swap it in; use {kind.converter}"
-
     # The names of a layer in a block that is used twice all lead to one place, which is harmless.
     places = {}
     for name in names:

@@ -79,7 +79,7 @@ def _product(layer: Fp8Linear, cut: Cut | None, x: Tensor, bias: Tensor | None) 
     if cut is not None and scale is not None:
         scale, scheme = cut.apply(scale, scheme)
     weight, input_scale = _local(stored["weight"]), _local(stored.get("input_scale"))
-    return fp8_linear(x, weight, input_scale, scale, _local(bias), scheme)
+    return fp8_linear(x, weight, input_scale, scale, _local(bias), scheme, layer._training_recipe)
 
 
 def _local(tensor: _MaybeTensor) -> Tensor | _MaybeTensor:

@@ -1,0 +1,146 @@
+"""`enable_fp8_training`, on stacked experts."""
+
+import pickle
+from functools import partial
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import mirgemm
+from mirgemm.nn._functional import trained_product
+from support.checks import assert_same_bits, check_each
+from support.data import BF16, E4M3, F32, normal
+from support.experts import TOP_K, E, H, float_experts, inputs, make_experts
+from support.layers import FORMS, assert_same_state
+from support.training import (
+    RECIPES,
+    Products,
+    assert_all_near,
+    assert_all_same,
+    assert_replays,
+    enabled,
+    exact_step,
+    saved_by,
+    step,
+)
+
+every_recipe = pytest.mark.parametrize("recipe", RECIPES)
+BLOCK_BOUND = 0.1  # errors of several products add up
+
+
+def batch(tokens=150, device="cpu", dtype=F32):
+    return normal((tokens, H), dtype, device), *inputs(tokens, device, dtype, choices=E)
+
+
+def three_products(x, weight, grad, ends, recipe):
+    leaves = [each.detach().requires_grad_() for each in (x, weight)]
+    y = trained_product(*leaves, None, torch.tensor(ends, device=x.device).int(), recipe)
+    return [y.detach(), *torch.autograd.grad(y, leaves, grad)]
+
+
+@every_recipe
+class TestProducts:
+    def test_any_routing_is_accurate(self, device, recipe):
+        def check(counts):
+            *ends, t = accumulate(counts)  # the last rows are for no expert
+            shapes = (t, 72), (len(ends), 136, 72), (t, 136)
+            x, weight, grad = (normal(shape, F32, device) for shape in shapes)
+            y, grad_x, grad_weight = three_products(x, weight, grad, ends, recipe)
+            for expert, (start, end) in enumerate(pairwise([0, *ends])):
+                rows, w = slice(start, end), weight[expert].double()
+                own_x, own_grad = x[rows].double(), grad[rows].double()
+                exact = own_x @ w.T, own_grad @ w, own_grad.T @ own_x
+                assert_all_near([y[rows], grad_x[rows], grad_weight[expert]], exact)
+            assert not y[ends[-1] :].any()
+            assert not grad_x[ends[-1] :].any()
+
+        routings = [
+            (0, 0, 0),
+            (0, 0, 9),
+            (1, 0),
+            (128, 128, 0),
+            (0, 1001, 0, 0),
+            (900, 1, 0, 3, 50),
+        ]
+        # In the last, each expert but the first starts late in a block, and just needs two chunks.
+        check_each([*routings, (127, 258, 383, 256, 0), (127, *[384] * 5, 0)], check)
+
+    def test_a_nan_reaches_no_other_expert(self, device, recipe):
+        x, grad = normal((2, 40, 32), F32, device)
+        x[9], grad[20], x[30:], grad[30:] = torch.nan, torch.inf, torch.nan, torch.nan
+        weight = normal((3, 32, 32), F32, device)
+        grad_weight = three_products(x, weight, grad, [10, 20, 30], recipe)[2]
+        assert [each.isnan().any().item() for each in grad_weight] == [True, False, True]
+
+    def test_hopper_has_kernels_for_them(self, recipe):
+        with Products() as products:
+            step(enabled(float_experts(dtype=BF16), recipe), *batch(dtype=BF16))
+        assert len(products.calls) == 6
+        assert products.are_all_fp8()
+        for (_, call), plan in zip(products.calls, products.hopper_plans(), strict=True):
+            assert plan.kernel.startswith("sm90_") or call["w_block"] == [1, 128]
+
+
+@every_recipe
+class TestBlock:
+    def test_a_step_is_near_transformers_own(self, device, recipe):
+        experts, data = float_experts(device), batch(401, device)
+        expected = exact_step(experts, *data)
+        assert_all_near(step(enabled(experts, recipe), *data), expected, BLOCK_BOUND)
+        with torch.autocast(device, BF16):
+            results = step(enabled(experts, recipe), *data)
+        assert {each.dtype for each in results} == {F32}
+        assert_all_near(results, expected, BLOCK_BOUND)
+
+    def test_inputs_are_saved_as_fp8(self, recipe):
+        experts, (_, *data) = enabled(float_experts(), recipe), batch(128)
+        saved = [t.shape for t in saved_by(experts, *data) if t.dtype == E4M3]
+        assert saved == [(stack.shape[2], 128 * TOP_K) for stack in experts.parameters()]
+
+    def test_a_frozen_block_keeps_its_output(self, device, recipe):
+        def check(form):
+            before, data = make_experts(form, device), batch(40, device)
+            with Products() as products:
+                y, *grads = step(enabled(before, recipe), *data)
+            assert [call["x"].dtype for _, call in products.calls[2:]] == [E4M3, E4M3]
+            expected = step(before, *data)
+            assert_same_bits(y, expected[0])
+            assert_all_near(grads, expected[1:])
+
+        check_each(FORMS, check)
+
+    @pytest.mark.cuda
+    def test_a_step_replays_in_a_cuda_graph(self, recipe):
+        for experts in float_experts("cuda"), make_experts(recipe, "cuda"):
+            assert_replays(partial(step, enabled(experts, recipe)), *batch(150, "cuda"))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.usefixtures("fresh_compiler")
+def test_one_graph_serves_any_number_of_tokens(device, is_frozen):
+    experts = enabled(make_experts("row", device) if is_frozen else float_experts(device), "block")
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(experts, backend=counter, fullgraph=True, dynamic=True)
+    for tokens in 230, 401:
+        data = batch(tokens, device)
+        assert_all_near(step(compiled, *data), step(experts, *data), 1e-2)
+    assert counter.frame_count == 1
+
+
+def test_it_pickles_and_can_be_quantized_afterwards():
+    plain, data = torch.nn.Sequential(float_experts()), batch()
+    model = enabled(plain)
+    twin = pickle.loads(pickle.dumps(model))
+    assert_all_same(step(twin[0], *data), step(model[0], *data))
+    assert mirgemm.quantize_model(model) == mirgemm.quantize_model(plain)
+    assert_same_state(model.state_dict(), plain.state_dict())
+
+
+def test_a_bad_call_is_refused():
+    experts, (_, x, index, weights) = enabled(float_experts()), batch()
+    with pytest.raises(RuntimeError, match=r"hidden_states must have shape \[T, 200\]"):
+        experts(x[:, 1:], index, weights)
+    with pytest.raises(RuntimeError, match="top_k_index must hold values from 0 to 5"):
+        experts(x, index + 2, weights)

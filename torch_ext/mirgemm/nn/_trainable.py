@@ -1,0 +1,96 @@
+"""Makes a float layer train in FP8, by giving it a subclass that replaces only its forward pass.
+
+The layer stays the same object with the same parameters, and an instance of its own class. So
+optimizers, state dicts, PEFT and PyTorch's parallel styles see what they saw before.
+"""
+
+import functools
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from mirgemm._training import TrainingRecipe
+from mirgemm.nn._accelerate import forward_of, rebind_forward
+from mirgemm.nn._functional import autocast_input, trained_linear, trained_product
+from mirgemm.nn._mixture import check_call, mixture_of
+
+
+class Trainable(nn.Module):
+    _float_class: ClassVar[type[nn.Module]]
+    _training_recipe: TrainingRecipe
+
+    def extra_repr(self) -> str:
+        own = f"recipe={self._training_recipe}"
+        return ", ".join(filter(None, [super().extra_repr(), own]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Its class is made on demand, so a pickle could not name it.
+        return blank_layer, (self._float_class,), self.__getstate__()
+
+
+class _Linear(Trainable):
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return trained_linear(input, self.weight, self.bias, self._training_recipe)
+
+
+class _Conv1D(Trainable):
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return trained_linear(x, self.weight.T, self.bias, self._training_recipe)
+
+
+class _Experts(Trainable):
+    gate_up_proj: Tensor
+    down_proj: Tensor
+    act_fn: nn.Module
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        def times(stack: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:
+            return trained_product(rows, stack, None, offsets, self._training_recipe)
+
+        gate_up, down = self.gate_up_proj, self.down_proj
+        check_call(hidden_states, top_k_index, top_k_weights, down)
+        return mixture_of(
+            autocast_input(hidden_states),
+            top_k_index,
+            top_k_weights,
+            functools.partial(times, gate_up),
+            self.act_fn,
+            functools.partial(times, down),
+            down.shape[0],
+        ).to(hidden_states.dtype)
+
+
+def make_trainable(layer: nn.Module) -> None:
+    """Takes a layer that the survey has no objection to."""
+    if not isinstance(layer, Trainable):
+        layer.__class__ = _subclass_of(type(layer))
+        rebind_forward(layer)
+
+
+def float_forward_of(layer: nn.Module) -> object:
+    """The function that a call would run, had the layer not been made trainable."""
+    forward = forward_of(layer)
+    is_ours = forward in (_Linear.forward, _Conv1D.forward, _Experts.forward)
+    return layer._float_class.forward if is_ours and isinstance(layer, Trainable) else forward
+
+
+def blank_layer(float_class: type[nn.Module]) -> nn.Module:
+    """Pickles store this function's path, so it may not be moved or renamed."""
+    return object.__new__(_subclass_of(float_class))
+
+
+@functools.cache
+def _subclass_of(float_class: type[nn.Module]) -> type[nn.Module]:
+    mixin: type[Trainable] = _Experts
+    if issubclass(float_class, nn.Linear):
+        mixin = _Linear
+    elif any(base.__name__ == "Conv1D" for base in float_class.__mro__):
+        mixin = _Conv1D
+    members = {"__module__": __name__, "_float_class": float_class}
+    return type(f"Fp8Training{float_class.__name__}", (mixin, float_class), members)
