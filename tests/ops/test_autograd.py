@@ -99,6 +99,21 @@ class TestValues:
         mirgemm.fp8_mm(**arguments).backward(grad)
         assert_near(x.grad, grad.double() @ weight_of(arguments))
 
+    def test_float16_is_multiplied_in_float16(self, device, monkeypatch):
+        if device == "cpu":  # which would take float32
+            monkeypatch.setattr(grad_x, "_working_dtype", lambda grad, dtype: dtype)
+        monkeypatch.setattr(grad_x, "_SLAB_BYTES", SMALL.n * 176 * F16.itemsize)
+        half = replace(SMALL, x=F16, out=F16)
+        cases = [replace(half, w_scale=form, divides=True) for form in FORMS]
+        cases += [replace(half, **BLOCKS, scale_dtype=t) for t in SCALE_DTYPES]
+        cases += [replace(half, w=E5M2), replace(half, n=0), replace(half, m=0)]
+        check_each(cases, lambda case: check_gradients(case, device))
+        for w_gain, grad_gain in (1e-6, 5000), (1e7, 1e-5):
+            arguments = replace(half, w_gain=w_gain).arguments(device)
+            x, grad = arguments["x"].requires_grad_(), normal((9, 200), F16, device, grad_gain)
+            mirgemm.fp8_mm(**arguments).backward(grad)
+            assert_near(x.grad, grad.double() @ weight_of(arguments))
+
     def test_a_single_row_and_a_broadcast_gradient(self, device):
         ours, plain, x, bias = product(device)
         inputs = x[0].requires_grad_(), bias.requires_grad_()

@@ -16,6 +16,7 @@ from support.data import BF16, E4M3, E5M2, F16, F32, FLOATS, LAYOUTS, SCALE_DTYP
 from support.grouped import routed
 from support.grouped_suites import wild_offsets
 from support.models import Experts
+from support.training import Products
 
 SMALL = routed((5, 0, 20, 3), 200, 300, unrouted=2, x=BF16, out=BF16, bias=BF16)
 FORMS = [None, "tensor", "expert", "row", (128, 128), (1, 32), (32, 256), (7, 5), (1000, 1000)]
@@ -103,15 +104,24 @@ class TestValues:
         exact = grad[:5].double() @ reference.expert_weights(**arguments)[0]
         assert_near(gradients(arguments, grad)[0][:5], exact)
 
+    def test_float16_with_row_scales_gets_hoppers_kernels(self):
+        arguments = replace(SMALL, x=F16, out=F16, w_scale="row").arguments("cpu")
+        weight = [arguments[name] for name in ("w", "offsets", "w_scale")]
+        grad = normal((SMALL.m, SMALL.n), F16, "cpu")
+        with Products() as products:
+            grouped_grad_x._grouped_grad_x(grad, *weight, None, False, F16)
+        assert [plan.kernel[:5] for plan in products.hopper_plans()] == ["sm90_"]
+
     def test_slabs_may_end_anywhere(self, device, monkeypatch):
         monkeypatch.setattr(grouped_grad_x, "_SLAB_BYTES", 1)
         cases = [replace(SMALL, w_scale=form, divides=True) for form in FORMS]
         check_each(cases, lambda case: check_gradients(case, device))
 
     @pytest.mark.parametrize("form", ["row", (128, 128)], ids=str)
-    def test_nan_in_the_gradient_stays_with_its_expert(self, device, form):
-        arguments = replace(SMALL, w_scale=form).arguments(device)
-        grad = normal((SMALL.m, SMALL.n), BF16, device)
+    @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+    def test_nan_in_the_gradient_stays_with_its_expert(self, device, form, dtype):
+        arguments = replace(SMALL, x=dtype, out=dtype, w_scale=form).arguments(device)
+        grad = normal((SMALL.m, SMALL.n), dtype, device)
         expected_x, expected_bias = gradients(arguments, grad)
         assert not expected_x[-2:].any()
         grad[:5] = grad[-2:] = expected_x[:5] = expected_bias[0] = torch.nan

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from mirgemm._library import library, ops
+from mirgemm._ops import tiled_mm
 
 _SLAB_BYTES = 16 * 2**20
 _ALIGNED_COLUMNS = 16  # cuBLAS and dequantize are fastest on rows that start 16 bytes apart
+_FLOAT16_TOP = 2.0**15
 
 
 def slabs(k: int, width: int, block_width: int) -> Iterator[slice]:
@@ -29,6 +31,31 @@ def scale_of_slab(w_scale: Tensor, block_width: int, columns: slice) -> Tensor:
     return w_scale[..., columns.start // block_width : -(-columns.stop // block_width)]
 
 
+def float16_factor(values: Tensor) -> Tensor:
+    """What to divide each float32 row by, to bring it to the top of float16's range."""
+    largest = values.abs().nan_to_num_(nan=0, posinf=0).amax(-1, keepdim=True)
+    return (largest / _FLOAT16_TOP).clamp_(min=torch.finfo(torch.float32).tiny)
+
+
+def _working_dtype(grad: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Most CPUs have no fast 16-bit product."""
+    return dtype if grad.is_cuda and grad.dtype == dtype else torch.float32
+
+
+def _multiply(
+    rows: Tensor, w: Tensor, scale: Tensor | None, block: list[int] | None, out: Tensor
+) -> None:
+    if rows.dtype != torch.float16 or w.numel() == 0:
+        # With out=, autocast leaves the product alone.
+        torch.mm(rows, ops.dequantize.default(w, scale, block, dtype=rows.dtype), out=out)
+        return
+    # A scaled weight may lie beyond float16's range.
+    scale = rows.new_ones((), dtype=torch.float32) if scale is None else scale.float()
+    factor = float16_factor(scale.flatten() * torch.finfo(w.dtype).max)
+    slab = ops.dequantize.default(w, scale / factor, block, dtype=torch.float16)
+    torch.mul(tiled_mm(rows, slab.mT, out_dtype=torch.float32), factor, out=out)
+
+
 def _grad_x(
     grad: Tensor,
     w: Tensor,
@@ -37,9 +64,7 @@ def _grad_x(
     w_scale_divides: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    # float16 lacks the range of a scaled weight, and most CPUs have no fast bfloat16 product.
-    in_bfloat16 = grad.is_cuda and grad.dtype == dtype == torch.bfloat16
-    working = torch.bfloat16 if in_bfloat16 else torch.float32
+    working = _working_dtype(grad, dtype)
     (n, k), m = w.shape, math.prod(grad.shape[:-1])
     rows = grad.to(working).contiguous().view(m, n)
     result = rows.new_empty([*grad.shape[:-1], k])
@@ -55,10 +80,7 @@ def _grad_x(
             scale = scale_of_slab(scale, block_width, columns)
         if scale is not None and w_scale_divides:
             scale = scale.float().reciprocal()
-        slab = ops.dequantize.default(w[:, columns], scale, w_block, dtype=working)
-        # With out=, autocast leaves the product alone.
-        torch.mm(rows, slab, out=result.view(m, k)[:, columns])
-        del slab  # before the next one is allocated
+        _multiply(rows, w[:, columns], scale, w_block, out=result.view(m, k)[:, columns])
     return result.to(dtype)
 
 

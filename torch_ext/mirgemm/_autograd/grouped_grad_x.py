@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mirgemm._autograd.grad_x import scale_of_slab, slabs
+from mirgemm._autograd.grad_x import float16_factor, scale_of_slab, slabs
 from mirgemm._autograd.routing import repeat_by_expert
 from mirgemm._library import library, ops
 from mirgemm._ops import Block, fp8_grouped_mm
@@ -22,12 +22,16 @@ _ROW_BYTES = 16  # the alignment of a slab's rows
 
 def _times_row_scales(
     grad: Tensor, w_scale: Tensor, offsets: Tensor, divides: bool, dtype: torch.dtype
-) -> Tensor:
+) -> tuple[Tensor, Tensor | None]:
+    """Also returns what each row of the product is to be multiplied by, if anything."""
     factors = w_scale.float().flatten(1)
     factors = repeat_by_expert(factors.reciprocal() if divides else factors, offsets, len(grad))
-    # float16 lacks the range of a scaled gradient.
-    in_bfloat16 = grad.dtype == dtype == torch.bfloat16
-    return factors.mul_(grad).to(torch.bfloat16 if in_bfloat16 else torch.float32)
+    rows, working = factors.mul_(grad), dtype if grad.dtype == dtype else torch.float32
+    if working != torch.float16:
+        return rows.to(working), None
+    # A scaled gradient may lie beyond float16's range.
+    row_factors = float16_factor(rows)
+    return rows.div_(row_factors).half(), row_factors
 
 
 def _grouped_grad_x(
@@ -42,12 +46,13 @@ def _grouped_grad_x(
     experts, n, k = w.shape
     if grad.numel() == 0 or w.numel() == 0:
         return grad.new_zeros([len(grad), k], dtype=dtype)
+    row_factors = None
     if w_scale is not None and w_block is None:
         if w_scale.numel() in (1, experts):
             w_scale = w_scale.flatten()
         else:
             # A row's scale would change with every term of the sum, which no fast kernel allows.
-            grad = _times_row_scales(grad, w_scale, offsets, w_scale_divides, dtype)
+            grad, row_factors = _times_row_scales(grad, w_scale, offsets, w_scale_divides, dtype)
             w_scale, w_scale_divides = None, False
     grad = grad.contiguous()
 
@@ -62,15 +67,17 @@ def _grouped_grad_x(
         scale = w_scale
         if scale is not None and block:
             scale = scale_of_slab(scale, block_width, columns).mT
-        result[:, columns] = fp8_grouped_mm(
+        part = fp8_grouped_mm(
             grad,
             slab,
             offsets,
             w_scale=scale,
             w_block=block,
             w_scale_divides=w_scale_divides,
-            out_dtype=dtype,
+            out_dtype=dtype if row_factors is None else torch.float32,
         )
+        result[:, columns] = part if row_factors is None else part.mul_(row_factors)
+        del part  # before the next one is allocated
     return result
 
 
