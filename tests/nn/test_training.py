@@ -16,7 +16,14 @@ import mirgemm
 from support import reference
 from support.checks import assert_near, assert_same_bits, check_each
 from support.data import BF16, E4M3, F16, F32, FLOATS, normal
-from support.layers import FORMS, assert_same_state, float_weight, make_layer
+from support.layers import (
+    FORMS,
+    assert_same_state,
+    float_weight,
+    forward_graph,
+    make_layer,
+    products_in,
+)
 from support.training import (
     RECIPES,
     Products,
@@ -236,10 +243,22 @@ class TestFrozen:
 
 @pytest.mark.parametrize("kind", [nn.Linear, mirgemm.Fp8Linear])
 class TestRefusals:
-    def test_double_backward(self, kind):
-        x = torch.randn(4, K, requires_grad=True)
-        with pytest.raises(RuntimeError, match="has no second derivative"):
-            torch.autograd.grad(enabled(kind(K, N))(x).sum(), x, create_graph=True)
+    @pytest.mark.parametrize("is_compiled", [False, True])
+    @pytest.mark.usefixtures("fresh_compiler")
+    def test_double_backward(self, kind, is_compiled):
+        layer, (grad, x) = enabled(kind(K, N)), batch()
+        # PyTorch itself refuses it for the other back ends.
+        run = torch.compile(layer, backend="eager", fullgraph=True) if is_compiled else layer
+        assert_all_same(step(run, grad, x), step(layer, grad, x))
+        for leaf in filter(lambda t: t.requires_grad, [x.requires_grad_(), *layer.parameters()]):
+            with pytest.raises(RuntimeError, match="has no second derivative"):
+                torch.autograd.grad(run(x).sum(), leaf, create_graph=True)
+
+    @pytest.mark.usefixtures("fresh_compiler")
+    def test_the_guard_against_it_costs_a_compiled_graph_nothing(self, kind):
+        graph = forward_graph(enabled(kind(K, N)), torch.randn(32, K, requires_grad=True))[1]
+        assert len(products_in(graph)) == 1
+        assert not graph.find_nodes(op="call_function", target=torch.ops.mirgemm._guard.default)
 
     @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
     def test_forward_mode(self, kind, grad_mode):

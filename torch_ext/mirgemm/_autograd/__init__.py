@@ -2,7 +2,7 @@
 
 import contextlib
 
-from mirgemm._autograd import fp8_mm, kernel, shortcut, tiled_mm
+from mirgemm._autograd import first_order, fp8_mm, kernel, shortcut, tiled_mm
 from mirgemm._library import tensor_operators
 
 _DERIVATIVES = {
@@ -13,6 +13,7 @@ _DERIVATIVES = {
     "_sum_by_expert": fp8_mm.OF_SUM_BY_EXPERT,
     "tiled_mm": tiled_mm.OF_PRODUCT,
     "_fusing_fp8_mm": fp8_mm.OF_PRODUCT,
+    "_guard": first_order.OF_GUARD,
 }
 
 

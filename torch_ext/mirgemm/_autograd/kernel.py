@@ -36,7 +36,7 @@ class Derivative:
     return. Of the call's tensors, it gets only those named in ``reads``: no other is kept alive.
     """
 
-    backward: Callable[[Call, Tensor, TensorType], Tensor]
+    backward: Callable[[Call, Tensor, TensorType], Tensor | None]
     forward: Callable[[Call, Tensor, TensorType], Tensor]
     reads: tuple[str, ...] = ()
 

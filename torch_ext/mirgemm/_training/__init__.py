@@ -4,7 +4,7 @@
 ``products`` multiplies it. Each serves a linear layer, or stacked experts if given their offsets.
 """
 
-from mirgemm._training.functions import Frozen, Trained, output_of
+from mirgemm._training.functions import frozen, output_of, trained
 from mirgemm._training.operands import Operand, TrainingRecipe
 
-__all__ = ["Frozen", "Operand", "Trained", "TrainingRecipe", "output_of"]
+__all__ = ["Operand", "TrainingRecipe", "frozen", "output_of", "trained"]

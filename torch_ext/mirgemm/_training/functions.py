@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mirgemm._fakes.checks import fail
+from mirgemm._autograd.first_order import guard_of, refuse_double_backward
 from mirgemm._training.operands import (
     Operand,
     TrainingRecipe,
@@ -22,18 +22,35 @@ from mirgemm._training.operands import (
 from mirgemm._training.products import grouped_weight_gradient, product, weight_gradient
 
 
+def trained(
+    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, recipe: TrainingRecipe
+) -> Tensor:
+    """The product with a float weight. It and both of its gradients run in FP8."""
+    return _Trained.apply(x, weight, bias, guard_of(x, weight, bias), offsets, recipe)
+
+
+def frozen(
+    run: Callable[[Tensor, Tensor | None], Tensor],
+    x: Tensor,
+    weight: Operand,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    recipe: TrainingRecipe,
+) -> Tensor:
+    """``run(x, bias)``, which is the product with an FP8 weight. x's gradient runs in FP8."""
+    return _Frozen.apply(x, weight, bias, guard_of(x, None, bias), offsets, recipe, run)
+
+
 def output_of(
     x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, recipe: TrainingRecipe
 ) -> Tensor:
-    """The bits that ``Trained`` gives, for a call that needs no gradient."""
+    """The bits that ``trained`` gives, for a call that needs no gradient."""
     a, b = quantize_rows(x, recipe), quantize_weight(weight, recipe)
     return product(a, b, offsets, x.dtype, bias)
 
 
-class Trained(torch.autograd.Function):
-    """A float weight's three products."""
-
-    apply: Callable[[Tensor, Tensor, Tensor | None, Tensor | None, TrainingRecipe], Tensor]
+class _Trained(torch.autograd.Function):
+    apply: Callable[..., Tensor]
 
     @staticmethod
     def forward(
@@ -41,6 +58,7 @@ class Trained(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        guard: Tensor | None,
         offsets: Tensor | None,
         recipe: TrainingRecipe,
     ) -> Tensor:
@@ -54,9 +72,9 @@ class Trained(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_double_backward()
+        refuse_double_backward()
         codes, scale, weight, offsets = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        needs_x, needs_weight = ctx.needs_input_grad[:2]
         grad_fp8, grad_t = quantize_both_ways(
             grad, ctx.recipe, as_is=needs_x, transposed=needs_weight
         )
@@ -69,23 +87,22 @@ class Trained(torch.autograd.Function):
                 grad_weight = weight_gradient(grad_t, x_t, weight.dtype)
             else:
                 grad_weight = grouped_weight_gradient(grad_t, x_t, offsets, weight.dtype)
-        return grad_x, grad_weight, _bias_gradient(grad) if needs_bias else None, None, None
+        return grad_x, grad_weight, *_for_bias_and_guard(ctx, grad), None, None
 
 
-class Frozen(torch.autograd.Function):
-    """An FP8 weight's own forward pass, ``run(x, bias)``, with an FP8 product as its backward."""
-
+class _Frozen(torch.autograd.Function):
     apply: Callable[..., Tensor]
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        bias: Tensor | None,
-        run: Callable[[Tensor, Tensor | None], Tensor],
         weight: Operand,
+        bias: Tensor | None,
+        guard: Tensor | None,
         offsets: Tensor | None,
         recipe: TrainingRecipe,
+        run: Callable[[Tensor, Tensor | None], Tensor],
     ) -> Tensor:
         ctx.save_for_backward(weight.codes, weight.scale, offsets)
         ctx.block, ctx.recipe = weight.block, recipe
@@ -93,21 +110,15 @@ class Frozen(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_double_backward()
+        refuse_double_backward()
         codes, scale, offsets = ctx.saved_tensors
         a, b = frozen_operands(grad, Operand(codes, scale, ctx.block), offsets, ctx.recipe)
-        grad_bias = _bias_gradient(grad) if ctx.needs_input_grad[1] else None
-        return product(a, b, offsets, grad.dtype), grad_bias, None, None, None, None
+        grad_x = product(a, b, offsets, grad.dtype)
+        return grad_x, None, *_for_bias_and_guard(ctx, grad), None, None, None
 
 
-def _bias_gradient(grad: Tensor) -> Tensor:
-    return as_matrix(grad).sum(0, dtype=torch.float32)  # autograd casts it to the dtype of the bias
-
-
-def _refuse_double_backward() -> None:
-    """``once_differentiable`` would drop terms silently if the incoming gradient is a constant."""
-    if torch.is_grad_enabled():
-        fail(
-            "a layer that trains in FP8 has no second derivative, so create_graph must be False; "
-            "put the layer in enable_fp8_training's skip"
-        )
+def _for_bias_and_guard(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    needs_bias, has_guard = ctx.needs_input_grad[2:4]
+    # Autograd casts the sum to the dtype of the bias.
+    grad_bias = as_matrix(grad).sum(0, dtype=torch.float32) if needs_bias else None
+    return grad_bias, grad.new_empty(0) if has_guard else None

@@ -8,7 +8,7 @@ from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype, check_sam
 from mirgemm._fusing import fusing_fp8_mm
 from mirgemm._ops import fp8_mm
 from mirgemm._torch_private import mark_constant
-from mirgemm._training import Frozen, Operand, Trained, TrainingRecipe, output_of
+from mirgemm._training import Operand, TrainingRecipe, frozen, output_of, trained
 from mirgemm.nn._scheme import Scheme
 
 
@@ -30,7 +30,7 @@ def fp8_linear(
     if training_recipe is None or not needs_only_grad_of(x, weight, input_scale, weight_scale):
         return run(x, bias)
     stored = Operand(weight, weight_scale, scheme.w_block)
-    return Frozen.apply(x, bias, run, stored, None, training_recipe)
+    return frozen(run, x, stored, bias, None, training_recipe)
 
 
 def trained_linear(
@@ -58,7 +58,7 @@ def trained_product(
 ) -> Tensor:
     check_dtype("weight", weight.dtype, FLOAT_TYPES)
     # An exported program would lose the function's backward pass. Its operators refuse one.
-    product = Trained.apply if needs_grad(x, weight, bias) and not is_exporting() else output_of
+    product = trained if needs_grad(x, weight, bias) and not is_exporting() else output_of
     return product(x, weight, bias, offsets, recipe)
 
 
@@ -86,9 +86,9 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     )
 
 
-def needs_only_grad_of(x: Tensor, *frozen: Tensor | None) -> bool:
-    """If a frozen tensor asks for one too, the operator must get the call, to refuse that."""
-    return needs_grad(x) and not needs_grad(*frozen)
+def needs_only_grad_of(x: Tensor, *fixed: Tensor | None) -> bool:
+    """If a fixed tensor asks for one too, the operator must get the call, to refuse that."""
+    return needs_grad(x) and not needs_grad(*fixed)
 
 
 def is_fusing() -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from mirgemm._ops import Block, fp8_grouped_mm
-from mirgemm._training import Frozen, Operand, TrainingRecipe
+from mirgemm._training import Operand, TrainingRecipe, frozen
 from mirgemm.nn._functional import needs_only_grad_of
 from mirgemm.nn._scheme import Scheme
 
@@ -33,8 +33,7 @@ class Stack(NamedTuple):
 
         if recipe is None or not needs_only_grad_of(rows, weight, input_scale, scale):
             return run(rows, None)
-        stored = Operand(weight, scale, scheme.w_block)
-        return Frozen.apply(rows, None, run, stored, offsets, recipe)
+        return frozen(run, rows, Operand(weight, scale, scheme.w_block), None, offsets, recipe)
 
     def read(
         self, experts: int | slice, rows: range, block: Block | None, *, per_tensor: bool

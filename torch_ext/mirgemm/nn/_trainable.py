@@ -25,7 +25,7 @@ class Trainable(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Its class is made on demand, so a pickle could not name it.
-        return blank_layer, (self._float_class,), self.__getstate__()
+        return blank_layer, (self._float_class,), nn.Module.__getstate__(self)
 
 
 class _Linear(Trainable):
@@ -69,7 +69,8 @@ class _Experts(Trainable):
 def make_trainable(layer: nn.Module) -> None:
     """Takes a layer that the survey has no objection to."""
     if not isinstance(layer, Trainable):
-        layer.__class__ = _subclass_of(type(layer))
+        float_class: type = type(layer)
+        layer.__class__ = _subclass_of(float_class)
         rebind_forward(layer)
 
 
@@ -80,13 +81,13 @@ def float_forward_of(layer: nn.Module) -> object:
     return layer._float_class.forward if is_ours and isinstance(layer, Trainable) else forward
 
 
-def blank_layer(float_class: type[nn.Module]) -> nn.Module:
+def blank_layer(float_class: type) -> nn.Module:
     """Pickles store this function's path, so it may not be moved or renamed."""
     return object.__new__(_subclass_of(float_class))
 
 
 @functools.cache
-def _subclass_of(float_class: type[nn.Module]) -> type[nn.Module]:
+def _subclass_of(float_class: type) -> type[nn.Module]:
     mixin: type[Trainable] = _Experts
     if issubclass(float_class, nn.Linear):
         mixin = _Linear
