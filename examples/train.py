@@ -41,10 +41,9 @@ class Block(nn.Module):
         heads = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_WIDTH))
         q, k, v = heads.permute(2, 0, 3, 1, 4).unbind()
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        x = x.add(self.out(attended.transpose(1, 2).flatten(2)))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
-        update: Tensor = self.down(F.silu(gate) * up)
-        return x + update
+        return x.add(self.down(F.silu(gate) * up))
 
 
 class Model(nn.Module):

@@ -203,6 +203,15 @@ class TestCompiled:
         assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("name", ["0.weight", "0.bias", "2.bias"])
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_model_may_train_any_one_parameter(name):
+    model, (grad, x) = mixed_mlp("row").requires_grad_(False), batch()
+    parameter = model.get_parameter(name).requires_grad_()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_all_same(*(torch.autograd.grad(run(x), parameter, grad) for run in (compiled, model)))
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 def test_inductor_compiles_a_checkpointed_step_under_autocast(device):
     model, data = mixed_mlp("block", device), batch(device, tokens=(3, 50))
