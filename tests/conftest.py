@@ -11,7 +11,7 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
-collect_ignore = ["long"]  # each file there has a make target of its own
+collect_ignore = ["long", "serving"]  # they have make targets of their own
 
 
 def pytest_configure(config):

@@ -22,6 +22,7 @@ PYTHON_NAMES = ["Plan", "explain", "scaled_mm"]
 PYTHON_NAMES += ["ConversionReport", "Fp8Experts", "Fp8Linear", "quantize_model"]
 PYTHON_NAMES += ["enable_fp8_training"]
 PYTHON_NAMES += ["MirgemmConfig", "from_pretrained", "load_checkpoint", "save_checkpoint"]
+PYTHON_NAMES += ["WeightFormat", "read_weight_formats"]
 SUBPACKAGES = {"nn", "parallel"}  # an attribute once anything has imported it
 PACKAGE = Path(mirgemm.__file__).parent
 

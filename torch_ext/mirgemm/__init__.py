@@ -4,7 +4,14 @@ Importing the package registers its operators under ``torch.ops.mirgemm``.
 """
 
 from mirgemm import _autograd, _fakes, _flops, _vmap
-from mirgemm._checkpoint import MirgemmConfig, from_pretrained, load_checkpoint, save_checkpoint
+from mirgemm._checkpoint import (
+    MirgemmConfig,
+    WeightFormat,
+    from_pretrained,
+    load_checkpoint,
+    read_weight_formats,
+    save_checkpoint,
+)
 from mirgemm._explain import explain
 from mirgemm._ops import dequantize, fp8_grouped_mm, fp8_mm, quantize, tiled_mm
 from mirgemm._plan import Plan
@@ -17,6 +24,7 @@ __all__ = [
     "Fp8Linear",
     "MirgemmConfig",
     "Plan",
+    "WeightFormat",
     "__version__",
     "dequantize",
     "enable_fp8_training",
@@ -27,6 +35,7 @@ __all__ = [
     "load_checkpoint",
     "quantize",
     "quantize_model",
+    "read_weight_formats",
     "save_checkpoint",
     "scaled_mm",
     "tiled_mm",

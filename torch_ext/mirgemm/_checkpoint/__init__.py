@@ -17,6 +17,7 @@ Saving and converting go the other way:
 
 `linear` and `experts` hold what is particular to each kind of layer, for loading and for saving.
 `hf` and `diffusers_models` hold what is particular to transformers and to diffusers.
+`weight_format` stops after `contents`, for engines that load the tensors themselves.
 Packages other than torch are imported by the functions that use them.
 """
 
@@ -24,5 +25,13 @@ from mirgemm._checkpoint.hf.config import MirgemmConfig
 from mirgemm._checkpoint.load import load_checkpoint
 from mirgemm._checkpoint.pretrained import from_pretrained
 from mirgemm._checkpoint.save import save_checkpoint
+from mirgemm._checkpoint.weight_format import WeightFormat, read_weight_formats
 
-__all__ = ["MirgemmConfig", "from_pretrained", "load_checkpoint", "save_checkpoint"]
+__all__ = [
+    "MirgemmConfig",
+    "WeightFormat",
+    "from_pretrained",
+    "load_checkpoint",
+    "read_weight_formats",
+    "save_checkpoint",
+]

@@ -45,22 +45,19 @@ class Fp8Weight:
         """Checked, and in the shape that `quantize` gives, but in the dtype that it has."""
         if self.scale is None:
             return None
-        rows, cols = self._grid()
-        grid = (cols, rows) if self.layout.transposed else (rows, cols)
-        stored = (*self._experts, *grid)
-        if not self._fits(self.scale.shape, grid):
+        shapes = [self._experts + shape for shape in self.layout.scale_shapes(self.shape)]
+        stored = shapes[0]
+        is_single = self.layout.form == "tensor" or stored == (1, 1)
+        if not (self._is_one_each(self.scale.shape) if is_single else self.scale.shape in shapes):
             expected = self._one_each if self.layout.form == "tensor" else f"shape {list(stored)}"
             raise self.scale.fault(
                 f"must have {expected} for a weight of shape {list(self.values.shape)} "
                 f"(format: {self.format_title}), got {list(self.scale.shape)}"
             )
-        scale = _read_scale(self.scale, self.layout.byte_exponents)
+        scale = _read_scale(self.scale, self.layout)
         if self.layout.form == "tensor":
             return scale.reshape(-1, 1, 1) if self._experts else scale.reshape(())
-        scale = scale.reshape(stored).mT if self.layout.transposed else scale.reshape(stored)
-        if (block := self.layout.scheme.w_block) and (part := self.layout.stored_block):
-            return scale[..., :: block[0] // part[0], :: block[1] // part[1]]
-        return scale
+        return self.layout.arrange(scale.reshape(stored))
 
     def read_input_scale(self) -> Tensor | None:
         if self.input_scale is None or self.layout.scheme.act_quant != "static":
@@ -69,7 +66,7 @@ class Fp8Weight:
             raise self.input_scale.fault(
                 f"must have {self._one_each}, got shape {list(self.input_scale.shape)}"
             )
-        scale = _read_scale(self.input_scale, self.layout.byte_exponents)
+        scale = _read_scale(self.input_scale, self.layout)
         # Inputs are multiplied by its reciprocal, which a subnormal can overflow.
         if not ((scale.float() > 0) & scale.float().reciprocal().isfinite()).all():
             raise self.input_scale.fault(
@@ -96,21 +93,6 @@ class Fp8Weight:
     def _is_one_each(self, shape: tuple[int, ...]) -> bool:
         count = math.prod(shape)
         return count == 1 or (count,) == shape[:1] == self._experts
-
-    def _grid(self) -> tuple[int, int]:
-        if self.layout.form == "tensor":
-            return 1, 1
-        n, k = self.shape[-2:]
-        block = self.layout.stored_block or self.layout.scheme.w_block
-        return (n, 1) if block is None else (-(-n // block[0]), -(-k // block[1]))
-
-    def _fits(self, shape: tuple[int, ...], grid: tuple[int, int]) -> bool:
-        if self.layout.form == "tensor":
-            return self._is_one_each(shape)
-        # A row scale may be flat, and ModelOpt keeps the blocks' dimensions.
-        other = (math.prod(grid),) if self.layout.form == "row" else (grid[0], 1, grid[1], 1)
-        is_one_block = grid == (1, 1) and self._is_one_each(shape) and not self._experts
-        return is_one_block or shape in (self._experts + grid, self._experts + other)
 
 
 Entry: TypeAlias = Stored | Fp8Weight
@@ -185,10 +167,8 @@ def _with_scales(values: Stored, layout: Layout, files: Files, format: Format) -
     return Fp8Weight(values, scale, input_scale, layout, format.title)
 
 
-def _read_scale(stored: Stored, byte_exponents: bool) -> Tensor:
-    scale = stored.read()
-    if byte_exponents and scale.dtype == torch.uint8:
-        scale = scale.view(torch.float8_e8m0fnu)
+def _read_scale(stored: Stored, layout: Layout) -> Tensor:
+    scale = layout.decode(stored.read())
     if scale.dtype not in (*FLOAT_TYPES, torch.float8_e8m0fnu):
         raise stored.fault(f"must be a float scale, got {scale.dtype}")
     if not scale.float().isfinite().all():

@@ -1,7 +1,10 @@
 """The terms in which every format is described."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
 
 from mirgemm._ops import Block
 from mirgemm.nn._scheme import ScaleForm, Scheme
@@ -19,6 +22,28 @@ class Layout:
     byte_exponents: bool = False
     # A block that divides the scheme's, if the file repeats each scale over several of these.
     stored_block: Block | None = None
+
+    def scale_shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
+        """Those in which the scale of an `[N, K]` weight may be stored. The first is its grid."""
+        if self.form == "tensor":  # whose weight need not be a matrix
+            return [(1, 1)]
+        n, k = shape[-2:]
+        block = self.stored_block or self.scheme.w_block
+        rows, cols = (n, 1) if block is None else (-(-n // block[0]), -(-k // block[1]))
+        grid = (cols, rows) if self.transposed else (rows, cols)
+        # A row scale may be flat, and ModelOpt keeps the blocks' dimensions.
+        return [grid, (rows,) if self.form == "row" else (grid[0], 1, grid[1], 1)]
+
+    def decode(self, scale: Tensor) -> Tensor:
+        is_exponent = self.byte_exponents and scale.dtype == torch.uint8
+        return scale.view(torch.float8_e8m0fnu) if is_exponent else scale
+
+    def arrange(self, grid: Tensor) -> Tensor:
+        """From a stored grid to the one that `quantize` gives."""
+        grid = grid.mT if self.transposed else grid
+        if (block := self.scheme.w_block) and (part := self.stored_block):
+            return grid[..., :: block[0] // part[0], :: block[1] // part[1]]
+        return grid
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,26 @@
+"""The plug-in behind `vllm serve MODEL --quantization mirgemm`. It uses only public names of ours.
+
+    config      the class that vLLM knows by the flag's name
+    hooks       checks that vLLM still calls the plug-in as it expects
+    methods     chooses each layer's method
+    formats     which format each of vLLM's layers has, by the checkpoint or by a recipe
+    loader      takes in one weight and its scales, as vLLM merges and shards them
+    linear      the method for dense layers
+    experts     the method for routed experts
+
+vLLM calls `register` in each of its processes, with the flag or without. So that does nothing else,
+and only `config` and `hooks` are imported before the flag is seen.
+"""
+
+import warnings
+
+
+def register() -> None:
+    try:
+        from vllm.model_executor.layers.quantization import register_quantization_config
+
+        from mirgemm._vllm.config import NAME, Config
+    except ImportError as error:  # which must not stop a server that has no use for mirgemm
+        warnings.warn(f"mirgemm: this vLLM cannot load the plug-in: {error}", stacklevel=1)
+    else:
+        register_quantization_config(NAME)(Config)

@@ -1,0 +1,135 @@
+"""Routed experts. vLLM routes the tokens, runs any shared experts, and sums over the ranks."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEMethodBase, RoutedExperts
+
+from mirgemm import WeightFormat, fp8_grouped_mm
+from mirgemm._vllm.loader import WeightLoader
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": nn.functional.silu,
+    "gelu": nn.functional.gelu,
+    "gelu_tanh": partial(nn.functional.gelu, approximate="tanh"),
+}
+_STACKS = ("gate_up_proj", "down_proj")
+
+
+def obstacles(layer: RoutedExperts, format: WeightFormat, stored: list[str]) -> Iterator[str]:
+    """What `ExpertsMethod` would get wrong. `stored` has the names of the layer's weights."""
+    moe, lora = layer.moe_config, get_current_vllm_config().lora_config
+    if type(layer) is not RoutedExperts:
+        yield f"it is a {type(layer).__name__}"
+    if moe.has_bias:
+        yield "it has biases"
+    if moe.activation.value not in _ACTIVATIONS:
+        yield f"its activation is {moe.activation.value}"
+    if (moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta) != (None, None, None):
+        yield "its activation is clamped or shifted"
+    if moe.pcp_size > 1:
+        yield "prefill context parallelism is on"
+    if lora and (lora.target_modules is None or "experts" in lora.target_modules):
+        yield "it takes no adapters, and --lora-target-modules does not leave it out"
+    is_fused = any("gate_up_proj" in name or ".w13" in name for name in stored)
+    if is_fused and format.block and moe.intermediate_size % format.block[0]:
+        yield "vLLM would halve a stored block that lies in both gate and up"
+
+
+class ExpertsMethod(FusedMoEMethodBase):
+    """`w13` is vLLM's name for each expert's gate and up, one above the other, and `w2` for down."""
+
+    def __init__(
+        self, moe: FusedMoEConfig, format: WeightFormat, prefix: str, *, is_dummy: bool
+    ) -> None:
+        super().__init__(moe)
+        self._format, self._prefix, self._is_dummy = format, prefix, is_dummy
+        self._activation = _ACTIVATIONS[moe.activation.value]
+
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, *args: Any, **kwargs: Any
+    ) -> tuple[int, int]:
+        return hidden_size, intermediate_size_per_partition
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        """Only vLLM's own kernels need one."""
+
+    def create_weights(
+        self,
+        layer: RoutedExperts,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        def place(parameter: nn.Parameter, tensor: Tensor, key: tuple[str, int]) -> None:
+            layer.weight_loader(parameter, tensor, "weight", *key)
+
+        def loader_for(stack: str, shape: tuple[int, int, int], k_shards: int) -> WeightLoader:
+            loader = WeightLoader(
+                self._format, self._prefix, shape, k_shards, place, is_dummy=self._is_dummy
+            )
+            rename = partial(_parameter_name, stack)
+            loader.attach(layer, f"{stack}_weight", rename, partial(_weight_loader, layer))
+            return loader
+
+        e, h, i = num_experts, hidden_size, intermediate_size_per_partition
+        self._w13_loader = loader_for("w13", (e, 2 * i, h), 1)
+        self._w2_loader = loader_for("w2", (e, h, i), self.moe.tp_size)
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        layer.w13_x_scale, layer.w13_w_scale, self._w13_keywords = self._w13_loader.finish(layer)
+        layer.w2_x_scale, layer.w2_w_scale, self._w2_keywords = self._w2_loader.finish(layer)
+
+    def apply(
+        self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **unused: Any
+    ) -> Tensor:
+        # A choice of another rank's expert, or of none, sorts last, where products are zero.
+        count, top_k = layer.w2_weight.shape[0], topk_ids.shape[1]
+        ids = topk_ids.flatten().long()
+        if layer.expert_map is not None:
+            ids = layer.expert_map[ids].where(ids >= 0, -1)
+        ids, order = ids.where(ids >= 0, count).sort(stable=True)
+        offsets = torch.searchsorted(ids, torch.arange(count, device=x.device), right=True)
+
+        rows, weights = x[order // top_k], topk_weights.flatten()[order, None]
+        if layer.apply_router_weight_on_input:
+            rows, weights = (rows * weights).to(x.dtype), torch.ones_like(weights)
+        w13 = layer.w13_weight, offsets, layer.w13_x_scale, layer.w13_w_scale
+        gate, up = fp8_grouped_mm(rows, *w13, **self._w13_keywords).chunk(2, -1)
+        w2 = layer.w2_weight, offsets, layer.w2_x_scale, layer.w2_w_scale
+        rows = fp8_grouped_mm(self._activation(gate) * up, *w2, **self._w2_keywords)
+        rows = torch.empty_like(rows).index_copy_(0, order, rows.mul_(weights))
+        return rows.unflatten(0, (-1, top_k)).sum(1)
+
+
+def _parameter_name(stack: str, stored: str) -> str:
+    """A stored stack stands for the weight in its tensors' names, as in `down_proj_scale_inv`."""
+    for name in _STACKS:
+        stored = stored.replace(name, "weight")
+    return f"{stack}_{stored}"
+
+
+def _weight_loader(
+    layer: RoutedExperts, take: Callable[[Hashable, Tensor], None]
+) -> Callable[..., bool]:
+    def load(
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool:
+        is_local: bool = layer.expert_map_manager.map_global_to_local(expert_id) >= 0
+        if is_local:
+            take((shard_id, expert_id), loaded_weight)
+        return is_local
+
+    vars(load)["supports_moe_loading"] = True  # or some models would leave out the ids
+    return load
