@@ -4,6 +4,7 @@ VENV := .venv
 PYTHON := $(VENV)/bin/python
 # A Python given on the command line is used as it is: nothing is installed into it.
 ENVIRONMENT := $(if $(filter file,$(origin PYTHON)),$(VENV)/.installed)
+VLLM_VENV := .venv-vllm
 
 export PYTHONPATH := $(CURDIR)/torch_ext$(if $(PYTHONPATH),:$(PYTHONPATH))
 export MIRGEMM_STRICT ?= 1
@@ -12,7 +13,7 @@ PYTHON_SOURCES := $(wildcard setup.py benchmarks examples tests torch_ext typing
 CXX_SOURCES := $(shell find $(wildcard csrc tests) -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 CLANG_FORMAT = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')/clang-format
 
-.PHONY: build demo bench test test-gpu fuzz sanitize-gpu sanitize-cpu test-installs lint format clean
+.PHONY: build demo bench test test-gpu fuzz sanitize-gpu sanitize-cpu test-installs test-vllm lint format clean
 
 build: $(ENVIRONMENT)
 	$(PYTHON) -m build_support build
@@ -46,6 +47,11 @@ sanitize-cpu: $(ENVIRONMENT)
 test-installs: $(ENVIRONMENT)
 	$(PYTHON) -m pytest tests/long/test_installs.py $(ARGS)
 
+# The tests start many processes, each of which would otherwise compile vLLM's modules again.
+test-vllm: export PYTHONDONTWRITEBYTECODE :=
+test-vllm: build $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/python -m pytest tests/serving $(ARGS)
+
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check $(PYTHON_SOURCES)
 	$(PYTHON) -m ruff format --check $(PYTHON_SOURCES)
@@ -66,4 +72,10 @@ $(VENV)/.installed: pyproject.toml
 	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet 'pip>=26.3' 'setuptools>=77'
 	$(PYTHON) -m pip install --no-build-isolation --only-deps '.[dev]'
+	touch $@
+
+# vLLM needs a PyTorch of its own. The list is whole, and leaves out what only a GPU can use.
+$(VLLM_VENV)/.installed: tests/serving/requirements.txt | $(ENVIRONMENT)
+	$(PYTHON) -m venv --clear $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --no-deps --requirement $<
 	touch $@

@@ -40,7 +40,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [fuzz, sanitize-cpu, test-installs]
+        target: [fuzz, sanitize-cpu, test-installs, test-vllm]
     env:
       MIRGEMM_CPU_ONLY: 1
       PIP_NO_CACHE_DIR: 1

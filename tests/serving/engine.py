@@ -45,7 +45,7 @@ def engine(folder, recipe=None, ranks=1, **options):
 
 
 def predictions(llm, prompt=PROMPT, steps=3, **options):
-    """The tokens of a prompt and its completion, and each later position's top log-probabilities."""
+    """The tokens of a prompt and its completion, and the top log-probabilities after each."""
     sampling = vllm.SamplingParams(
         temperature=0,
         max_tokens=steps,
@@ -99,7 +99,10 @@ def assert_same_layers(llm, model):
         pairs = []
         if hasattr(theirs.self_attn, "qkv_proj"):
             parts = (getattr(ours.self_attn, f"{part}_proj")(x) for part in "qkv")
-            pairs.append((theirs.self_attn.qkv_proj(x)[0], torch.cat(list(parts), 1)))
+            merged = theirs.self_attn.qkv_proj
+            pairs.append(
+                (merged.quant_method.apply(merged, x, merged.bias), torch.cat([*parts], 1))
+            )
         if hasattr(ours.mlp, "experts"):
             ids, weights = torch.rand(5, 4).argsort()[:, :2], torch.rand(5, 2)
             routed = theirs.mlp.experts.routed_experts.forward_modular(x, weights, ids)

@@ -60,13 +60,13 @@ def test_what_mirgemm_saves_is_served(model, recipe, tmp_path):
 
 @short
 def test_skip_and_include_choose_the_layers(tmp_path):
-    options = {"skip": ["*.0.mlp.experts", "*.o_proj"], "include": ["lm_head"]}
+    options = {"skip": ["*.0.self_attn.[qkv]_proj", "*.o_proj"], "include": ["lm_head"]}
     names = check(save_float(tmp_path, "mixture"), "weight_only", exactly=True, **options)
-    experts = "model.layers.1.mlp.experts.routed_experts"
+    experts = [f"model.layers.{index}.mlp.experts.routed_experts" for index in range(2)]
     assert names == {
         "lm_head.weight",
-        *(f"model.layers.{index}.self_attn.qkv_proj.weight" for index in range(2)),
-        *(f"{experts}.{stack}_weight" for stack in ("w13", "w2")),
+        "model.layers.1.self_attn.qkv_proj.weight",
+        *(f"{layer}.{stack}_weight" for layer in experts for stack in ("w13", "w2")),
     }
 
 

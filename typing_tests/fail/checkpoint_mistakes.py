@@ -12,3 +12,5 @@ mirgemm.from_pretrained("folder", "cuda")  # E: Too many positional arguments fo
 mirgemm.from_pretrained("folder", recipe="rows")  # E: Argument "recipe" to "from_pretrained" has incompatible type "Literal['rows']"; expected "Literal['row', 'block', 'tensor', 'weight_only'] | None"  [arg-type]
 mirgemm.from_pretrained("folder", device_map=["cpu"])  # E: Argument "device_map" to "from_pretrained" has incompatible type "list[str]"; expected "device | str | int | Mapping[str, device | str | int] | None"  [arg-type]
 mirgemm.MirgemmConfig("rows")  # E: Argument 1 to "MirgemmConfig" has incompatible type "Literal['rows']"; expected "Literal['row', 'block', 'tensor', 'weight_only']"  [arg-type]
+mirgemm.WeightFormat.from_recipe("rows")  # E: Argument 1 to "from_recipe" of "WeightFormat" has incompatible type "Literal['rows']"; expected "Literal['row', 'block', 'tensor', 'weight_only']"  [arg-type]
+mirgemm.read_weight_formats("folder", "main")  # E: Too many positional arguments for "read_weight_formats"  [call-arg]

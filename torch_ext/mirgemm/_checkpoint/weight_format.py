@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -18,8 +18,16 @@ from mirgemm._checkpoint.formats.base import Format, Layout
 from mirgemm._checkpoint.hub import Source, locate
 from mirgemm._checkpoint.notes import Recovered, repeated
 from mirgemm._fakes.checks import fail
-from mirgemm._ops import Block
+from mirgemm._ops import ActQuant, Block
 from mirgemm.nn._scheme import RECIPE_FORMS, Recipe, ScaleForm, quantize_weight, scheme_of
+
+
+class _Keywords(TypedDict):
+    w_block: Block | None
+    act_quant: ActQuant
+    x_block: Block | None
+    act_pow2: bool
+    act_amax_limit: float | None
 
 
 @dataclass(frozen=True)
@@ -95,7 +103,7 @@ class WeightFormat:
 
     def compact_scale(
         self, rows: Tensor, shard_k: int | None = None
-    ) -> tuple[Tensor | None, dict[str, Any]]:
+    ) -> tuple[Tensor | None, _Keywords]:
         """Drops the repeats from merged or sharded results of ``expand_scale``.
 
         Args:
@@ -109,7 +117,7 @@ class WeightFormat:
             fail(f"rows must be float32 with 2 or 3 dimensions, got {rows.dtype}{list(rows.shape)}")
         scheme = self._layout.scheme
         if self.block is None:
-            return None if self.scale_form == "none" else rows, scheme.keywords()
+            return None if self.scale_form == "none" else rows, cast(_Keywords, scheme.keywords())
 
         height, width = self.block
         # Blocks may start wherever a scale changes, so they must divide each such row's number.
@@ -119,7 +127,7 @@ class WeightFormat:
         if scheme.act_quant == "group" and narrower != width:
             scheme = replace(scheme, x_block=scheme.x_block or (1, width))  # or they would shrink
         scale = rows[..., ::height, :].contiguous().to(self._scale_dtype)
-        return scale, replace(scheme, w_block=(height, narrower)).keywords()
+        return scale, cast(_Keywords, replace(scheme, w_block=(height, narrower)).keywords())
 
     def _grid(self, scale: Tensor | None, shape: Sequence[int]) -> Tensor:
         if (scale is None) != (self.scale_form == "none"):
@@ -166,8 +174,10 @@ def read_weight_formats(
 def _format_of(weight: Fp8Weight, format: Format) -> WeightFormat | None:
     if isinstance(weight.values.reader, Recovered):  # the file holds the floats that it stands for
         return None
-    weight.read_input_scale()  # which checks it
-    spares = (*format.spare_names, "output_scale")
+    input_name = _last_part(weight.input_scale)
+    unused = {*format.spare_names, "output_scale", input_name}
+    if weight.read_input_scale() is None:  # an e5m2 weight takes float inputs, whatever is stored
+        input_name = None
     scale_dtype = weight.scale.dtype if weight.scale else torch.float32
     return WeightFormat(
         weight.layout,
@@ -175,8 +185,8 @@ def _format_of(weight: Fp8Weight, format: Format) -> WeightFormat | None:
         weight.values.dtype,
         weight_name=weight.values.name.rpartition(".")[2],
         scale_name=_last_part(weight.scale),
-        input_scale_name=_last_part(weight.input_scale),
-        unused_names=tuple(spare for spare in spares if spare != _last_part(weight.input_scale)),
+        input_scale_name=input_name,
+        unused_names=tuple(sorted(filter(None, unused - {input_name}))),
     )
 
 

@@ -21,7 +21,7 @@ _STACKS = ("gate_up_proj", "down_proj")
 
 
 def obstacles(layer: RoutedExperts, format: WeightFormat, stored: list[str]) -> Iterator[str]:
-    """What `ExpertsMethod` would get wrong. `stored` has the names of the layer's weights."""
+    """What `MirgemmExpertsMethod` would get wrong. `stored` has the names of the layer's weights."""
     moe, lora = layer.moe_config, get_current_vllm_config().lora_config
     if type(layer) is not RoutedExperts:
         yield f"it is a {type(layer).__name__}"
@@ -40,8 +40,8 @@ def obstacles(layer: RoutedExperts, format: WeightFormat, stored: list[str]) -> 
         yield "vLLM would halve a stored block that lies in both gate and up"
 
 
-class ExpertsMethod(FusedMoEMethodBase):
-    """`w13` is vLLM's name for each expert's gate and up, one above the other, and `w2` for down."""
+class MirgemmExpertsMethod(FusedMoEMethodBase):
+    """`w13` is vLLM's name for each expert's gate and up, one above the other; `w2` is down."""
 
     def __init__(
         self, moe: FusedMoEConfig, format: WeightFormat, prefix: str, *, is_dummy: bool

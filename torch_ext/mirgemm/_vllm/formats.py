@@ -90,7 +90,7 @@ class LayerFormats:
         return [name for name in self._stored if name.startswith(f"{prefix}.")]
 
     def check_asked(self, names: Iterable[str]) -> None:
-        """vLLM casts the weight of a layer that it builds with no method, and may drop the scale."""
+        """vLLM casts the weight of a layer that it builds as float, and may drop the scale."""
         for name in names:
             format = self._stored.get(name)
             if format and format.scale_name and name not in self._asked:

@@ -11,7 +11,7 @@ from mirgemm import WeightFormat, dequantize, fp8_mm
 from mirgemm._vllm.loader import WeightLoader
 
 
-class LinearMethod(LinearMethodBase):
+class MirgemmLinearMethod(LinearMethodBase):
     def __init__(self, format: WeightFormat, prefix: str, *, is_dummy: bool) -> None:
         self._format, self._prefix, self._is_dummy = format, prefix, is_dummy
 

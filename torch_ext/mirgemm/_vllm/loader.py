@@ -84,7 +84,8 @@ class WeightLoader:
         }
         for stored in filter(None, takers):
             if (target := rename(stored)) != name:
-                layer.register_parameter(target, nn.Parameter(torch.empty(0), requires_grad=False))
+                empty = torch.empty(0, dtype=torch.float32)  # or vLLM warns that it rounds a scale
+                layer.register_parameter(target, nn.Parameter(empty, requires_grad=False))
                 self._receivers.append(target)
             vars(layer.get_parameter(target))["weight_loader"] = adapt(takers[stored])
         if format.scale_name and format.scale_form != "tensor":
@@ -107,9 +108,8 @@ class WeightLoader:
             if format.input_scale_name:
                 # The parts share one input. The largest scale clips the range of none.
                 x_scale = self._merged(parts, self._input_scale_rows).amax((-2, -1))
-        if envs.VLLM_BATCH_INVARIANT:
-            keywords["accum"] = "invariant"
-        return Scales(self._placed(x_scale), self._placed(w_scale), keywords)
+        accum = "invariant" if envs.VLLM_BATCH_INVARIANT else "precise"
+        return Scales(self._placed(x_scale), self._placed(w_scale), {**keywords, "accum": accum})
 
     def _take_weight(self, key: Hashable, weight: Tensor) -> None:
         format, part = self._format, self._part(key)

@@ -11,9 +11,9 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from mirgemm._vllm.experts import ExpertsMethod, obstacles
+from mirgemm._vllm.experts import MirgemmExpertsMethod, obstacles
 from mirgemm._vllm.formats import LayerFormats
-from mirgemm._vllm.linear import LinearMethod
+from mirgemm._vllm.linear import MirgemmLinearMethod
 
 if TYPE_CHECKING:
     from mirgemm._vllm.config import Config
@@ -30,7 +30,7 @@ def method_for(
         return _for_experts(layer, prefix, formats)
     if isinstance(layer, ParallelLMHead) and not config.ties_head:
         format = formats.of_linear(prefix, is_sensitive=True)
-        return format and LinearMethod(format, prefix, is_dummy=formats.is_dummy)
+        return format and MirgemmLinearMethod(format, prefix, is_dummy=formats.is_dummy)
     if isinstance(layer, LinearBase):
         return _for_linear(layer, prefix, config, formats)
     return None
@@ -48,10 +48,12 @@ def _for_linear(
             "mirgemm: vLLM reorders the rows of Llama 4's attention, which block scales "
             "cannot follow"
         )
-    return LinearMethod(format, prefix, is_dummy=formats.is_dummy)
+    return MirgemmLinearMethod(format, prefix, is_dummy=formats.is_dummy)
 
 
-def _for_experts(layer: RoutedExperts, prefix: str, formats: LayerFormats) -> ExpertsMethod | None:
+def _for_experts(
+    layer: RoutedExperts, prefix: str, formats: LayerFormats
+) -> MirgemmExpertsMethod | None:
     block = prefix.rpartition(".")[0]
     formats.check_asked([f"{block}.gate.weight", f"{block}.router.weight"])
     format = formats.of_experts(prefix)
@@ -60,4 +62,4 @@ def _for_experts(layer: RoutedExperts, prefix: str, formats: LayerFormats) -> Ex
     if obstacle := next(obstacles(layer, format, formats.names_in(prefix)), None):
         remedy = f": add '*.{prefix.rpartition('.')[2]}' to skip" if format.recipe else ""
         raise RuntimeError(f"mirgemm: {prefix} cannot be served in FP8, as {obstacle}{remedy}")
-    return ExpertsMethod(layer.moe_config, format, prefix, is_dummy=formats.is_dummy)
+    return MirgemmExpertsMethod(layer.moe_config, format, prefix, is_dummy=formats.is_dummy)
