@@ -10,7 +10,7 @@ import mirgemm
 from mirgemm import WeightFormat, read_weight_formats
 from support.checkpoints import FAMILIES, LAYERS, quantized
 from support.data import F32, bits
-from support.language_models import granite_moe
+from support.language_models import granite_moe, qwen3_moe
 
 RECIPES = ("row", "block", "tensor", "weight_only")
 
@@ -89,6 +89,18 @@ def test_float_weights_have_no_format_and_like_ones_are_equal(tmp_path):
     assert a.keys() == {f"{layer}.weight" for layer in (*LAYERS, "head")}
     assert a["head.weight"] is None
     assert a["up.weight"] == a["down.weight"] != b["up.weight"]
+
+
+def test_weights_saved_with_repeated_scales_can_be_merged(tmp_path):
+    model = quantized("block", qwen3_moe(hidden_size=160, moe_intermediate_size=200))
+    mirgemm.save_checkpoint(model, tmp_path)
+    formats, tensors = read_weight_formats(tmp_path), load_file(tmp_path / "model.safetensors")
+    experts = "model.layers.0.mlp.experts"
+    (format,) = {format for name, format in formats.items() if name.startswith(experts)}
+    w, scale = (tensors[f"{experts}.0.down_proj.{name}"] for name in ("weight", format.scale_name))
+    w_scale, keywords = format.compact_scale(format.expand_scale(scale, w.shape))
+    assert (scale.shape, keywords["w_block"]) == ((5, 25), (128, 128))
+    assert torch.equal(w_scale, model.state_dict()[f"{experts}.down_proj_scale"][0])
 
 
 def test_fp8_weights_that_were_saved_as_floats_have_none(tmp_path):

@@ -17,7 +17,7 @@ def _write_cache(key, value, key_cache, value_cache, slots, isa, k_scale, v_scal
 def _attend(query, key_cache, value_cache, output, starts, lengths, scale, causal, *more):
     slopes, window, tables, softcap, _, sinks, _, k_scale, v_scale, dtype = more
     assert causal
-    assert (slopes, sinks, softcap) == (None, None, 0)
+    assert (sinks, softcap) == (None, 0)
 
     def read(cache, scale, blocks, length):
         values = cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length]
@@ -27,11 +27,13 @@ def _attend(query, key_cache, value_cache, output, starts, lengths, scale, causa
 
     for start, stop, length, blocks in zip(starts, starts[1:], lengths, tables, strict=False):
         ages = torch.arange(length - (stop - start), length)[:, None] - torch.arange(length)
+        is_seen = (ages >= 0) & (ages < (window if window > 0 else length))
+        bias = torch.zeros(()) if slopes is None else -slopes[:, None, None] * ages
         output[start:stop] = torch.nn.functional.scaled_dot_product_attention(
             query[start:stop].transpose(0, 1),
             read(key_cache, k_scale, blocks, length),
             read(value_cache, v_scale, blocks, length),
-            (ages >= 0) & (ages < (window if window > 0 else length)),
+            bias.where(is_seen, -torch.inf).to(query.dtype),
             scale=scale,
             enable_gqa=True,
         ).transpose(0, 1)
@@ -49,6 +51,7 @@ def register():
     operators = {
         "cpu_attention_with_kv_cache": _attend,
         "cpu_attn_reshape_and_cache": _write_cache,
+        "gelu_new": lambda y, x: y.copy_(torch.nn.functional.gelu(x, approximate="tanh")),
         "get_scheduler_metadata": lambda *_: torch.empty(0),
         "init_cpu_memory_env": lambda nodes: None,
         "mla_decode_kvcache": _attend_to_latents,

@@ -86,7 +86,6 @@ def errors_of(llm, model, **options):
 def assert_matches(llm, model, *, exactly=False, **options):
     """Where inputs are rounded to FP8, a last bit can tip a value, or a token to another expert."""
     errors = errors_of(llm, model, **options)
-    print("RESULT", errors.min(), errors.median(), errors.max())
     assert errors.max() < 1e-4 if exactly else errors.median() < 0.15, errors
 
 

@@ -53,7 +53,8 @@ def test_a_float_checkpoint_is_quantized_as_it_loads(model, recipe, tmp_path):
 @pytest.mark.parametrize("model", MODELS)
 def test_what_mirgemm_saves_is_served(model, recipe, tmp_path):
     """Blocks of 128 do not divide these sizes, so such a file repeats each of their scales."""
-    model = mirgemm.from_pretrained(save_float(tmp_path, model), recipe=recipe, include="lm_head")
+    head = [] if recipe == "block" else ["lm_head"]  # that format would store it as floats
+    model = mirgemm.from_pretrained(save_float(tmp_path, model), recipe=recipe, include=head)
     mirgemm.save_checkpoint(model, tmp_path)
     assert check(tmp_path, exactly=recipe == "weight_only")
 

@@ -13,7 +13,7 @@ from typing_extensions import Self
 from mirgemm._checkpoint.contents import Fp8Weight, contents_of, is_spare, stored_of
 from mirgemm._checkpoint.errors import require
 from mirgemm._checkpoint.files import NOT_FINITE, Stored, all_finite, open_files
-from mirgemm._checkpoint.formats import recognise
+from mirgemm._checkpoint.formats import own, recognise
 from mirgemm._checkpoint.formats.base import Format, Layout
 from mirgemm._checkpoint.hub import Source, locate
 from mirgemm._checkpoint.notes import Recovered, repeated
@@ -46,6 +46,8 @@ class WeightFormat:
     __module__ = "mirgemm"
 
     _layout: Layout
+    # mirgemm's files may repeat scales over smaller blocks, which differ between merged weights.
+    _may_repeat: bool = False
     _scale_dtype: torch.dtype = torch.float32
     dtype: torch.dtype = torch.float8_e4m3fn
     recipe: Recipe | None = None
@@ -98,8 +100,12 @@ class WeightFormat:
             fail(f"shard_k must divide the weight's K of {k}, got {shard_k}")
         height, width = self.block or (1 if self.scale_form == "row" else n, k)
         narrower = math.gcd(width, shard_k or width)
+        layout = self._layout_of(scale, shape)
+        if layout.stored_block:  # keeps repeated rows, which an engine may have reordered
+            height = layout.stored_block[0]
+            layout = replace(layout, scheme=replace(layout.scheme, w_block=(height, width)))
         cells = n, -(-k // narrower)
-        return repeated(self._grid(scale, shape), (height, width // narrower), cells)
+        return repeated(_grid(scale, shape, layout), (height, width // narrower), cells)
 
     def compact_scale(
         self, rows: Tensor, shard_k: int | None = None
@@ -129,21 +135,16 @@ class WeightFormat:
         scale = rows[..., ::height, :].contiguous().to(self._scale_dtype)
         return scale, cast(_Keywords, replace(scheme, w_block=(height, narrower)).keywords())
 
-    def _grid(self, scale: Tensor | None, shape: Sequence[int]) -> Tensor:
-        if (scale is None) != (self.scale_form == "none"):
-            fail(f"scale must be {'a tensor' if scale is None else 'None'} for this format")
-        if scale is None:
-            return torch.ones(1, 1, dtype=torch.float32)
-        grid, *others = self._layout.scale_shapes(shape)
-        if scale.shape not in (grid, *others) and not scale.numel() == math.prod(grid) == 1:
-            fail(
-                f"scale must have shape {list(grid)} for a weight of shape {list(shape)}, "
-                f"got {list(scale.shape)}"
-            )
-        scale = self._layout.decode(scale)
-        if not (scale.is_floating_point() and all_finite(scale.float())):
-            fail(f"scale must hold finite floats, got {scale.dtype} values that are not")
-        return self._layout.arrange(scale.float().reshape(grid))
+    def _layout_of(self, scale: Tensor | None, shape: Sequence[int]) -> Layout:
+        """Blocks of repeats divide both the weight and its own blocks, so the shapes tell them."""
+        if not (self._may_repeat and self.block) or scale is None or scale.dim() != 2:
+            return self._layout
+        (n, k), (rows, cols) = shape, (scale.mT if self._layout.transposed else scale).shape
+        if not scale.numel() or n % rows or k % cols:
+            return self._layout
+        part = n // rows, k // cols
+        divides = self.block[0] % part[0] == self.block[1] % part[1] == 0
+        return replace(self._layout, stored_block=part if divides else None)
 
 
 def read_weight_formats(
@@ -180,7 +181,8 @@ def _format_of(weight: Fp8Weight, format: Format) -> WeightFormat | None:
         input_name = None
     scale_dtype = weight.scale.dtype if weight.scale else torch.float32
     return WeightFormat(
-        weight.layout,
+        replace(weight.layout, stored_block=None),
+        format.title == own.TITLE,
         torch.float8_e8m0fnu if scale_dtype == torch.uint8 else scale_dtype,
         weight.values.dtype,
         weight_name=weight.values.name.rpartition(".")[2],
@@ -188,6 +190,23 @@ def _format_of(weight: Fp8Weight, format: Format) -> WeightFormat | None:
         input_scale_name=input_name,
         unused_names=tuple(sorted(filter(None, unused - {input_name}))),
     )
+
+
+def _grid(scale: Tensor | None, shape: Sequence[int], layout: Layout) -> Tensor:
+    if (scale is None) != (layout.form == "none"):
+        fail(f"scale must be {'a tensor' if scale is None else 'None'} for this format")
+    if scale is None:
+        return torch.ones(1, 1, dtype=torch.float32)
+    grid, *others = layout.scale_shapes(shape)
+    if scale.shape not in (grid, *others) and not scale.numel() == math.prod(grid) == 1:
+        fail(
+            f"scale must have shape {list(grid)} for a weight of shape {list(shape)}, "
+            f"got {list(scale.shape)}"
+        )
+    scale = layout.decode(scale)
+    if not (scale.is_floating_point() and all_finite(scale.float())):
+        fail(f"scale must hold finite floats, got {scale.dtype} values that are not")
+    return layout.arrange(scale.float().reshape(grid))
 
 
 def _last_part(tensor: Stored | None) -> str | None:

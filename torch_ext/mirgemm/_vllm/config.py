@@ -52,8 +52,9 @@ class Config(QuantizationConfig):
 
     @classmethod
     def override_quantization_method(
-        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, *args: Any, **kwargs: Any
     ) -> str | None:
+        """vLLM asks this for every quantized model, so it takes whatever else vLLM may pass."""
         return NAME if user_quant == NAME else None
 
     def maybe_update_config(

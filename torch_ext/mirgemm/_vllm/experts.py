@@ -17,13 +17,14 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": nn.functional.gelu,
     "gelu_tanh": partial(nn.functional.gelu, approximate="tanh"),
 }
+_PLAIN_CLASSES = ("RoutedExperts", "TransformersRoutedExperts")
 _STACKS = ("gate_up_proj", "down_proj")
 
 
 def obstacles(layer: RoutedExperts, format: WeightFormat, stored: list[str]) -> Iterator[str]:
-    """What `MirgemmExpertsMethod` would get wrong. `stored` has the names of the layer's weights."""
+    """What the method below would get wrong. `stored` has the names of the layer's weights."""
     moe, lora = layer.moe_config, get_current_vllm_config().lora_config
-    if type(layer) is not RoutedExperts:
+    if type(layer).__name__ not in _PLAIN_CLASSES:
         yield f"it is a {type(layer).__name__}"
     if moe.has_bias:
         yield "it has biases"
@@ -83,8 +84,8 @@ class MirgemmExpertsMethod(FusedMoEMethodBase):
         self._w2_loader = loader_for("w2", (e, h, i), self.moe.tp_size)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        layer.w13_x_scale, layer.w13_w_scale, self._w13_keywords = self._w13_loader.finish(layer)
-        layer.w2_x_scale, layer.w2_w_scale, self._w2_keywords = self._w2_loader.finish(layer)
+        layer.w13_x_scale, layer.w13_w_scale, self._w13_keywords = self._w13_loader.finish()
+        layer.w2_x_scale, layer.w2_w_scale, self._w2_keywords = self._w2_loader.finish()
 
     def apply(
         self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **unused: Any
@@ -105,7 +106,7 @@ class MirgemmExpertsMethod(FusedMoEMethodBase):
         w2 = layer.w2_weight, offsets, layer.w2_x_scale, layer.w2_w_scale
         rows = fp8_grouped_mm(self._activation(gate) * up, *w2, **self._w2_keywords)
         rows = torch.empty_like(rows).index_copy_(0, order, rows.mul_(weights))
-        return rows.unflatten(0, (-1, top_k)).sum(1)
+        return torch.unflatten(rows, 0, (-1, top_k)).sum(1)
 
 
 def _parameter_name(stack: str, stored: str) -> str:
@@ -118,6 +119,9 @@ def _parameter_name(stack: str, stored: str) -> str:
 def _weight_loader(
     layer: RoutedExperts, take: Callable[[Hashable, Tensor], None]
 ) -> Callable[..., bool]:
+    def is_local(expert: int) -> bool:
+        return bool(layer.expert_map_manager.map_global_to_local(expert) >= 0)
+
     def load(
         param: Tensor,
         loaded_weight: Tensor,
@@ -126,10 +130,15 @@ def _weight_loader(
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
-        is_local: bool = layer.expert_map_manager.map_global_to_local(expert_id) >= 0
-        if is_local:
+        if not is_local(expert_id):
+            return False
+        if loaded_weight.dim() == 3:  # some models pass all of this rank's experts at once
+            experts = filter(is_local, range(layer.global_num_experts))
+            for expert, matrix in zip(experts, loaded_weight, strict=True):
+                take((shard_id, expert), matrix)
+        else:
             take((shard_id, expert_id), loaded_weight)
-        return is_local
+        return True
 
     vars(load)["supports_moe_loading"] = True  # or some models would leave out the ids
     return load

@@ -39,7 +39,7 @@ class MirgemmLinearMethod(LinearMethodBase):
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         if not self._prefix.endswith("kv_b_proj"):
-            layer.x_scale, layer.w_scale, self._keywords = self._loader.finish(layer)
+            layer.x_scale, layer.w_scale, self._keywords = self._loader.finish()
             return
         # DeepSeek's attention folds this weight into its queries and outputs. It would find its
         # values by multiplying an identity matrix, which a static input scale rounds or clips.
@@ -49,7 +49,7 @@ class MirgemmLinearMethod(LinearMethodBase):
 
     def dequantize_weight(self, layer: LinearBase) -> Tensor:
         """vLLM calls this in place of the above, for a layer that a model runs as floats."""
-        _, scale, keywords = self._loader.finish(layer)
+        _, scale, keywords = self._loader.finish()
         return dequantize(layer.weight, scale, keywords["w_block"], dtype=layer.params_dtype)
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:

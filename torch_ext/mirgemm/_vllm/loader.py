@@ -74,8 +74,8 @@ class WeightLoader:
             adapt: Makes a `weight_loader` for vLLM of a function of a part's key and its tensor.
         """
         format = self._format
-        self._weight = _placeable(torch.empty(self._shape, dtype=format.dtype))
-        layer.register_parameter(name, self._weight)
+        self._layer, self._name = layer, name
+        layer.register_parameter(name, _placeable(torch.empty(self._shape, dtype=format.dtype)))
         takers: Mapping[str | None, Callable[[Hashable, Tensor], None]] = {
             **dict.fromkeys(format.unused_names, lambda key, tensor: None),
             format.weight_name: self._take_weight,
@@ -95,12 +95,12 @@ class WeightLoader:
                 output_dim=0, quant_method=form
             )
 
-    def finish(self, layer: nn.Module) -> Scales:
+    def finish(self) -> Scales:
         """Checks that every part has come, and removes the parameters that stood ready."""
         format, parts = self._format, self._open_parts()
         self._parts = None
         for name in self._receivers:
-            delattr(layer, name)
+            delattr(self._layer, name)
         with self._named_errors(), torch.device("cpu"):
             rows = self._dummy_rows() if self._is_dummy else self._merged(parts, self._scale_rows)
             w_scale, keywords = format.compact_scale(rows, self._shard_k)
@@ -110,6 +110,11 @@ class WeightLoader:
                 x_scale = self._merged(parts, self._input_scale_rows).amax((-2, -1))
         accum = "invariant" if envs.VLLM_BATCH_INVARIANT else "precise"
         return Scales(self._placed(x_scale), self._placed(w_scale), {**keywords, "accum": accum})
+
+    @property
+    def _weight(self) -> nn.Parameter:
+        """Looked up each time, as vLLM may replace a parameter before it loads it."""
+        return self._layer.get_parameter(self._name)
 
     def _take_weight(self, key: Hashable, weight: Tensor) -> None:
         format, part = self._format, self._part(key)
