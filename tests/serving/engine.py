@@ -20,6 +20,7 @@ OPTIONS = {
     "max_num_seqs": 2,
     "max_logprobs": VOCABULARY,
     "kv_cache_memory_bytes": 2**26,
+    "attention_config": {"backend": "CPU_MLA"},  # for DeepSeek, even on a CPU that has AMX
     "compilation_config": {"custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False},
 }

@@ -25,8 +25,9 @@ def test_expert_parallelism(model, tmp_path):
 @pytest.mark.parametrize("spreads_experts", [False, True])
 def test_a_float_checkpoint_gets_the_weights_of_one_rank(spreads_experts, tmp_path):
     save_float(tmp_path, "deepseek")
-    with engine(tmp_path, "weight_only", ranks=2, enable_expert_parallel=spreads_experts) as llm:
-        assert_matches(llm, reference(tmp_path, recipe="weight_only"), exactly=True)
+    options = {"recipe": "weight_only", "include": ["lm_head"]}
+    with engine(tmp_path, options, ranks=2, enable_expert_parallel=spreads_experts) as llm:
+        assert_matches(llm, reference(tmp_path, **options), exactly=True)
 
 
 def test_pipeline_parallelism(tmp_path):

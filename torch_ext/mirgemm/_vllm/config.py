@@ -1,6 +1,7 @@
 """The `QuantizationConfig` that vLLM makes when it is given the flag."""
 
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -60,7 +61,8 @@ class Config(QuantizationConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        self.model_name, self.revision = model_name, revision
+        # Offline, vLLM puts a model's folder in the place of its name, and keeps the revision.
+        self.model_name, self.revision = model_name, None if Path(model_name).exists() else revision
         text_config = hf_config.get_text_config()
         self.model_type: str = text_config.model_type
         self.ties_head: bool = getattr(text_config, "tie_word_embeddings", False)
