@@ -3,7 +3,7 @@
 # mypy: disallow-any-expr
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypedDict
 
 import torch
 from transformers import PreTrainedModel
@@ -37,6 +37,15 @@ assert_type(config.include, list[str])
 assert_type(config.quant_method, str)
 assert_type(config.to_dict(), dict[str, object])
 
+
+class Keywords(TypedDict):
+    w_block: tuple[int, int] | None
+    act_quant: Literal["none", "token", "group", "tensor", "static"]
+    x_block: tuple[int, int] | None
+    act_pow2: bool
+    act_amax_limit: float | None
+
+
 assert_type(mirgemm.read_weight_formats("some/model"), dict[str, mirgemm.WeightFormat | None])
 assert_type(mirgemm.WeightFormat.from_recipe("block"), mirgemm.WeightFormat)
 format = mirgemm.WeightFormat.from_recipe()
@@ -51,5 +60,5 @@ assert_type(format.unused_names, tuple[str, ...])
 assert_type(format.quantize(torch.ones(4, 4)), tuple[torch.Tensor, torch.Tensor])
 assert_type(format.expand_scale(None, (4, 4), shard_k=2), torch.Tensor)
 w_scale, keywords = format.compact_scale(torch.ones(4, 1))
-assert_type(format.compact_scale(torch.ones(4, 1))[0], torch.Tensor | None)
+assert_type(format.compact_scale(torch.ones(4, 1)), tuple[torch.Tensor | None, Keywords])
 assert_type(mirgemm.fp8_mm(torch.ones(4), torch.ones(4), None, w_scale, **keywords), torch.Tensor)
