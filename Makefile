@@ -10,8 +10,9 @@ export PYTHONPATH := $(CURDIR)/torch_ext$(if $(PYTHONPATH),:$(PYTHONPATH))
 export MIRGEMM_STRICT ?= 1
 
 PYTHON_SOURCES := $(wildcard setup.py benchmarks examples tests torch_ext typing_tests)
-CXX_SOURCES := $(shell find $(wildcard csrc tests) -regex '.*\.\(h\|cpp\|cuh\|cu\)')
-CLANG_FORMAT = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')/clang-format
+CXX_SOURCES := $(shell find $(wildcard csrc examples tests) -regex '.*\.\(h\|cpp\|cuh\|cu\)')
+python_path = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("$(1)"))')
+CLANG_FORMAT = $(call python_path,scripts)/clang-format
 
 .PHONY: build demo bench test test-gpu fuzz sanitize-gpu sanitize-cpu test-installs test-vllm lint format clean
 
@@ -59,6 +60,8 @@ lint: $(ENVIRONMENT)
 	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_SOURCES)
 	$(PYTHON) -m mypy $(filter-out tests,$(PYTHON_SOURCES))
 	$(PYTHON) -m build_support tidy
+	$(call python_path,scripts)/clang-tidy --quiet examples/libtorch/generate.cpp -- \
+	  -std=c++20 -isystem $(call python_path,platlib)/torch/include
 
 format: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check --select I --fix $(PYTHON_SOURCES)
