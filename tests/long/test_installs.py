@@ -12,8 +12,14 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 TESTS = os.environ.get("TESTS", "tests").split()
-# These are not about the package.
-SOURCE_TESTS = ("project/test_build_support.py", "kernels/test_cpp.py", "project/test_typing.py")
+# These need the sources or the build's tools.
+SOURCE_TESTS = (
+    "kernels/test_cpp.py",
+    "project/test_architecture_names.py",
+    "project/test_build_support.py",
+    "project/test_libtorch_example.py",
+    "project/test_typing.py",
+)
 
 MAIN_JOB = """
 import sys, torch, transformers, mirgemm
@@ -26,7 +32,7 @@ config = transformers.LlamaConfig(vocab_size=128, num_hidden_layers=1, **sizes)
 (model := transformers.LlamaForCausalLM(config)).save_pretrained("float")
 mirgemm.save_checkpoint(mirgemm.from_pretrained("float", recipe="block"), "fp8")
 converted = mirgemm.from_pretrained("fp8", device=device)
-assert isinstance(converted.lm_head, mirgemm.Fp8Linear)
+assert isinstance(converted.model.layers[0].mlp.up_proj, mirgemm.Fp8Linear)
 tokens = torch.arange(16)[None]
 expected, found = model(tokens).logits, converted(tokens.to(device)).logits.cpu()
 assert (found - expected).norm() < 0.1 * expected.norm()
