@@ -1,5 +1,5 @@
 #include "cuda/counter.h"
-#include "cuda/launch.cuh"
+#include "cuda/launch.h"
 #include "ptx/grid_dependency.cuh"
 
 namespace mirgemm::gpu {
@@ -16,7 +16,7 @@ __global__ void clear_counter(uint32_t* counter) {
 
 uint32_t* new_counter(Runtime& runtime) {
   auto* counter = static_cast<uint32_t*>(runtime.scratch(sizeof(uint32_t)));
-  launch<clear_counter>({.blocks = 1, .threads = 1, .starts_early = true}, runtime, counter);
+  launch(clear_counter, {.blocks = 1, .threads = 1, .starts_early = true}, runtime, counter);
   return counter;
 }
 

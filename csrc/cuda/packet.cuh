@@ -128,7 +128,7 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
     }
   }
 
-  // Step 3 of quantize's rule.
+  // Times the inverse of a scale, and rounded to FP8, by quantize's rule.
   template <DType kQ>
   __device__ Packet<kQ, kSize> quantized(float inverse_scale) const {
     float values[kSize];
@@ -138,16 +138,5 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
     return Packet<kQ, kSize>::encode(values);
   }
 };
-
-// Rounds the first `count` values to the output's type, and writes them from element `index` on.
-template <int kSize>
-__device__ inline void store_floats(const Output& y, int64_t index, const float (&values)[kSize],
-                                    int count) {
-  switch (y.dtype) {
-    case DType::bf16: Packet<DType::bf16, kSize>::encode(values).store(y.data, index, count); break;
-    case DType::f16: Packet<DType::f16, kSize>::encode(values).store(y.data, index, count); break;
-    default: Packet<DType::f32, kSize>::encode(values).store(y.data, index, count);
-  }
-}
 
 }  // namespace mirgemm::gpu

@@ -35,10 +35,10 @@ void describe_quantized_x(Call& call, const Fp8MmArguments& args, Problem& probl
   if (mode == ActQuant::token) {
     problem.x.scale = {.block_rows = 1, .row_stride = 1};
   } else if (mode == ActQuant::group) {
-    const int64_t cells = ceil_div(source.cols, group_width(args));
+    const int64_t groups = ceil_div(source.cols, group_width(args));
     problem.x.scale = {.block_rows = 1,
                        .block_cols = static_cast<int32_t>(group_width(args)),
-                       .row_stride = round_up(cells, kVectorBytes / bytes_of(DType::f32)),
+                       .row_stride = round_up(groups, kVectorBytes / bytes_of(DType::f32)),
                        .col_stride = 1};
   } else if (mode == ActQuant::given) {
     problem.x.scale = args.offsets ? expert_scale_grid(args.x, args.x_scale, std::nullopt)

@@ -47,19 +47,19 @@ __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// A sum that a wait has just covered. The empty statement keeps the compiler from reading it
-// sooner.
-__device__ inline float once_done(float& sum) {
-  asm volatile("" : "+f"(sum));
-  return sum;
+// An accumulator that a wait has just covered. The empty statement keeps the compiler from reading
+// it sooner.
+__device__ inline float once_done(float& value) {
+  asm volatile("" : "+f"(value));
+  return value;
 }
 
 // Waits for them all.
 template <int kCount>
-__device__ inline void wgmma_wait(float (&sums)[kCount]) {
+__device__ inline void wgmma_wait(float (&acc)[kCount]) {
   wgmma_wait<0>();
 #pragma unroll
-  for (float& sum : sums) once_done(sum);
+  for (float& value : acc) once_done(value);
 }
 
 // One wgmma takes 64 rows of a, and this much of each row of both operands.
@@ -93,8 +93,8 @@ template <bool kA, bool kB>
 inline constexpr char kWgmmaFlags<2, kA, kB>[] = {',', '0' + kA, ',', '0' + kB, '\0'};
 
 // d = a * b^T, plus d if `accumulate`, for 64 rows of a and kN of b. float32 is read as TF32. For
-// each 8 columns a thread holds four sums: two neighbours in row lane / 4 of its warp's 16, and the
-// two 8 rows below.
+// each 8 columns a thread holds four accumulators: two neighbours in row lane / 4 of its warp's 16,
+// and the two 8 rows below.
 template <int kN, DType kA, DType kB, Transposed kTransposed = Transposed{}>
 __device__ inline void wgmma(float (&d)[kN / 2], TileDescriptor a, TileDescriptor b,
                              bool accumulate) {

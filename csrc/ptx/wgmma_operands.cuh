@@ -43,7 +43,7 @@
 #define MIRGEMM_SLOTS_240 MIRGEMM_SLOTS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define MIRGEMM_SLOTS_256 MIRGEMM_SLOTS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-// Calls F(width, the slots of the first seven inputs, which follow the sums).
+// Calls F(width, the slots of the first seven inputs, which follow the accumulators).
 #define MIRGEMM_FOR_EACH_WIDTH(F) \
   F(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14") \
   F(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22") \

@@ -94,7 +94,7 @@ int main() {
   int unused = 0;
   for (int id = 0; id < std::ssize(kKernels); ++id) {
     if (is_picked.at(id) || !kKernels.at(id).is_cuda()) continue;
-    std::printf("never picked: %s\n", Candidate{.kernel_id = id}.name().c_str());
+    std::printf("never picked: %s\n", name_of(kKernels.at(id)).c_str());
     ++unused;
   }
   EXPECT(unused == 0);
