@@ -15,8 +15,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from benchmarks import grouped
 from benchmarks.products import Estimator
-from benchmarks.results import Case
+from benchmarks.results import Case, group_by
 from benchmarks.runner import Method, maker_of_operands
 from benchmarks.suites import SUITES
 from mirgemm import _kernels
@@ -26,6 +27,8 @@ _CYCLES_PER_MICROSECOND = 1755
 
 # A candidate's error counts half if it is this much slower than the best, and little if far slower.
 _HALF_WEIGHT_LOSS = 0.15
+# With none, the fit would shrink all times, and with them those of kernels that were not timed.
+_SHARED_ERROR_WEIGHT = 0.2
 # Holds a constant near its old value, unless the times say much about it.
 _STIFFNESS = 0.02
 
@@ -54,18 +57,29 @@ class Fit:
 
 
 def read_races(path: Path) -> Iterator[Race]:
+    """A screening gives two: the rough times of all its kernels, and the finalists' exact ones."""
+    record = json.loads(path.read_text(encoding="utf-8"))
+    finalists = group_by(
+        (each for each in record["results"] if each["status"] == "ok"),
+        lambda each: (Case(**each["case"]), each["contender"].partition("/")[0]),
+    )
     operands_of = maker_of_operands(torch.device("meta"), Method(rotation_bytes=1))
-    for screening in json.loads(path.read_text(encoding="utf-8"))["screenings"]:
+    for screening in record["screenings"]:
         case = Case(**screening["case"])
         suite = SUITES[case.suite]
+        shape = suite.shape_of(case)
+        if isinstance(shape, grouped.Shape) and shape.routing != "even":
+            continue  # the model is of rows that are routed at random
         product = next(each for each in suite.products if each.name == screening["product"])
-        cycles = {
-            each["kernel"]: each["burst_microseconds"] * _CYCLES_PER_MICROSECOND
-            for each in screening["candidates"]
-            if each["burst_microseconds"]
-        }
-        operands = operands_of(case, suite.shape_of(case))
-        yield Race(f"{case} {product.name}", cycles, product.estimator(operands))
+        estimate = product.estimator(operands_of(case, shape))
+        rough = {each["kernel"]: each["burst_microseconds"] for each in screening["candidates"]}
+        exact = finalists.get((case, product.name), [])
+        for name, times in (
+            ("screened", rough),
+            ("finalists", {each["kernel"]: each["microseconds"] for each in exact}),
+        ):
+            cycles = {kernel: us * _CYCLES_PER_MICROSECOND for kernel, us in times.items() if us}
+            yield Race(f"{case} {product.name} ({name})", cycles, estimate)
 
 
 def linearize(races: Sequence[Race], constants: Mapping[str, float]) -> Fit:
@@ -86,10 +100,10 @@ def linearize(races: Sequence[Race], constants: Mapping[str, float]) -> Fit:
         loss = measured / measured.min() - 1
         losses[race.name] = float(loss[rows[:, 0].argmin()])
 
-        # Only differences between a call's kernels matter, so what they all share is taken out.
+        # The choice depends only on differences, so most of what all kernels share is taken out.
         weights = 1 / (1 + (loss[:, None] / _HALF_WEIGHT_LOSS) ** 2)
         rows[:, 0] -= measured
-        rows -= (rows * weights).sum(0) / weights.sum()
+        rows -= (1 - _SHARED_ERROR_WEIGHT) * (rows * weights).sum(0) / weights.sum()
         rows *= (weights / weights.sum()).sqrt() / measured.min()
         errors.append(rows[:, 0])
         slopes.append(rows[:, 1:])
@@ -135,7 +149,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("these runs screened no kernels; run them with --kernel 'sm90_*'")
 
     old = _kernels.cost_constants()
-    print(f"Before, in {len(races)} calls: {linearize(races, old)}")
+    print(f"Before, in {len(races) // 2} calls: {linearize(races, old)}")
     new = refit(races, old, options.steps)
     for name in filter(lambda name: new[name] != old[name], old):
         print(f"  {name}: {old[name]:g} -> {new[name]:g}")

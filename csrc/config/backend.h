@@ -9,6 +9,7 @@
 #include "core/device.h"
 #include "core/problem.h"
 #include "core/runtime.h"
+#include "core/stream_k.h"
 #include "core/tile_schedule.h"
 
 namespace mirgemm {
@@ -30,9 +31,11 @@ struct Load {
 struct Plan {
   Candidate candidate;
   TileSchedule schedule{};  // over the tiles of whole clusters; with a routing, only an estimate
+  StreamK stream_k{};
   int64_t blocks = 0;
   bool is_persistent = false;  // its blocks go on from tile to tile, at most one on each SM
   double cycles = 0;           // estimated; only differences between candidates matter
+  double skew_cycles = 0;      // of those, what is added for the risk of an uneven routing
   Load load{};
 };
 

@@ -22,9 +22,21 @@ struct Shape {
   int blocks_per_sm = 1;
 };
 
+// Splitting K within a cluster takes shared memory for a whole tile in float32, so larger tiles use
+// stream-K. A small tile leaves no SM idle for long.
+constexpr SchedulerKind scheduler_for(Family family, Shape shape) {
+  if (family == Family::sm90_swap_ab && shape.m <= 128 && shape.n >= 64)
+    return SchedulerKind::split_k;
+  return shape.m >= 128 ? SchedulerKind::stream_k : SchedulerKind::persistent;
+}
+
+// For kernels that have no registers to spare for stream-K, or whose tiles must be equally long.
+constexpr Kernel without_stream_k(Kernel kernel) {
+  if (kernel.scheduler == SchedulerKind::stream_k) kernel.scheduler = SchedulerKind::persistent;
+  return kernel;
+}
+
 constexpr Kernel hopper(Family family, Scaling scaling, Shape shape, Types types) {
-  // Splitting K takes shared memory for a whole tile in float32, and all of wgmma's 64 rows.
-  const bool can_split_k = family == Family::sm90_swap_ab && shape.m <= 128 && shape.n >= 64;
   // Whole K steps of a large tile with a 16-bit x would leave room for too few stages.
   const bool halves_steps =
       !is_fp8(types.x) && scaling != k_loop && (shape.m >= 128 || (shape.m > 64 && shape.n > 128));
@@ -33,7 +45,7 @@ constexpr Kernel hopper(Family family, Scaling scaling, Shape shape, Types types
           .w = types.w,
           .scaling = scaling,
           .tile = {.m = shape.m, .n = shape.n, .k = halves_steps ? 64 : 128},
-          .scheduler = can_split_k ? SchedulerKind::split_k : SchedulerKind::persistent,
+          .scheduler = scheduler_for(family, shape),
           .mainloop = is_fp8(types.x) ? MainloopKind::promoting : MainloopKind::mixed_input,
           .blocks_per_sm = shape.blocks_per_sm};
 }
@@ -63,17 +75,17 @@ constexpr Kernel fast(Kernel kernel) {
 
 constexpr Kernel pingpong(Kernel kernel) {
   kernel.mainloop = MainloopKind::pingpong;
-  return kernel;
+  return without_stream_k(kernel);
 }
 
 constexpr Kernel unaligned(Kernel kernel) {
   kernel.producer = ProducerKind::unaligned;
-  return kernel;
+  return without_stream_k(kernel);
 }
 
 constexpr Kernel fine(Kernel kernel, Grain grain = {.w_rows = 1, .cols = 32}) {
   kernel.grain = grain;
-  return kernel;
+  return without_stream_k(kernel);
 }
 
 // For two float operands. A K step is 128 bytes of each row, the width of TMA's swizzle.
@@ -87,7 +99,7 @@ constexpr Kernel unscaled(Family family, Shape shape, DType dtype) {
 constexpr Kernel bf16x3(Family family, Shape shape) {
   Kernel kernel = unscaled(family, shape, f32);
   kernel.mainloop = MainloopKind::bf16x3;
-  return kernel;
+  return without_stream_k(kernel);
 }
 
 constexpr Kernel mma(Scaling scaling, Types types) {
@@ -142,12 +154,13 @@ constexpr void list_hopper_fp8(auto add) {
     for (const int n : {256, 224, 192, 176, 160, 144, 136, 128, 112, 96, 64}) {
       add(plain(scaling, {.m = 128, .n = n}));
     }
-    for (const int n : {96, 64, 32}) add(plain(scaling, {.m = 64, .n = n}));
+    for (const int n : {96, 64, 48, 32}) add(plain(scaling, {.m = 64, .n = n}));
     for (const Shape shape : kNarrowShapes) add(swap_ab(scaling, shape));
     add(swap_ab(scaling, {.m = 48, .n = 64}));
     add(quantizing(swap_ab(scaling, {.m = 16, .n = 64})));
   }
-  add(swap_ab(epilogue, {.m = 128, .n = 128}));
+  // With swap-AB, the rows of x need not be padded to a multiple of 128.
+  for (const int m : {80, 96, 112, 128, 144, 160, 192}) add(swap_ab(epilogue, {.m = m, .n = 128}));
   for (const int n : {256, 224, 192, 176, 144, 136, 128, 112}) {
     add(fast(plain(epilogue, {.m = 128, .n = n})));
   }

@@ -30,6 +30,7 @@ enum class Scaling : uint8_t {
 enum class SchedulerKind : uint8_t {
   persistent,  // each block takes tile after tile
   split_k,     // the same, or a cluster shares the K of one tile, as the launch says
+  stream_k,    // the same, and the launch may cut the tiles of the last wave along K
   grouped,     // the tiles of routed rows, which only the GPU can know
 };
 

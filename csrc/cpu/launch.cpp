@@ -5,6 +5,7 @@
 #include <cpuid.h>
 #endif
 
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/experts.h"
@@ -58,12 +59,13 @@ Problem without_unrouted_rows(Problem problem) {
   return problem;
 }
 
-// Some rows of a routed x, as one group that has no routing.
+// Some rows of a routed x, with no routing. Unless they are the first, they must be one group.
 QuantizeProblem part_of(QuantizeProblem problem, Interval rows) {
   const auto height = static_cast<int32_t>(rows.size());
   problem.x.data = problem.x.row_data(rows.begin);
   problem.x.rows = height;
-  problem.groups.rows = problem.groups.matrix_rows = problem.groups.block_rows = height;
+  problem.groups.rows = problem.groups.matrix_rows = height;
+  problem.groups.block_rows = std::min(problem.groups.block_rows, height);
   problem.q += rows.begin * problem.q_row_stride;
   problem.routing = {};
   return problem;

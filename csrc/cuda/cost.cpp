@@ -20,6 +20,8 @@ MIRGEMM_FITTED(kStragglerCyclesPerBlock, 8.3);
 // Blocks that leave room for another set up during the call before, but spread less evenly.
 MIRGEMM_FITTED(kEarlyStartCycles, 400);
 MIRGEMM_FITTED(kUnevenSpreadShare, 0.033);
+// So do those of a kernel that needs at most half of the SMs.
+MIRGEMM_FITTED(kFreeSmStartCycles, 500);
 
 MIRGEMM_FITTED(kQuantizeInsideCycles, 1410);
 MIRGEMM_FITTED(kQuantizePassCycles, 2290);
@@ -33,10 +35,12 @@ double sm_cycles(const Plan& plan, const TileCost& cost, const Problem& problem)
   const double waves = real(ceil_div(tiles, cost.wave_tiles));
   const int64_t steps =
       ceil_div(ceil_div(problem.k(), candidate.kernel().tile.k), candidate.split_k);
-  const double felt_waves =
-      std::lerp(waves, real(tiles) / real(cost.wave_tiles), double{kIdleSmRefundShare});
+  const StreamK& cut = plan.stream_k;
+  const double last_wave = cut.parts > 1 ? real(cut.first_steps) / real(steps) : 1;
+  const double felt_waves = std::lerp(waves - 1 + last_wave, real(tiles) / real(cost.wave_tiles),
+                                      double{kIdleSmRefundShare});
   return (felt_waves * (real(steps) * cost.step_cycles)) +
-         ((waves - 1) * cost.between_waves_cycles) + cost.prologue_cycles;
+         ((waves - 1) * cost.between_waves_cycles) + cost.prologue_cycles + cost.fixup_cycles;
 }
 
 // Of act_quant, beyond what sm_cycles counts.
@@ -96,6 +100,8 @@ void estimate(Plan& plan, const TileCost& cost, const Problem& problem, const De
     const bool follows_product = problem.x_source.mode == ActQuant::none;
     plan.cycles +=
         (kUnevenSpreadShare * plan.load.memory) - (follows_product ? kEarlyStartCycles : 0.0);
+  } else if (kernel.is_hopper() && 2 * plan.blocks <= device.processors) {
+    plan.cycles -= kFreeSmStartCycles;
   }
 }
 

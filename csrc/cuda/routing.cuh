@@ -75,6 +75,11 @@ class ExpertScan {
             .row_end = end};
   }
 
+  // Of all experts. For all lanes, once find() has found no tile.
+  __device__ uint32_t tiles() const {
+    return from_lane(tile_rows_end_, kLastLane) * ceil_div(n_, kTileN);
+  }
+
  private:
   static constexpr uint32_t kLastLane = ptx::kWarpSize - 1;
 

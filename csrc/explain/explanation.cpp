@@ -89,6 +89,11 @@ Finding find_split(const Rehearsal& call) {
   if (candidate.split_k > 1) {
     split.reason = words("To spread the work over the ", call.device.processors, " SMs, ",
                          candidate.split_k, " blocks split the K of each tile.");
+  } else if (const StreamK& cut = call.plan.stream_k; cut.parts > 1) {
+    split.reason =
+        words("To spread the last wave over the ", call.device.processors,
+              " SMs, stream-K cuts each of its ", cut.split_tiles * candidate.sharing_blocks,
+              " tiles into ", cut.parts, " parts.");
   } else if (candidate.sharing_blocks > 1) {
     const Names names = names_in(call.problem);
     split.reason = words("Blocks work in pairs, which share their loads of ",

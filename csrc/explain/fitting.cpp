@@ -35,7 +35,8 @@ std::string slopes_of(const Candidate& candidate, const Problem& problem,
                       const DeviceInfo& device) {
   constexpr double kStep = 1e-4;
   const auto estimate = [&] {
-    return candidate.backend->lay_out(candidate, problem, device).cycles;
+    const Plan plan = candidate.backend->lay_out(candidate, problem, device);
+    return plan.cycles - plan.skew_cycles;
   };
   const double cycles = estimate();
   std::vector<std::string> slopes;

@@ -33,6 +33,7 @@ std::string catalogue_json() {
          {"tile", array({number(kernel.tile.m), number(kernel.tile.n), number(kernel.tile.k)})},
          {"cluster", number(candidate.cluster())},
          {"split_k", number(candidate.split_k)},
+         {"is_stream_k", boolean(candidate.is_stream_k)},
          {"quantizes", boolean(kernel.quantizes())},
          {"grouped", boolean(kernel.is_grouped())},
          {"bf16x3", boolean(kernel.is_bf16x3())},

@@ -58,9 +58,6 @@ void quantize_x(Call& call, Problem& problem) {
   auto* scales = reinterpret_cast<float*>(values + value_bytes);
 
   const bool is_given = problem.x_source.mode == ActQuant::given;
-  // Any other scale belongs to one row or to all, whichever expert they go to.
-  const bool needs_routing =
-      problem.x_source.mode == ActQuant::tensor || x.scale.expert_stride != 0;
   call.run(QuantizeProblem{
       .x = problem.x_source.values,
       .groups = groups_of(x),
@@ -69,7 +66,7 @@ void quantize_x(Call& call, Problem& problem) {
       .computed = {.data = is_given ? nullptr : scales, .row_stride = x.scale.row_stride},
       .q = values,
       .q_row_stride = x.values.row_stride,
-      .routing = needs_routing ? problem.routing : Routing{}});
+      .routing = problem.routing});
 
   x.values.data = values;
   if (!is_given) x.scale.data = scales;

@@ -51,6 +51,18 @@ __device__ inline void sync_warpgroup(uint32_t group) {
   asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
 }
 
+// The same, and says whether any of their threads passes true.
+__device__ inline bool any_in_warpgroup(uint32_t group, bool own) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred own, any; setp.ne.u32 own, %2, 0; bar.red.or.pred any, %1, 128, own;\n"
+      "selp.b32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(group + 1), "r"(uint32_t{own})
+      : "memory");
+  return uniform(any) != 0;
+}
+
 // Named barriers 1 to 3 are sync_warpgroup's. With the next two, warpgroups 0 and 1 can make each
 // other wait.
 inline constexpr uint32_t kFirstPairBarrier = 4;

@@ -81,6 +81,20 @@ __device__ void encode(const QuantizeProblem& problem, const Share& share,
   }
 }
 
+// For a whole warp. Unless the offsets fall, the last one settles it, and the others are not read.
+__device__ void leave_out_unrouted(const QuantizeProblem& problem, Share& share) {
+  const Routing& routing = problem.routing;
+  auto rows =
+      static_cast<int32_t>(clamped_offset(routing, routing.experts - 1, problem.groups.rows));
+  bool is_beyond = false;
+#pragma unroll
+  for (const Piece& piece : share.pieces) is_beyond |= piece.count > 0 && piece.row >= rows;
+  if (!__any_sync(ptx::kAllLanes, is_beyond)) return;
+  rows = static_cast<int32_t>(routed_rows(routing, problem.groups.rows));
+#pragma unroll
+  for (Piece& piece : share.pieces) piece.count = piece.row < rows ? piece.count : 0;
+}
+
 template <DType kX, bool kGated, Pass kPass>
 __global__ void __launch_bounds__(kMostTeamThreads)
     quantize_kernel(const __grid_constant__ QuantizeProblem problem, const Teams teams,
@@ -91,11 +105,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   Share share =
       kPlain ? teams.plain_share(blockIdx.x, threadIdx.x) : teams.share(blockIdx.x, threadIdx.x);
   ptx::wait_for_earlier_kernels();
-  if (kPass == Pass::find_amax && problem.routing.exists()) {
-    const auto rows = static_cast<int32_t>(routed_rows(problem.routing, problem.groups.rows));
-#pragma unroll
-    for (Piece& piece : share.pieces) piece.count = piece.row < rows ? piece.count : 0;
-  }
+  if (problem.routing.exists()) leave_out_unrouted(problem, share);
   Packets<kX> packets;
   // Products have just written a gated x. What is read from memory must not push the rest from L2.
   constexpr bool kLastUse = kGated && kPass != Pass::find_amax;
@@ -137,7 +147,7 @@ void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runt
   const LaunchShape shape{
       .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
   uint32_t* amax_bits = nullptr;
-  if (!is_given && !teams.slices_groups() && !problem.routing.exists()) {
+  if (!is_given && !teams.slices_groups()) {
     const bool is_aligned =
         problem.x.has_aligned_rows() && (!kGated || problem.gate.has_aligned_rows());
     const auto pass = is_aligned && teams.are_plain() ? quantize_kernel<kX, kGated, Pass::plain>

@@ -32,6 +32,8 @@ MIRGEMM_FITTED(kPingPongColumnCycles, 4.03);
 
 MIRGEMM_FITTED(kSwapABStepCycles, 138);
 MIRGEMM_FITTED(kSwapABColumnCycles, 3);
+MIRGEMM_FITTED(kSwapABWideStepCycles, 30);
+MIRGEMM_FITTED(kSwapABWideColumnCycles, 4.2);
 MIRGEMM_FITTED(kSwapABLoneStepCycles, 205);
 MIRGEMM_FITTED(kSwapABLoneColumnCycles, 0.69);
 MIRGEMM_FITTED(kSwapABLoneScaledStepCycles, 187);
@@ -67,6 +69,7 @@ MIRGEMM_FITTED(kFineBlockChunkCycles, 1.1);
 // Producers.
 MIRGEMM_FITTED(kMemoryLatencyCycles, 1570);
 MIRGEMM_FITTED(kLoadedBytesPerCycle, 50);
+MIRGEMM_FITTED(kFp8LoadedBytesPerCycle, 110);
 MIRGEMM_FITTED(kPrefetchedCycles, 1560);
 MIRGEMM_FITTED(kAlignRowCycles, 4.5);
 MIRGEMM_FITTED(kAmaxValueCycles, 0.138);
@@ -80,6 +83,7 @@ MIRGEMM_FITTED(kEpilogueColumnCycles, 10.6);
 MIRGEMM_FITTED(kScaledEpilogueColumnCycles, 8.4);
 MIRGEMM_FITTED(kPingPongEpilogueColumnCycles, 16);
 MIRGEMM_FITTED(kSwapABEpilogueColumnCycles, 15.4);
+MIRGEMM_FITTED(kThreadStoreCycles, 300);
 MIRGEMM_FITTED(kHalfOutputColumnCycles, 1.35);
 MIRGEMM_FITTED(kFloatOutputColumnCycles, 1.6);
 MIRGEMM_FITTED(kSwapABFloatOutputColumnCycles, 2.5);
@@ -91,6 +95,10 @@ MIRGEMM_FITTED(kFloatPairLaunchCycles, 460);
 MIRGEMM_FITTED(kReductionCycles, 243);
 MIRGEMM_FITTED(kReductionPartCycles, 50);
 MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
+// Stream-K: a fixed time, that for a block to move each float, and for L2 to take in each.
+MIRGEMM_FITTED(kFixupCycles, 2000);
+MIRGEMM_FITTED(kFixupFloatCycles, 0.07);
+MIRGEMM_FITTED(kWorkspaceFloatCycles, 0.002);
 // A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.
 MIRGEMM_FITTED(kFreshWaveCycles, 8000);
 // How much longer a K step takes with two blocks on an SM.
@@ -129,6 +137,7 @@ Pace pace_of(const Kernel& kernel, const Layout& layout) {
   const bool is_scaled = kernel.scales_in_loop();
   const bool is_lone = layout.geometry.warpgroups() == 1;
   if (kernel.swaps_ab()) {
+    if (kernel.tile.m > 128) return {kSwapABWideStepCycles, kSwapABWideColumnCycles};
     if (!is_lone) return {kSwapABStepCycles, kSwapABColumnCycles};
     if (is_scaled) return {kSwapABLoneScaledStepCycles, kSwapABLoneScaledColumnCycles};
     return {kSwapABLoneStepCycles, kSwapABLoneColumnCycles};
@@ -180,13 +189,25 @@ double float_step_cycles(const Kernel& kernel, const Layout& layout, const Probl
                     real(rows * kSwizzleBytes) / kLoadedBytesPerCycle);
 }
 
-double step_cycles(const Kernel& kernel, const Layout& layout, const Problem& problem) {
+// What one block fetches from L2 for a K step.
+double loaded_bytes(const Candidate& candidate, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
+  const Tile tile = candidate.loaded_tile();
+  const int64_t x_bytes = std::min<int64_t>(problem.m(), tile.m) * bytes_of(kernel.x);
+  return real((x_bytes + (tile.n * bytes_of(kernel.w))) * tile.k);
+}
+
+double step_cycles(const Candidate& candidate, const Layout& layout, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
   const bool is_fp8 = problem.has_fp8_weights();
   // Weights that no other cluster loads first all come from memory.
   const bool misses_l2 = is_fp8 && !kernel.swaps_ab() && problem.m() <= 2 * kernel.tile.m;
   const double stages_ahead = layout.producer.stages - (misses_l2 ? 1.5 : 1);
-  return overlapped((is_fp8 ? fp8_step_cycles : float_step_cycles)(kernel, layout, problem),
-                    kMemoryLatencyCycles / stages_ahead);
+  const double cycles = is_fp8
+                            ? overlapped(fp8_step_cycles(kernel, layout, problem),
+                                         loaded_bytes(candidate, problem) / kFp8LoadedBytesPerCycle)
+                            : float_step_cycles(kernel, layout, problem);
+  return overlapped(cycles, kMemoryLatencyCycles / stages_ahead);
 }
 
 double store_cycles(const Candidate& candidate, const Geometry& geometry, const Problem& problem) {
@@ -201,7 +222,8 @@ double store_cycles(const Candidate& candidate, const Geometry& geometry, const 
   if (kernel.swaps_ab()) return kSwapABEpilogueColumnCycles * columns;
   if (kernel.is_pingpong()) return kEpilogueCycles + (kPingPongEpilogueColumnCycles * columns);
   const bool is_scaled = problem.scales_vary_along_k();
-  return kEpilogueCycles +
+  const bool is_narrow = columns * bytes_of(problem.y.dtype) < kSwizzleBytes;
+  return kEpilogueCycles + (is_narrow ? kThreadStoreCycles : 0.0) +
          ((is_scaled ? kScaledEpilogueColumnCycles : kEpilogueColumnCycles) * columns);
 }
 
@@ -211,6 +233,19 @@ double reduction_cycles(const Candidate& candidate, const Geometry& geometry,
   const double rows = real(std::min<int64_t>(problem.m(), geometry.tile.m));
   return kReductionCycles + (kReductionPartCycles * candidate.split_k) +
          (kReductionWarpRowCycles * rows * geometry.consumer_warps);
+}
+
+// The last part reads the others. If they all end together, it has first written its own.
+double fixup_cycles(const Plan& plan) {
+  const StreamK& cut = plan.stream_k;
+  if (cut.parts == 1) return 0;
+  const Tile& tile = plan.candidate.kernel().tile;
+  const int64_t blocks = cut.split_tiles * plan.candidate.sharing_blocks;
+  const bool end_together = blocks * cut.parts <= plan.blocks;
+  const int moves = cut.parts > 2 ? cut.parts + 1 : (end_together ? 2 : 1);
+  const double written = end_together ? real(blocks * cut.parts) : 0;
+  return kFixupCycles +
+         (((kFixupFloatCycles * moves) + (kWorkspaceFloatCycles * written)) * tile.m * tile.n);
 }
 
 double shared_sm_slowdown(const Kernel& kernel) {
@@ -225,9 +260,10 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
   const Kernel& kernel = candidate.kernel();
   const Layout& layout = layout_of(candidate);
   gpu::TileCost cost{.launch_cycles = kLaunchCycles,
-                     .step_cycles = step_cycles(kernel, layout, problem),
+                     .step_cycles = step_cycles(candidate, layout, problem),
                      .epilogue_cycles = store_cycles(candidate, layout.geometry, problem) +
                                         reduction_cycles(candidate, layout.geometry, problem),
+                     .fixup_cycles = fixup_cycles(plan),
                      .prefetched_cycles = kernel.is_grouped() ? 0.0 : kPrefetchedCycles,
                      .wave_tiles = device.resident_clusters.at(candidate.cluster())};
   if (candidate.sharing_blocks > 1) {

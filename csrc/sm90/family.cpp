@@ -62,7 +62,8 @@ const char* scheduler_obstacle(const Candidate& candidate, const Problem& proble
     return is_grouped ? "takes only routed rows" : "takes no routed rows";
   }
   if (device.resident_clusters.at(candidate.cluster()) == 0) return "needs more SMs";
-  return problem.accum == Accum::invariant && candidate.split_k > 1 ? kNotInvariant : nullptr;
+  const bool splits_k = candidate.split_k > 1 || candidate.is_stream_k;
+  return problem.accum == Accum::invariant && splits_k ? kNotInvariant : nullptr;
 }
 
 const char* producer_obstacle(const Candidate& candidate, const Problem& problem) {
@@ -99,6 +100,22 @@ const char* mainloop_obstacle(const Candidate& candidate, const Problem& problem
   return nullptr;
 }
 
+Plan plan_for(const Candidate& candidate, const Problem& problem, const DeviceInfo& device) {
+  Plan plan = gpu::cover_with_tiles(candidate, problem);
+  plan.is_persistent = candidate.split_k == 1;
+  if (plan.is_persistent) {
+    const int wave_tiles = device.resident_clusters.at(candidate.cluster());
+    const int64_t tiles = plan.blocks / candidate.cluster();
+    if (candidate.is_stream_k) {
+      plan.stream_k =
+          StreamK::of(tiles, wave_tiles, ceil_div(problem.k(), candidate.kernel().tile.k));
+    }
+    plan.blocks = std::min<int64_t>(plan.stream_k.count(tiles), wave_tiles) * candidate.cluster();
+  }
+  gpu::estimate(plan, tile_cost(plan, problem, device), problem, device);
+  return plan;
+}
+
 class HopperBackend final : public Backend {
  public:
   [[nodiscard]] std::vector<Candidate> candidates(int kernel_id) const override {
@@ -108,6 +125,12 @@ class HopperBackend final : public Backend {
     if (layout_of(alone).producer.can_multicast) list.emplace_back(alone).sharing_blocks = 2;
     if (alone.kernel().scheduler == SchedulerKind::split_k) {
       for (const int parts : {2, 3, 4, 6, 8}) list.emplace_back(alone).split_k = parts;
+    }
+    if (alone.kernel().scheduler == SchedulerKind::stream_k) {
+      for (Candidate candidate : std::vector(list)) {
+        candidate.is_stream_k = true;
+        list.push_back(candidate);
+      }
     }
     return list;
   }
@@ -137,13 +160,16 @@ class HopperBackend final : public Backend {
 
   [[nodiscard]] Plan lay_out(const Candidate& candidate, const Problem& problem,
                              const DeviceInfo& device) const override {
-    Plan plan = gpu::cover_with_tiles(candidate, problem);
-    plan.is_persistent = candidate.split_k == 1;
-    if (plan.is_persistent) {
-      const int cluster = candidate.cluster();
-      plan.blocks = std::min<int64_t>(plan.blocks, device.resident_clusters.at(cluster) * cluster);
+    Plan plan = plan_for(candidate, problem, device);
+    if (problem.routing.experts > 1) {
+      // The planner never sees the offsets. Of two kernels that are about as fast when rows spread
+      // evenly, it takes the one that is faster when they all go to one expert.
+      constexpr double kSkewShare = 0.2;
+      Problem skewed = problem;
+      skewed.routing.experts = 1;
+      plan.skew_cycles = kSkewShare * plan_for(candidate, skewed, device).cycles;
+      plan.cycles += plan.skew_cycles;
     }
-    gpu::estimate(plan, tile_cost(plan, problem, device), problem, device);
     return plan;
   }
 

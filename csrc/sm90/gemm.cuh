@@ -79,7 +79,6 @@ class Gemm {
         ptx::wait_for_earlier_kernels();
         if constexpr (Scheduler::kWarps > 0) Scheduler::run(params, shared.scheduler);
       } else if (warp > 0) {
-        ptx::wait_for_earlier_kernels();
         load_scales(params, shared);
       } else {
         Producer::load(params, shared.of_producer(), shared.scheduler);
@@ -94,40 +93,44 @@ class Gemm {
 
  private:
   using ScaleLoader = typename Mainloop::Scales::template Loader<kScaleThreads>;
+  using EpilogueScaleLoader = typename Epilogue::template Loader<kScaleThreads>;
 
   __device__ static void init_barriers(const Params& params, SharedStorage& shared) {
     namespace cp = cuda::ptx;
     Producer::init(params, shared.producer, Shape::kTileWarps + Mainloop::kHelperWarps);
     Mainloop::init(shared.mainloop, kScaleThreads);
     Epilogue::init(shared.epilogue, kScaleThreads);
-    Scheduler::init(shared.scheduler, /*followers=*/1 + kScaleThreads + Shape::kConsumerThreads);
+    Scheduler::init(params, shared.scheduler,
+                    /*followers=*/1 + kScaleThreads + Shape::kConsumerThreads);
     cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
   }
 
-  // The loading warps prefetch while the barriers are made, and while the cluster meets.
+  // The producer prefetches while the barriers are made, and while the cluster meets.
   __device__ static void set_up(const Params& params, SharedStorage& shared, uint32_t warp) {
     namespace cp = cuda::ptx;
     const bool has_peers = params.sharing_blocks * params.scheduler.split.parts() > 1;
     if (threadIdx.x == kFirstConsumerWarp * ptx::kWarpSize) init_barriers(params, shared);
     if (has_peers) cp::barrier_cluster_arrive(cp::sem_relaxed);
-    if (warp == 0) {
-      Producer::prefetch(params);
-    } else if (warp < kFirstConsumerWarp) {
-      if constexpr (!Scheduler::kIsGrouped) {
-        ScaleLoader::prefetch(params, Scheduler::first_tile(params), threadIdx.x - ptx::kWarpSize);
-      }
-    }
+    if (warp == 0) Producer::prefetch(params);
     __syncthreads();
     if (has_peers) cp::barrier_cluster_wait();
   }
 
   __device__ static void load_scales(const Params& params, SharedStorage& shared) {
     const uint32_t thread = threadIdx.x - ptx::kWarpSize;
+    if constexpr (!Scheduler::kIsGrouped) {
+      const WorkTile first = Scheduler::first_tile(params);
+      ScaleLoader::prefetch(params, first, thread);
+      EpilogueScaleLoader::prefetch(params, first, thread);
+    }
+    ptx::wait_for_earlier_kernels();
     ScaleLoader for_mainloop(params, shared.mainloop.scales, thread);
-    typename Epilogue::template Loader<kScaleThreads> for_epilogue(params, shared.epilogue, thread);
+    EpilogueScaleLoader for_epilogue(params, shared.epilogue, thread);
     for (Scheduler scheduler(params, shared.scheduler); !scheduler.done(); scheduler.next()) {
       const WorkTile tile = scheduler.tile();
       for_mainloop.load(tile);
+      if (thread == 0) scheduler.draw();
+      __syncwarp();
       for_epilogue.load(tile);
     }
   }
@@ -142,6 +145,12 @@ class Gemm {
     }
   }
 
+  // The last tile of a matrix or an expert often has no rows for the second warpgroup.
+  __device__ static bool has_rows(const OutputTile& tile, uint32_t warp) {
+    if constexpr (!Mainloop::kCanSkip) return true;
+    return ptx::uniform(tile.row + warp / kWarpgroupWarps * ptx::kWgmmaRows < tile.row_end);
+  }
+
   // A call would serialize the wgmmas, and nvcc would not inline the longest mainloops by itself.
   __device__ __forceinline__ static void consume(const Params& params, SharedStorage& shared,
                                                  uint32_t warp) {
@@ -153,15 +162,19 @@ class Gemm {
     for (; !scheduler.done(); scheduler.next()) {
       typename Shape::Accumulators acc{};
       const WorkTile tile = scheduler.tile();
-      if constexpr (Scheduler::kIsGrouped && !Shape::kSwapAB) {
-        // An expert's last tile often has no rows for the second warpgroup.
-        const uint32_t first_row = tile.row + warp / kWarpgroupWarps * ptx::kWgmmaRows;
-        ptx::uniform(first_row < tile.row_end) ? mainloop.run(acc, tile) : mainloop.skip(tile);
-      } else {
+      if (has_rows(tile, warp)) {
         mainloop.run(acc, tile);
+        scheduler.template fix_up<Mainloop::kIsBankSensitive>(acc, warp)
+            ? epilogue.run(acc, Producer::row_scales(shared.producer))
+            : epilogue.skip();
+      } else if constexpr (Mainloop::kCanSkip) {
+        mainloop.skip(tile);
+        epilogue.skip();
       }
-      epilogue.run(acc, Producer::row_scales(shared.producer));
-      if (kIsPingPong) scheduler.next();
+      if constexpr (kIsPingPong) {
+        scheduler.next();
+        if (scheduler.done()) break;
+      }
     }
     epilogue.drain();
   }

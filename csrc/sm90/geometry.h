@@ -44,7 +44,8 @@ struct Geometry {
         acc_cols(swaps_ab ? tile.m : tile.n),
         warp_rows(std::min(a_rows() / kWarpgroupWarps, kWarpRows)),
         consumer_warps(a_rows() / warp_rows),
-        tiles_in_flight(kernel.is_pingpong() ? 2 : 1) {}
+        tiles_in_flight(kernel.is_pingpong() ? 2 : 1),
+        draws_tiles(tile.m >= 64) {}
 
   [[nodiscard]] constexpr int a_rows() const { return swaps_ab ? tile.n : tile.m; }
   [[nodiscard]] constexpr int warpgroups() const { return consumer_warps / kWarpgroupWarps; }
@@ -57,6 +58,10 @@ struct Geometry {
   int warp_rows;  // of A, that a warp fills: 16, or only its upper 8 if A has 32 rows
   int consumer_warps;
   int tiles_in_flight;  // 2 in a ping-pong kernel, where each warpgroup takes a whole tile
+
+  // It can take its tiles from a counter. A kernel for fewer rows is short, and its start must be
+  // too.
+  bool draws_tiles;
 };
 
 }  // namespace mirgemm::sm90

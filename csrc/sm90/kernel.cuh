@@ -22,6 +22,7 @@
 #include "sm90/scheduler/grouped.cuh"
 #include "sm90/scheduler/persistent.cuh"
 #include "sm90/scheduler/split_k.cuh"
+#include "sm90/scheduler/stream_k.cuh"
 
 namespace mirgemm::sm90 {
 
@@ -46,6 +47,7 @@ struct Parts {
   using Scheduler = Picked<kKernel.scheduler,           //
                            PersistentScheduler<Shape>,  //
                            SplitKScheduler<Shape>,      //
+                           StreamKScheduler<Shape>,     //
                            GroupedScheduler<Shape>>;
 
   using Producer = Picked<kKernel.producer,  //
@@ -58,14 +60,14 @@ struct Parts {
       std::conditional_t<kKernel.is_fine(),  //
                          FineScales<Shape, kLayout.scales>, BlockScales<Shape, kLayout.scales>>>;
 
-  using Mainloop =
-      Picked<kKernel.mainloop,
-             std::conditional_t<Shape::kSwapAB, SwapABPromotingMainloop<Producer, Scales>,
-                                PromotingMainloop<Producer, Scales, kLayout.mainloop>>,
-             MixedInputMainloop<Producer, Scales, kKernel.scaling>,  //
-             DirectMainloop<Producer, InOrder>,                      //
-             DirectMainloop<Producer, PingPong>,                     //
-             Bf16x3Mainloop<Producer>>;
+  using Mainloop = Picked<kKernel.mainloop,
+                          std::conditional_t<Shape::kSwapAB && (Scales::kExist || Shape::kM <= 128),
+                                             SwapABPromotingMainloop<Producer, Scales>,
+                                             PromotingMainloop<Producer, Scales, kLayout.mainloop>>,
+                          MixedInputMainloop<Producer, Scales, kKernel.scaling>,  //
+                          DirectMainloop<Producer, InOrder>,                      //
+                          DirectMainloop<Producer, PingPong>,                     //
+                          Bf16x3Mainloop<Producer>>;
 
   using Op =
       std::conditional_t<kKernel.scaling == Scaling::none, epilogue::Identity, epilogue::ScaleBias>;

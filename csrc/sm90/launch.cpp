@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "config/cost.h"
-#include "cuda/counter.h"
 #include "cuda/launch.h"
 #include "sm90/epilogue/store.h"
 #include "sm90/layout.h"
@@ -81,8 +80,9 @@ std::optional<CUtensorMap> map_output(const Problem& problem, const Candidate& c
   return map_swizzled_tiles(stack, layout_of(candidate).epilogue.store_rows, kSwizzleBytes);
 }
 
-struct ScaleMap {
+struct XScales {
   std::optional<CUtensorMap> map = std::nullopt;
+  bool is_plain = false;
   ScaleOrder order = ScaleOrder::row_major;
 };
 
@@ -104,15 +104,20 @@ Matrix scales_of(const Operand& operand) {
 
 // TMA can fetch the scales of x if there is a float32 for each row and K step, in aligned rows or
 // in aligned columns. A box must start on a vector boundary, which in a column an expert may not.
-ScaleMap map_x_scales(const Problem& problem, const Tile& tile) {
-  if (!has_a_float_for(problem.x.scale, tile.k)) return {};
+XScales x_scales_of(const Problem& problem, const Kernel& kernel) {
+  const Tile& tile = kernel.tile;
+  if (kernel.is_fine() || !has_a_float_for(problem.x.scale, tile.k)) return {};
   const Matrix scales = scales_of(problem.x);
-  if (scales.has_aligned_rows()) {
-    return {.map = map_plain_tiles({.first = scales}, tile.m, kScaleTileSteps)};
+  XScales x{.is_plain = true};
+  if (!kernel.swaps_ab() && scales.has_aligned_rows()) {
+    x.map = map_plain_tiles({.first = scales}, tile.m, kScaleTileSteps);
+  } else if (scales.row_stride == 1) {
+    x.order = ScaleOrder::step_major;
+    if (!kernel.swaps_ab() && scales.has_aligned_cols() && !problem.routing.exists()) {
+      x.map = map_plain_tiles({.first = scales.transposed()}, kScaleTileSteps, tile.m);
+    }
   }
-  if (!scales.has_aligned_cols() || problem.routing.exists()) return {};
-  return {.map = map_plain_tiles({.first = scales.transposed()}, kScaleTileSteps, tile.m),
-          .order = ScaleOrder::step_major};
+  return x;
 }
 
 bool has_vectors(const Operand& x, const Kernel& kernel) {
@@ -144,10 +149,40 @@ uint32_t prefetch_steps(const Plan& plan) {
   return static_cast<uint32_t>((bytes + (step_bytes / 2)) / step_bytes);
 }
 
-// Clearing the counter takes a launch of its own, which only a long call makes up for.
-bool needs_tile_counter(const Plan& plan) {
-  constexpr double kLongCallCycles = 80'000;
-  return plan.candidate.kernel().is_grouped() && plan.cycles > kLongCallCycles;
+// Drawing a tile takes some hundred cycles, which only a tile of several K steps hides.
+bool needs_tile_counter(const Problem& problem, const Plan& plan) {
+  constexpr int64_t kLeastSteps = 4;
+  const Candidate& candidate = plan.candidate;
+  const Kernel& kernel = candidate.kernel();
+  const bool can_draw = kernel.is_grouped() || layout_of(candidate).geometry.draws_tiles;
+  if (!plan.is_persistent || !can_draw) return false;
+  if (plan.stream_k.count(plan.schedule.count()) <= plan.blocks / candidate.cluster()) return false;
+  if (getenv("STATIC"))
+    return plan.stream_k.parts > 1 || (kernel.is_grouped() && plan.cycles > 80000);
+  return plan.stream_k.parts > 1 || ceil_div(problem.k(), kernel.tile.k) >= kLeastSteps;
+}
+
+SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runtime& runtime) {
+  const Candidate& candidate = plan.candidate;
+  const Geometry& geometry = layout_of(candidate).geometry;
+  const auto steps = static_cast<uint32_t>(ceil_div(problem.k(), geometry.tile.k));
+  const TileOrder tiles(plan.schedule);
+  SchedulerParams params{.split = KSplit(steps, candidate.split_k),
+                         .tiles = tiles,
+                         .work = StreamKOrder(plan.stream_k, tiles.size(), steps),
+                         .routing = problem.routing};
+
+  // One allocation holds the workspace, the parts' counters and the tile counter, in that order.
+  const int64_t split_tiles = plan.stream_k.split_tiles * candidate.sharing_blocks;
+  const int64_t floats = split_tiles * plan.stream_k.parts * geometry.tile.m * geometry.tile.n;
+  const int64_t part_counters = split_tiles * geometry.warpgroups();
+  const bool is_dynamic = needs_tile_counter(problem, plan);
+  if (split_tiles == 0 && !is_dynamic) return params;
+  params.workspace = static_cast<float*>(runtime.scratch(
+      (floats * kFloatBytes) + ((part_counters + 1) * int64_t{sizeof(gpu::Counter)})));
+  params.part_counters = reinterpret_cast<gpu::Counter*>(params.workspace + floats);
+  if (is_dynamic) params.tile_counter = params.part_counters + part_counters;
+  return params;
 }
 
 }  // namespace
@@ -157,35 +192,30 @@ void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const Kernel& kernel = candidate.kernel();
   const Tile& tile = kernel.tile;
   const std::optional<CUtensorMap> y_map = map_output(problem, candidate);
-  const ScaleMap x_scales =
-      kernel.swaps_ab() || kernel.is_fine() ? ScaleMap{} : map_x_scales(problem, tile);
-  const auto k_steps = static_cast<uint32_t>(ceil_div(problem.k(), tile.k));
+  const XScales x_scales = x_scales_of(problem, kernel);
 
-  const Params params{
-      .maps = {.x = map_x(problem, candidate),
-               .w = map_w(problem, candidate),
-               .y = y_map.value_or(CUtensorMap{}),
-               .x_scales = x_scales.map.value_or(CUtensorMap{})},
-      .m = static_cast<uint32_t>(problem.m()),
-      .n = static_cast<uint32_t>(problem.n()),
-      .k = static_cast<uint32_t>(problem.k()),
-      .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
-      .scheduler = {.split = KSplit(k_steps, candidate.split_k),
-                    .tiles = TileOrder(plan.schedule),
-                    .routing = problem.routing,
-                    .tile_counter = needs_tile_counter(plan) ? gpu::new_counter(runtime) : nullptr},
-      .mainloop = {.x_has_map = x_scales.map.has_value(),
-                   .x_has_vectors = has_vectors(problem.x, kernel),
-                   .x_order = x_scales.order,
-                   .w_step_word = step_word_of(problem.w, tile)},
-      .epilogue = {.has_map = y_map.has_value(), .y = problem.y},
-      .producer = {.x_form = form_of(problem.x),
-                   .w_form = form_of(problem.w),
-                   .reads_w_once = reads_w_once(problem, plan),
-                   .prefetch_steps = prefetch_steps(plan),
-                   .x_source = problem.x_source,
-                   .w = problem.w.values},
-      .scales = gpu::Scales(problem)};
+  const Params params{.maps = {.x = map_x(problem, candidate),
+                               .w = map_w(problem, candidate),
+                               .y = y_map.value_or(CUtensorMap{}),
+                               .x_scales = x_scales.map.value_or(CUtensorMap{})},
+                      .m = static_cast<uint32_t>(problem.m()),
+                      .n = static_cast<uint32_t>(problem.n()),
+                      .k = static_cast<uint32_t>(problem.k()),
+                      .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
+                      .scheduler = scheduler_params(problem, plan, runtime),
+                      .mainloop = {.x_has_map = x_scales.map.has_value(),
+                                   .x_is_plain = x_scales.is_plain,
+                                   .x_has_vectors = has_vectors(problem.x, kernel),
+                                   .x_order = x_scales.order,
+                                   .w_step_word = step_word_of(problem.w, tile)},
+                      .epilogue = {.has_map = y_map.has_value(), .y = problem.y},
+                      .producer = {.x_form = form_of(problem.x),
+                                   .w_form = form_of(problem.w),
+                                   .reads_w_once = reads_w_once(problem, plan),
+                                   .prefetch_steps = prefetch_steps(plan),
+                                   .x_source = problem.x_source,
+                                   .w = problem.w.values},
+                      .scales = gpu::Scales(problem)};
   gpu::launch(plan, runtime, &params, /*starts_early=*/true);
 }
 

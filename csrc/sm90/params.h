@@ -5,7 +5,9 @@
 
 #include "core/k_split.h"
 #include "core/problem.h"
+#include "core/stream_k.h"
 #include "core/tile_schedule.h"
+#include "cuda/counter.h"
 #include "cuda/scale_reader.h"
 
 namespace mirgemm::sm90 {
@@ -29,8 +31,12 @@ struct TensorMaps {
 struct SchedulerParams {
   KSplit split;
   TileOrder<> tiles;
+  StreamKOrder work;
+  gpu::Counter* tile_counter = nullptr;  // null if blocks take their tiles in a fixed order
   Routing routing;
-  uint32_t* tile_counter;  // null if blocks take their tiles in a fixed order
+  // For stream-K: a counter, and accumulators for each part, for each warpgroup of each split tile.
+  gpu::Counter* part_counters = nullptr;
+  float* workspace = nullptr;
 };
 
 struct OperandForm {
@@ -47,8 +53,8 @@ struct ProducerParams {
   Matrix w;
 };
 
-// How a tile of block scales holds those of x: as TMA finds them in memory, and otherwise
-// row-major. With swap-AB it is always step-major.
+// How a tile of block scales holds those of x: step-major if they are plain and lie so in memory,
+// and otherwise row-major. With swap-AB it is always step-major.
 enum class ScaleOrder : uint8_t { row_major, step_major };
 
 // How one aligned word holds all the scales of a row in a K step, if it does.
@@ -56,6 +62,7 @@ enum class StepWord : uint8_t { none, one_f32, four_e8m0 };
 
 struct ScaleParams {
   bool x_has_map;
+  bool x_is_plain;     // there is a float32 for each row and K step, at any strides
   bool x_has_vectors;  // each aligned vector holds the float32 scales of four chunks
   ScaleOrder x_order;
   StepWord w_step_word;

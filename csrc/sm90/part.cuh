@@ -18,6 +18,8 @@ struct TileShape {
   static constexpr bool kSwapAB = kGeometry.swaps_ab;
   static constexpr DType kXType = kGeometry.x;
   static constexpr DType kWType = kGeometry.w;
+  static constexpr DType kAType = kSwapAB ? kWType : kXType;
+  static constexpr DType kBType = kSwapAB ? kXType : kWType;
   static constexpr int kM = kGeometry.tile.m;
   static constexpr int kN = kGeometry.tile.n;
   static constexpr int kK = kGeometry.tile.k;
@@ -26,6 +28,7 @@ struct TileShape {
   static constexpr int kConsumerWarps = kGeometry.consumer_warps;
   static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
   static constexpr int kTilesInFlight = kGeometry.tiles_in_flight;
+  static constexpr bool kDrawsTiles = kGeometry.draws_tiles;
   static constexpr int kTileWarps = kConsumerWarps / kTilesInFlight;  // that share one tile
 
   // A warp tile is a warp's part of one wgmma's result. A warpgroup that has a whole tile to itself

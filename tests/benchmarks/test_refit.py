@@ -32,9 +32,9 @@ def pretend_to_measure(path, suite, product, every):
     screenings = []
     for case, shape in list(SUITES[suite].cases().items())[::every]:
         estimates = product.estimator(operands_of(case, shape))(HOPPER)
-        times = [Screened(name, 0, 0, each.cycles / 1755 + 1) for name, each in estimates.items()]
+        times = [Screened(name, 0, 0, each.cycles / 1755) for name, each in estimates.items()]
         screenings.append(asdict(Screening(case, product.name, times)))
-    path.write_text(json.dumps({"screenings": screenings}))
+    path.write_text(json.dumps({"screenings": screenings, "results": []}))
 
 
 def test_it_finds_a_constant_that_has_moved(constants, tmp_path):
@@ -50,9 +50,9 @@ def test_it_finds_a_constant_that_has_moved(constants, tmp_path):
     assert after.errors.norm() < before.errors.norm() / 2
 
 
-@pytest.mark.parametrize(("suite", "product"), [("skewed", "token"), ("tiled", "tiled_mm")])
+@pytest.mark.parametrize(("suite", "product"), [("grouped", "token"), ("tiled", "tiled_mm")])
 def test_times_that_match_the_model_change_nothing(constants, tmp_path, capsys, suite, product):
-    pretend_to_measure(tmp_path / "results.json", suite, product, every=5)
+    pretend_to_measure(tmp_path / "results.json", suite, product, every=3)
     assert refit.main([str(tmp_path / "results.json"), "--steps=1"]) == 0
     assert _kernels.cost_constants() == pytest.approx(constants, rel=5e-3)
     assert "loses 0.0% on average" in capsys.readouterr().out

@@ -36,6 +36,7 @@ class Kernel:
     tile: tuple[int, int, int]  # m, n, k
     cluster: int  # blocks
     split_k: int  # of those blocks, how many share a tile
+    is_stream_k: bool  # cuts the last wave's tiles along K
     quantizes: bool  # takes a float x and `act_quant`
     grouped: bool  # a Hopper kernel for fp8_grouped_mm
     bf16x3: bool  # keeps float32's accuracy, by splitting its operands

@@ -28,6 +28,18 @@ struct OperandPipeline {
 template <typename Shape, typename Op, int kThreads>
 class EpilogueLoader {
  public:
+  // Into L2, with the first weights, if the K loop is too short to hide the latency of memory.
+  __device__ static void prefetch(const Params& params, const WorkTile& tile, uint32_t thread) {
+    constexpr uint32_t kShortSteps = 8;
+    constexpr uint32_t kSectorFloats = 8;
+    if (!Op::kHasOperands || tile.k_steps() > kShortSteps || thread * kSectorFloats >= Shape::kN)
+      return;
+    const gpu::Place place{.row = tile.col + thread * kSectorFloats, .col = 0};
+    params.scales.w_epilogue.prefetch(place);
+    params.scales.bias.prefetch(place);
+    params.scales.x_epilogue.prefetch({.row = tile.row, .col = 0});
+  }
+
   __device__ EpilogueLoader(const Params& params, OperandPipeline<Shape>& shared, uint32_t thread)
       : scales_(params.scales), shared_(shared), pipeline_(shared.barriers), thread_(thread) {}
 

@@ -35,6 +35,7 @@ class RowMajorEpilogue {
 
   __device__ RowMajorEpilogue(const Params& params, Shared<RowMajorEpilogue> shared, uint32_t warp)
       : params_(params), shared_(shared), pipeline_(shared.state.barriers), warp_(warp) {
+    if (params.epilogue.has_map) ptx::prefetch_tensor_map(&params.maps.y);
     if (kIsPingPong && warp >= Shape::kTileWarps) pipeline_.advance();
   }
 
@@ -57,6 +58,12 @@ class RowMajorEpilogue {
              .batch = is_fp8(Shape::kWType) ? 0 : ptx::uniform(tile.batch),
              .row_end = Scheduler::kIsGrouped ? ptx::uniform(tile.row_end) : params_.m});
     }
+  }
+
+  // For a tile that this warpgroup does not finish.
+  __device__ void skip() {
+    pipeline_.consumer_wait();
+    pipeline_.consumer_release();
   }
 
   // Waits until TMA has read all but the last kPending batches that this thread gave it.

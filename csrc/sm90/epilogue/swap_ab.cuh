@@ -72,6 +72,12 @@ class SwapABEpilogue {
     pipeline_.consumer_release();
   }
 
+  // For a tile that this warpgroup does not finish.
+  __device__ void skip() {
+    pipeline_.consumer_wait();
+    pipeline_.consumer_release();
+  }
+
   // Waits until TMA has read what this thread asked it to store.
   __device__ static void drain() {
     if constexpr (kHasTmaStore) cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});

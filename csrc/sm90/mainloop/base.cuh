@@ -15,6 +15,9 @@ struct MainloopBase {
 
   static constexpr int kHelperWarps = 0;  // that call help(), and read the stages too
 
+  // It has skip(work tile), for a warpgroup that has no rows of x in the tile.
+  static constexpr bool kCanSkip = false;
+
   // Its promotions slow down if an accumulator and its partial one share a register bank. The way
   // in which the epilogue stores the accumulators decides that.
   static constexpr bool kIsBankSensitive = false;

@@ -16,6 +16,8 @@ class DirectMainloop : public MainloopBase<NoScales<typename Producer::Shape>> {
   using Accumulators = typename Shape::Accumulators;
 
  public:
+  static constexpr bool kCanSkip = !Shape::kSwapAB && Shape::kTilesInFlight == 1;
+
   struct State : MainloopBase<NoScales<Shape>>::State {
     typename Order::State order;
   };
@@ -41,6 +43,11 @@ class DirectMainloop : public MainloopBase<NoScales<typename Producer::Shape>> {
     } else {
       transposed_.b ? multiply<false, true>(acc, steps) : multiply<false, false>(acc, steps);
     }
+  }
+
+  __device__ void skip(const WorkTile& tile) {
+#pragma unroll 1
+    for (uint32_t step = 0; step < tile.k_steps(); ++step) stages_.pass_over();
   }
 
  private:

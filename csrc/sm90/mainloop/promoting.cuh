@@ -1,4 +1,5 @@
-// The mainloop for two FP8 operands, with x as wgmma's operand A.
+// The mainloop for two FP8 operands, with x as wgmma's operand A. Without block scales, it
+// also serves swap-AB tiles that have many rows of x.
 //
 // FP8 tensor cores keep only about 14 bits as they accumulate. So each pass of wgmmas starts from
 // zero, and is then promoted: multiplied by its block scales, and added to float32 accumulators. A
@@ -24,6 +25,8 @@ class PromotingMainloop : public MainloopBase<Scales> {
  public:
   // The scale is a promotion's third register operand.
   static constexpr bool kIsBankSensitive = Scales::kExist;
+  static constexpr bool kCanSkip =
+      !Shape::kSwapAB && Shape::kConsumerWarps > kWarpgroupWarps && !kLayout.orders_bursts;
 
   __device__ PromotingMainloop(const Params& params, Shared<Producer> stages,
                                typename MainloopBase<Scales>::State& state, uint32_t warp)
@@ -45,9 +48,7 @@ class PromotingMainloop : public MainloopBase<Scales> {
     for_each_scale_tile(tile.k_steps(), [&](uint32_t& left, uint32_t stop) {
 #pragma unroll 1
       do {
-        __syncwarp();
-        stages_.release(stages_.stage());
-        stages_.move_to_next();
+        stages_.pass_over();
       } while (--left > stop);
     });
   }
@@ -176,12 +177,12 @@ class PromotingMainloop : public MainloopBase<Scales> {
 
   __device__ void multiply(Partials& partials, int pass) const {
     const int first_k = pass / kRounds * kChunkK;
-    const ptx::TileDescriptor x = stages_.a().moved(first_k);
-    const ptx::TileDescriptor w = stages_.b().moved(first_col(pass) * Shape::kK + first_k);
+    const ptx::TileDescriptor a = stages_.a().moved(first_k);
+    const ptx::TileDescriptor b = stages_.b().moved(first_col(pass) * Shape::kK + first_k);
     ptx::wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kChunkK; k += ptx::kWgmmaRowBytes) {
-      ptx::wgmma<kRoundCols, Shape::kXType, Shape::kWType>(partials, x.moved(k), w.moved(k), k > 0);
+      ptx::wgmma<kRoundCols, Shape::kAType, Shape::kBType>(partials, a.moved(k), b.moved(k), k > 0);
     }
     ptx::wgmma_commit();
   }

@@ -41,7 +41,7 @@ class SwapABPromotingMainloop : public MainloopBase<Scales> {
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kStepWgmmas; ++i) {
-        ptx::wgmma<Shape::kM, Shape::kWType, Shape::kXType>(
+        ptx::wgmma<Shape::kM, Shape::kAType, Shape::kBType>(
             partials[i / kChunkWgmmas], stages_.a().moved(i * ptx::kWgmmaRowBytes),
             stages_.x_slice(stages_.b(), i), i % kChunkWgmmas > 0);
       }

@@ -61,6 +61,13 @@ class StageReader {
     wait();
   }
 
+  // Releases the current stage unread, and moves to the next.
+  __device__ void pass_over() {
+    __syncwarp();
+    release(stage());
+    move_to_next();
+  }
+
   // Moves past stages that the other warpgroup takes, and does not wait.
   __device__ void skip(uint32_t steps) { pipeline_.advance(steps); }
 

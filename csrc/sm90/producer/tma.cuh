@@ -97,7 +97,7 @@ class TmaProducer {
       };
       loaders.x.multicasts() || loaders.w.multicasts() ? run(std::true_type{})
                                                        : run(std::false_type{});
-      scheduler.next();
+      scheduler.next_alone();
       if (!scheduler.done()) {
         tile = scheduler.tile();
         loaders = Loaders(params, tile);
@@ -166,7 +166,7 @@ class TmaProducer {
       Stage& stage = stages[pipeline.stage()];
       const uint32_t k = step * Shape::kK;
       pipeline.producer_acquire();
-      scheduler.on_load(step);
+      scheduler.on_load(tile, step);
       cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared,
                                     pipeline.full(),
                                     loaders.x.bytes() * kXPanels + loaders.w.bytes());
