@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "ptx/warp.cuh"
 #include "ptx/wgmma_operands.cuh"
 
 namespace mirgemm::ptx {
@@ -21,6 +22,14 @@ class TileDescriptor {
   __device__ TileDescriptor moved(int bytes, uint32_t times = 1) const {
     TileDescriptor result = *this;
     result.low_ += times * (bytes >> 4);
+    return result;
+  }
+
+  // For a whole warp. ptxas then keeps it in a uniform register, and does not derive it from the
+  // address again before each K step's first wgmma.
+  __device__ TileDescriptor pinned() const {
+    TileDescriptor result = *this;
+    result.low_ = uniform(low_);
     return result;
   }
 

@@ -33,14 +33,14 @@ class PingPong {
     if (!is_first_) stages.skip(steps);
   }
 
-  __device__ void take_turn(const auto& stages) {
+  __device__ void take_turn(auto& stages) {
     is_first_ ? turn_.producer_acquire() : turn_.consumer_wait();
-    stages.wait();
+    stages.move_to_next();
   }
 
   __device__ void pass_turn(auto& stages, uint32_t steps) {
     is_first_ ? turn_.producer_commit() : turn_.consumer_release();
-    stages.skip(steps);
+    stages.skip(steps - 1);  // the first of the other's is the current one
   }
 
  private:

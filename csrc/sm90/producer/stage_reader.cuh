@@ -35,14 +35,14 @@ class StageReader {
   // A ping-pong warpgroup waits for its turn first, and then for its first stage.
   __device__ StageReader(const Params& params, Shared<Producer> shared, uint32_t warp)
       : state_(shared.state),
-        pipeline_(shared.state.barriers),
-        x_(shared.buffers[0].x[0] + (Shape::kSwapAB ? 0 : own_rows(warp))),
-        w_(shared.buffers[0].w + (Shape::kSwapAB ? own_rows(warp) : 0)),
+        next_(shared.state.barriers),
+        x_(describe(shared.buffers[0].x[0] + (Shape::kSwapAB ? 0 : own_rows(warp)))),
+        w_(describe(shared.buffers[0].w + (Shape::kSwapAB ? own_rows(warp) : 0))),
         first_empty_(barrier_to_signal(params, shared.state)) {
-    if (!kIsPingPong) wait();
+    if (!kIsPingPong) move_to_next();
   }
 
-  __device__ uint32_t stage() const { return pipeline_.stage(); }
+  __device__ uint32_t stage() const { return stage_; }
 
   // wgmma's operands in the current stage. A starts at the warpgroup's own rows.
   __device__ ptx::TileDescriptor a() const { return in_stage(Shape::kSwapAB ? w_ : x_); }
@@ -57,8 +57,10 @@ class StageReader {
   __device__ auto x_scales(uint32_t stage) const { return Producer::step_scales(state_, stage); }
 
   __device__ void move_to_next() {
-    pipeline_.advance();
-    wait();
+    next_.consumer_wait();
+    if (Producer::kReadersFence) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    stage_ = next_.stage();
+    next_.advance();
   }
 
   // Releases the current stage unread, and moves to the next.
@@ -68,23 +70,22 @@ class StageReader {
     move_to_next();
   }
 
-  // Moves past stages that the other warpgroup takes, and does not wait.
-  __device__ void skip(uint32_t steps) { pipeline_.advance(steps); }
-
-  __device__ void wait() const {
-    pipeline_.consumer_wait();
-    if (Producer::kReadersFence) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  }
+  // Leaves out stages that the other warpgroup takes, from the next one on.
+  __device__ void skip(uint32_t steps) { next_.advance(steps); }
 
   __device__ void release(uint32_t stage) const {
     if constexpr (Producer::kEveryLaneReleases) {
-      cuda::ptx::mbarrier_arrive(pipeline_.empty(stage));
+      cuda::ptx::mbarrier_arrive(next_.empty(stage));
     } else if (first_empty_ != 0) {
       ptx::mbarrier_arrive_at(first_empty_ + stage * sizeof(uint64_t));
     }
   }
 
  private:
+  __device__ static ptx::TileDescriptor describe(const uint8_t* tile) {
+    return ptx::TileDescriptor(tile).pinned();
+  }
+
   __device__ ptx::TileDescriptor in_stage(ptx::TileDescriptor first) const {
     return first.moved(kStageBytes, stage());
   }
@@ -105,7 +106,9 @@ class StageReader {
   }
 
   const typename Producer::State& state_;
-  PipelineState<Producer::kStages> pipeline_;
+  // It is kept a stage ahead, so that a wait never has to work out its barrier first.
+  PipelineState<Producer::kStages> next_;
+  uint32_t stage_ = 0;
   ptx::TileDescriptor x_;  // in the first stage
   ptx::TileDescriptor w_;
   uint32_t first_empty_;
