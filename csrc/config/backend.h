@@ -35,7 +35,7 @@ struct Plan {
   int64_t blocks = 0;
   bool is_persistent = false;  // its blocks go on from tile to tile, at most one on each SM
   double cycles = 0;           // estimated; only differences between candidates matter
-  double skew_cycles = 0;      // of those, what is added for the risk of an uneven routing
+  double skew_cycles = 0;      // of those, what is due to the chance of an uneven routing
   Load load{};
 };
 

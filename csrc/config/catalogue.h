@@ -63,6 +63,14 @@ constexpr Kernel quantizing(Kernel kernel) {
   return kernel;
 }
 
+// Each part of a split tile would have to find its rows' amax anew.
+constexpr Kernel quantizing(Scaling scaling, Shape shape, DType x) {
+  Kernel kernel = plain(scaling, shape);
+  kernel.x = x;
+  kernel.mainloop = MainloopKind::quantizing;
+  return without_stream_k(kernel);
+}
+
 constexpr Kernel grouped(Kernel kernel) {
   kernel.scheduler = SchedulerKind::grouped;
   return kernel;
@@ -157,7 +165,6 @@ constexpr void list_hopper_fp8(auto add) {
     for (const int n : {96, 64, 48, 32}) add(plain(scaling, {.m = 64, .n = n}));
     for (const Shape shape : kNarrowShapes) add(swap_ab(scaling, shape));
     add(swap_ab(scaling, {.m = 48, .n = 64}));
-    add(quantizing(swap_ab(scaling, {.m = 16, .n = 64})));
   }
   // With swap-AB, the rows of x need not be padded to a multiple of 128.
   for (const int m : {80, 96, 112, 128, 144, 160, 192}) add(swap_ab(epilogue, {.m = m, .n = 128}));
@@ -170,6 +177,16 @@ constexpr void list_hopper_fp8(auto add) {
   for (const Types types : {Types{.w = e5m2}, Types{.x = e5m2}, Types{.x = e5m2, .w = e5m2}}) {
     add(plain(k_loop, {.m = 128, .n = 192}, types));
     for (const int m : {16, 64}) add(swap_ab(k_loop, {.m = m, .n = 64}, types));
+  }
+}
+
+constexpr void list_hopper_quantizing(auto add) {
+  for (const Scaling scaling : {epilogue, k_loop}) {
+    add(quantizing(swap_ab(scaling, {.m = 16, .n = 64})));
+    for (const DType x : {bf16, f16}) {
+      for (const int n : {64, 128}) add(quantizing(scaling, {.m = 64, .n = n}, x));
+      add(quantizing(scaling, {.m = 128, .n = 128}, x));
+    }
   }
 }
 
@@ -269,6 +286,7 @@ constexpr void list_portable(auto add) {
 // Order matters to accum="invariant" alone, which sums as the first kernel that can run does.
 constexpr void list_all(auto add) {
   list_hopper_fp8(add);
+  list_hopper_quantizing(add);
   list_hopper_weight_only(add);
   list_hopper_fine(add);
   list_hopper_unaligned(add);

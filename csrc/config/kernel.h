@@ -36,13 +36,14 @@ enum class SchedulerKind : uint8_t {
 
 enum class ProducerKind : uint8_t {
   tma,         // loads both operands
-  quantizing,  // TMA loads w, and four warps make FP8 of a float x
+  quantizing,  // TMA loads w, and four warps make FP8 of a few rows of a float x
   unaligned,   // TMA loads x, and four warps load a w whose rows start at any byte
 };
 
 enum class MainloopKind : uint8_t {
   promoting,    // FP8 operands; partial accumulators are added up in float32
   mixed_input,  // a 16-bit x; w is converted in registers
+  quantizing,   // a 16-bit x, which is quantized in registers
   direct,       // the tensor cores accumulate all of K
   pingpong,     // the same, but two warpgroups take whole tiles in turn
   bf16x3,       // float32 operands, as three bfloat16 terms each; portable kernels have it too
@@ -95,10 +96,20 @@ struct Kernel {
   }
 
   [[nodiscard]] constexpr bool is_grouped() const { return scheduler == SchedulerKind::grouped; }
-  [[nodiscard]] constexpr bool quantizes() const { return producer == ProducerKind::quantizing; }
   [[nodiscard]] constexpr bool aligns() const { return producer == ProducerKind::unaligned; }
   [[nodiscard]] constexpr bool is_pingpong() const { return mainloop == MainloopKind::pingpong; }
   [[nodiscard]] constexpr bool is_bf16x3() const { return mainloop == MainloopKind::bf16x3; }
+
+  // It does the work of act_quant. If its mainloop does, `x` is the type before that.
+  [[nodiscard]] constexpr bool quantizes() const {
+    return producer_quantizes() || mainloop_quantizes();
+  }
+  [[nodiscard]] constexpr bool producer_quantizes() const {
+    return producer == ProducerKind::quantizing;
+  }
+  [[nodiscard]] constexpr bool mainloop_quantizes() const {
+    return mainloop == MainloopKind::quantizing;
+  }
 
   // FP8 tensor cores accumulate all of K, as accum="fast" allows.
   [[nodiscard]] constexpr bool is_fast() const {

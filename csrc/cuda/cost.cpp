@@ -20,10 +20,9 @@ MIRGEMM_FITTED(kStragglerCyclesPerBlock, 8.3);
 // Blocks that leave room for another set up during the call before, but spread less evenly.
 MIRGEMM_FITTED(kEarlyStartCycles, 400);
 MIRGEMM_FITTED(kUnevenSpreadShare, 0.033);
-// So do those of a kernel that needs at most half of the SMs.
-MIRGEMM_FITTED(kFreeSmStartCycles, 500);
 
-MIRGEMM_FITTED(kQuantizeInsideCycles, 1410);
+MIRGEMM_FITTED(kQuantizeInProducerCycles, 1410);
+MIRGEMM_FITTED(kQuantizeInMainloopCycles, 600);
 MIRGEMM_FITTED(kQuantizePassCycles, 2290);
 MIRGEMM_FITTED(kQuantizeGroupsCycles, 240);
 MIRGEMM_FITTED(kWidenPassCycles, 3000);
@@ -47,20 +46,23 @@ double sm_cycles(const Plan& plan, const TileCost& cost, const Problem& problem)
 double quantizing_cycles(const Kernel& kernel, const Problem& problem, const DeviceInfo& device) {
   const XSource& source = problem.x_source;
   if (source.mode == ActQuant::none) return 0;
-  if (kernel.quantizes()) return kQuantizeInsideCycles;
+  if (kernel.producer_quantizes()) return kQuantizeInProducerCycles;
+  if (kernel.mainloop_quantizes()) return kQuantizeInMainloopCycles;
   const double bytes = real(problem.m() * problem.k()) * (bytes_of(source.values.dtype) + 1);
   return kQuantizePassCycles + (source.mode == ActQuant::group ? kQuantizeGroupsCycles : 0.0) +
          (bytes / device.memory_bytes_per_cycle);
 }
 
 double widening_cycles(const Kernel& kernel, const Problem& problem, const DeviceInfo& device) {
-  if (!kernel.uses_tensor_cores() || kernel.x == problem.x.values.dtype) return 0;
+  if (!kernel.uses_tensor_cores() || kernel.quantizes() || kernel.x == problem.x.values.dtype)
+    return 0;
   const double bytes = real(problem.m() * problem.k()) * (bytes_of(kernel.x) + 1);
   return kWidenPassCycles + (bytes / device.memory_bytes_per_cycle);
 }
 
-double x_bytes(const Problem& problem) {
-  return real(problem.m() * problem.k()) * real(problem.batches) * bytes_of(problem.x.values.dtype);
+double x_bytes(const Kernel& kernel, const Problem& problem) {
+  const DType dtype = kernel.mainloop_quantizes() ? kernel.x : problem.x.values.dtype;
+  return real(problem.m() * problem.k()) * real(problem.batches) * bytes_of(dtype);
 }
 
 // Of one matrix.
@@ -73,10 +75,12 @@ double w_matrices_read(const Problem& problem) {
   return problem.routing.exists() ? likely_experts(problem) : real(problem.batches);
 }
 
-double memory_cycles(const TileCost& cost, const Problem& problem, const DeviceInfo& device) {
+double memory_cycles(const Kernel& kernel, const TileCost& cost, const Problem& problem,
+                     const DeviceInfo& device) {
   const double y_bytes =
       real(problem.m() * problem.n()) * real(problem.batches) * bytes_of(problem.y.dtype);
-  const double bytes = x_bytes(problem) + (w_bytes(problem) * w_matrices_read(problem)) + y_bytes;
+  const double bytes =
+      x_bytes(kernel, problem) + (w_bytes(problem) * w_matrices_read(problem)) + y_bytes;
   return std::max(
       0.0, (kMemoryTimeShare * bytes / device.memory_bytes_per_cycle) - cost.prefetched_cycles);
 }
@@ -86,8 +90,8 @@ double memory_cycles(const TileCost& cost, const Problem& problem, const DeviceI
 void estimate(Plan& plan, const TileCost& cost, const Problem& problem, const DeviceInfo& device) {
   const Kernel& kernel = plan.candidate.kernel();
   plan.load = {.arithmetic = sm_cycles(plan, cost, problem),
-               .memory = memory_cycles(cost, problem, device)};
-  const double l2_bytes = (x_bytes(problem) * plan.schedule.tiles_n) +
+               .memory = memory_cycles(kernel, cost, problem, device)};
+  const double l2_bytes = (x_bytes(kernel, problem) * plan.schedule.tiles_n) +
                           (w_bytes(problem) * real(problem.batches) * plan.schedule.tiles_m);
   const int64_t first_blocks =
       std::min(plan.blocks, int64_t{device.processors} * kernel.blocks_per_sm);
@@ -100,8 +104,6 @@ void estimate(Plan& plan, const TileCost& cost, const Problem& problem, const De
     const bool follows_product = problem.x_source.mode == ActQuant::none;
     plan.cycles +=
         (kUnevenSpreadShare * plan.load.memory) - (follows_product ? kEarlyStartCycles : 0.0);
-  } else if (kernel.is_hopper() && 2 * plan.blocks <= device.processors) {
-    plan.cycles -= kFreeSmStartCycles;
   }
 }
 

@@ -16,7 +16,7 @@ bool quantizes_first(const Problem& problem, const Plan& plan) {
 
 bool widens_first(const Problem& problem, const Plan& plan) {
   const Kernel& kernel = plan.candidate.kernel();
-  return kernel.uses_tensor_cores() && kernel.x != problem.x.values.dtype;
+  return kernel.uses_tensor_cores() && !kernel.quantizes() && kernel.x != problem.x.values.dtype;
 }
 
 const char* obstacle(const Candidate& candidate, const Problem& problem, const DeviceInfo& device) {

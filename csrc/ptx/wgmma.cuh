@@ -109,7 +109,7 @@ __device__ inline void wgmma(float (&d)[kN / 2], TileDescriptor a, TileDescripto
                              bool accumulate) {
   static_assert(has_wgmma(kN) && (kA == kB || (is_fp8(kA) && is_fp8(kB))));
   static_assert(bytes_of(kA) == 2 || (!kTransposed.a && !kTransposed.b));
-#define MIRGEMM_WGMMA(n, a_slot, b_slot, add_slot, k, a_type, b_type, flags)                     \
+#define MIRGEMM_WGMMA(n, a_slot, b_slot, add_slot, k, a_type, b_type, flags, ...)                \
   if constexpr (kN == n)                                                                         \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, " add_slot                                  \
                  ", 0;\n"                                                                        \
@@ -123,27 +123,34 @@ __device__ inline void wgmma(float (&d)[kN / 2], TileDescriptor a, TileDescripto
 #undef MIRGEMM_WGMMA
 }
 
-// A thread's share of a[64 x 16], as pairs of 16-bit values. They start at column 2 * (lane % 4) of
-// row lane / 4 of its warp's 16; then 8 rows below, 8 columns to the right, and both.
+// A thread's share of 32 bytes of each of a's 64 rows. Its words are number lane % 4 of row
+// lane / 4 of its warp's 16; then 8 rows below, 16 bytes to the right, and both.
 struct Fragment {
-  uint32_t pairs[4];
+  uint32_t words[4];
 };
 
-// The same for 16-bit operands, with a in registers. It must stay there until the wgmma has ended.
+template <int kElementBytes>
+inline constexpr char kFragmentFlags[] = " ";
+template <>
+inline constexpr char kFragmentFlags<2>[] = ", 0";
+
+// The same for 8-bit or 16-bit operands, with a in registers. It must stay there until the wgmma
+// has ended.
 template <int kN, DType kType>
 __device__ inline void wgmma(float (&d)[kN / 2], const Fragment& a, TileDescriptor b,
                              bool accumulate) {
-  static_assert(has_wgmma(kN) && bytes_of(kType) == 2);
-#define MIRGEMM_WGMMA(n, a0, a1, a2, a3, b_slot, add_slot, type)                       \
-  if constexpr (kN == n)                                                               \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, " add_slot                        \
-                 ", 0;\n"                                                              \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type       \
-                 " {" MIRGEMM_SLOTS_##n "}, {" a0 ", " a1 ", " a2 ", " a3 "}, " b_slot \
-                                        ", add, 1, 1, 0; }"                            \
-                 : MIRGEMM_ACCUMULATORS_##n                                            \
-                 : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), \
-                   "l"(b.bits()), "r"(uint32_t{accumulate}), "C"(kWgmmaType<kType>));
+  static_assert(has_wgmma(kN) && bytes_of(kType) <= 2);
+#define MIRGEMM_WGMMA(n, a0, a1, a2, a3, b_slot, add_slot, k, type, flags)                        \
+  if constexpr (kN == n)                                                                          \
+    asm volatile(                                                                                 \
+        "{ .reg .pred add; setp.ne.b32 add, " add_slot                                            \
+        ", 0;\n"                                                                                  \
+        "wgmma.mma_async.sync.aligned.m64n" #n "k" k ".f32." type "." type " {" MIRGEMM_SLOTS_##n \
+        "}, {" a0 ", " a1 ", " a2 ", " a3 "}, " b_slot ", add, 1, 1" flags "; }"                  \
+        : MIRGEMM_ACCUMULATORS_##n                                                                \
+        : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "l"(b.bits()),      \
+          "r"(uint32_t{accumulate}), "n"(kWgmmaRowBytes / bytes_of(kType)),                       \
+          "C"(kWgmmaType<kType>), "C"(kFragmentFlags<bytes_of(kType)>));
   MIRGEMM_FOR_EACH_WIDTH(MIRGEMM_WGMMA)
 #undef MIRGEMM_WGMMA
 }

@@ -1,6 +1,7 @@
 #include "sm90/cost.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "config/cost.h"
 #include "sm90/layout.h"
@@ -59,6 +60,14 @@ MIRGEMM_FITTED(kMixedThreeScaledColumnCycles, 6.29);
 MIRGEMM_FITTED(kMixedThreeOperandStepCycles, 1233);
 MIRGEMM_FITTED(kMixedThreeOperandColumnCycles, 6.8);
 
+// The quantizing mainloop, and what a row's amax adds to a step: from a stage, or fetched again.
+MIRGEMM_FITTED(kQuantizingLoneStepCycles, 380);
+MIRGEMM_FITTED(kQuantizingStepCycles, 560);
+MIRGEMM_FITTED(kQuantizingColumnCycles, 1);
+MIRGEMM_FITTED(kGroupAmaxCycles, 200);
+MIRGEMM_FITTED(kStagedAmaxCycles, 100);
+MIRGEMM_FITTED(kFetchedAmaxCycles, 350);
+
 // What fine-grained scales add, for each column of each warpgroup, and most for each chunk too.
 MIRGEMM_FITTED(kFineOperandColumnCycles, 0.15);
 MIRGEMM_FITTED(kFineMixedChunkCycles, 0.6);
@@ -96,7 +105,7 @@ MIRGEMM_FITTED(kReductionCycles, 243);
 MIRGEMM_FITTED(kReductionPartCycles, 50);
 MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
 // Stream-K: a fixed time, that for a block to move each float, and for L2 to take in each.
-MIRGEMM_FITTED(kFixupCycles, 2000);
+MIRGEMM_FITTED(kFixupCycles, 7500);
 MIRGEMM_FITTED(kFixupFloatCycles, 0.07);
 MIRGEMM_FITTED(kWorkspaceFloatCycles, 0.002);
 // A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.
@@ -136,6 +145,9 @@ Pace pace_of(const Kernel& kernel, const Layout& layout) {
   if (kernel.is_fast()) return {kFastStepCycles, kFastColumnCycles};
   const bool is_scaled = kernel.scales_in_loop();
   const bool is_lone = layout.geometry.warpgroups() == 1;
+  if (kernel.mainloop_quantizes()) {
+    return {is_lone ? kQuantizingLoneStepCycles : kQuantizingStepCycles, kQuantizingColumnCycles};
+  }
   if (kernel.swaps_ab()) {
     if (kernel.tile.m > 128) return {kSwapABWideStepCycles, kSwapABWideColumnCycles};
     if (!is_lone) return {kSwapABStepCycles, kSwapABColumnCycles};
@@ -161,10 +173,21 @@ double fine_cycles(const Kernel& kernel, const Geometry& geometry) {
                                   : kFineBlockChunkCycles * (chunks - 1) * columns;
 }
 
+// What finding the scales adds to a step of the quantizing mainloop, on average.
+double amax_cycles(const Layout& layout, const Problem& problem) {
+  if (problem.x_source.mode == ActQuant::group) return kGroupAmaxCycles;
+  if (problem.x_source.mode != ActQuant::token) return 0;
+  const double steps = real(ceil_div(problem.k(), layout.geometry.tile.k));
+  const double staged_share = std::min(layout.producer.stages / steps, 1.0);
+  return layout.geometry.warpgroups() *
+         std::lerp(double{kFetchedAmaxCycles}, double{kStagedAmaxCycles}, staged_share);
+}
+
 double fp8_step_cycles(const Kernel& kernel, const Layout& layout, const Problem& problem) {
   const Geometry& geometry = layout.geometry;
   const Pace pace = pace_of(kernel, layout);
   double cycles = pace.fixed_cycles + (pace.column_cycles * geometry.acc_cols);
+  if (kernel.mainloop_quantizes()) return cycles + amax_cycles(layout, problem);
   if (!is_fp8(kernel.x)) {
     cycles =
         std::max(cycles, 2 * kTensorColumnCycles * geometry.acc_cols * geometry.consumer_warps);
@@ -270,7 +293,7 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
     cost.launch_cycles += problem.has_fp8_weights() ? kPairLaunchCycles : kFloatPairLaunchCycles;
   }
   const ActQuant mode = problem.x_source.mode;
-  if (kernel.quantizes() && (mode == ActQuant::token || mode == ActQuant::tensor)) {
+  if (kernel.producer_quantizes() && (mode == ActQuant::token || mode == ActQuant::tensor)) {
     cost.prologue_cycles = kAmaxValueCycles * real(problem.m() * problem.k());
   }
 

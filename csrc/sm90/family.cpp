@@ -27,6 +27,11 @@ bool can_widen_x(const Kernel& kernel, const Problem& problem) {
          (source.mode == ActQuant::none ? is_power_of_two(problem.x.scale) : source.rule.pow2);
 }
 
+DType loaded_x_type(const Kernel& kernel, const Problem& problem) {
+  if (kernel.mainloop_quantizes()) return problem.x_source.values.dtype;
+  return can_widen_x(kernel, problem) ? kernel.x : problem.x.values.dtype;
+}
+
 // Whether TMA can load an operand, if one block takes `box_rows` of it.
 const char* tma_obstacle(const Kernel& kernel, const Operand& operand, int box_rows) {
   constexpr int64_t kPitchLimit = int64_t{1} << 40;
@@ -45,7 +50,16 @@ const char* tma_obstacle(const Kernel& kernel, const Operand& operand, int box_r
 const char* quantizer_obstacle(const Kernel& kernel, const Problem& problem) {
   if (problem.x_source.mode == ActQuant::none) return "x is not to be quantized";
   if (problem.accum == Accum::invariant) return kNotInvariant;
-  if (problem.m() > kernel.tile.m) return "quantizes only one tile's rows";
+  if (kernel.producer_quantizes()) {
+    if (problem.m() > kernel.tile.m) return "quantizes only one tile's rows";
+  } else {
+    if (problem.x_source.mode == ActQuant::tensor) return "cannot find the amax of all of x";
+    if (kernel.scales_in_loop() && problem.x_source.mode != ActQuant::group) {
+      return "quantizes only in groups";
+    }
+    const Operand source{.values = problem.x_source.values};
+    if (const char* reason = tma_obstacle(kernel, source, kernel.tile.m)) return reason;
+  }
   if (!problem.x_source.values.has_aligned_rows() || problem.k() % kVectorBytes != 0) {
     return "quantizes only aligned rows of x, with K a multiple of 16";
   }
@@ -149,7 +163,7 @@ class HopperBackend final : public Backend {
                                      const DeviceInfo& device) const override {
     if (!device.runs_sm90) return "needs a Hopper GPU and a build for sm_90a";
     const Kernel& kernel = candidate.kernel();
-    const DType x = can_widen_x(kernel, problem) ? kernel.x : problem.x.values.dtype;
+    const DType x = loaded_x_type(kernel, problem);
     if (const char* reason = gpu::tensor_core_obstacle(kernel, problem, x)) return reason;
     if (const char* reason = scheduler_obstacle(candidate, problem, device)) return reason;
     if (const char* reason = producer_obstacle(candidate, problem)) return reason;
@@ -164,10 +178,10 @@ class HopperBackend final : public Backend {
     if (problem.routing.experts > 1) {
       // The planner never sees the offsets. Of two kernels that are about as fast when rows spread
       // evenly, it takes the one that is faster when they all go to one expert.
-      constexpr double kSkewShare = 0.2;
+      constexpr double kSkewShare = 1.0 / 6;
       Problem skewed = problem;
       skewed.routing.experts = 1;
-      plan.skew_cycles = kSkewShare * plan_for(candidate, skewed, device).cycles;
+      plan.skew_cycles = kSkewShare * (plan_for(candidate, skewed, device).cycles - plan.cycles);
       plan.cycles += plan.skew_cycles;
     }
     return plan;

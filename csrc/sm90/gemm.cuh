@@ -165,7 +165,7 @@ class Gemm {
       if (has_rows(tile, warp)) {
         mainloop.run(acc, tile);
         scheduler.template fix_up<Mainloop::kIsBankSensitive>(acc, warp)
-            ? epilogue.run(acc, Producer::row_scales(shared.producer))
+            ? epilogue.run(acc, mainloop.row_scales())
             : epilogue.skip();
       } else if constexpr (Mainloop::kCanSkip) {
         mainloop.skip(tile);

@@ -13,6 +13,7 @@
 #include "sm90/mainloop/mixed_input.cuh"
 #include "sm90/mainloop/promoting.cuh"
 #include "sm90/mainloop/promoting_swap_ab.cuh"
+#include "sm90/mainloop/quantizing.cuh"
 #include "sm90/mainloop/scales/block.cuh"
 #include "sm90/mainloop/scales/fine.cuh"
 #include "sm90/mainloop/scales/none.cuh"
@@ -65,6 +66,7 @@ struct Parts {
                                              SwapABPromotingMainloop<Producer, Scales>,
                                              PromotingMainloop<Producer, Scales, kLayout.mainloop>>,
                           MixedInputMainloop<Producer, Scales, kKernel.scaling>,  //
+                          QuantizingMainloop<Producer, Scales>,                   //
                           DirectMainloop<Producer, InOrder>,                      //
                           DirectMainloop<Producer, PingPong>,                     //
                           Bf16x3Mainloop<Producer>>;

@@ -49,11 +49,11 @@ OperandMaps map_operand(const Operand& operand, int64_t matrices, const Kernel& 
 
 OperandMaps map_x(const Problem& problem, const Candidate& candidate) {
   const Kernel& kernel = candidate.kernel();
-  if (kernel.quantizes()) return {};
-  const Boxes boxes = kernel.is_grouped()
-                          ? Boxes{.whole = kernel.tile.m, .edge = kernel.tile.m / 2}
-                          : boxes_of(problem.x, kernel.tile.m, candidate.loaded_tile().m);
-  return map_operand(problem.x, problem.batches, kernel, boxes);
+  if (kernel.producer_quantizes()) return {};
+  const Operand x = kernel.quantizes() ? Operand{.values = problem.x_source.values} : problem.x;
+  const Boxes boxes = kernel.is_grouped() ? Boxes{.whole = kernel.tile.m, .edge = kernel.tile.m / 2}
+                                          : boxes_of(x, kernel.tile.m, candidate.loaded_tile().m);
+  return map_operand(x, problem.batches, kernel, boxes);
 }
 
 OperandMaps map_w(const Problem& problem, const Candidate& candidate) {
@@ -106,7 +106,8 @@ Matrix scales_of(const Operand& operand) {
 // in aligned columns. A box must start on a vector boundary, which in a column an expert may not.
 XScales x_scales_of(const Problem& problem, const Kernel& kernel) {
   const Tile& tile = kernel.tile;
-  if (kernel.is_fine() || !has_a_float_for(problem.x.scale, tile.k)) return {};
+  if (kernel.is_fine() || kernel.quantizes() || !has_a_float_for(problem.x.scale, tile.k))
+    return {};
   const Matrix scales = scales_of(problem.x);
   XScales x{.is_plain = true};
   if (!kernel.swaps_ab() && scales.has_aligned_rows()) {
@@ -157,8 +158,6 @@ bool needs_tile_counter(const Problem& problem, const Plan& plan) {
   const bool can_draw = kernel.is_grouped() || layout_of(candidate).geometry.draws_tiles;
   if (!plan.is_persistent || !can_draw) return false;
   if (plan.stream_k.count(plan.schedule.count()) <= plan.blocks / candidate.cluster()) return false;
-  if (getenv("STATIC"))
-    return plan.stream_k.parts > 1 || (kernel.is_grouped() && plan.cycles > 80000);
   return plan.stream_k.parts > 1 || ceil_div(problem.k(), kernel.tile.k) >= kLeastSteps;
 }
 

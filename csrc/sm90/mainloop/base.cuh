@@ -29,6 +29,9 @@ struct MainloopBase {
   __device__ static void init(State& state, uint32_t loader_threads) {
     Scales::init(state.scales, loader_threads);
   }
+
+  // After run(), for the epilogue: the scales of x's rows, if this kernel computes them.
+  __device__ static NotComputed row_scales() { return {}; }
 };
 
 }  // namespace mirgemm::sm90

@@ -105,7 +105,7 @@ class Bf16x3Mainloop : public MainloopBase<NoScales<typename Producer::Shape>> {
     for (int term = 0; term < kBf16Terms; ++term) {
 #pragma unroll
       for (int i = 0; i < kSlices * 2; ++i) {
-        uint32_t* pairs = a[term][i / 2].pairs + i % 2;
+        uint32_t* pairs = a[term][i / 2].words + i % 2;
         pairs[0] = gpu::take_term(quads[i].x, quads[i].y, term);
         pairs[2] = gpu::take_term(quads[i].z, quads[i].w, term);
       }

@@ -100,7 +100,7 @@ class MixedInputMainloop : public MainloopBase<Scales> {
   }
 
   StageReader<Producer> stages_;
-  typename Scales::SwapABReader scales_;
+  typename Scales::StepReader scales_;
   WeightReader<Producer> weights_;
 };
 

@@ -54,12 +54,14 @@ class SwapABPromotingMainloop : public MainloopBase<Scales> {
     }
   }
 
+  __device__ auto row_scales() const { return stages_.row_scales(); }
+
  private:
   static constexpr int kStepWgmmas = Shape::kK / ptx::kWgmmaRowBytes;
   static constexpr int kChunkWgmmas = kStepWgmmas / Scales::kChunks;
 
   StageReader<Producer> stages_;
-  typename Scales::SwapABReader scales_;
+  typename Scales::StepReader scales_;
 };
 
 }  // namespace mirgemm::sm90

@@ -48,9 +48,9 @@ class WeightReader {
         const float2 pair =
             ptx::unpack<DType::f16>(ptx::widen<Shape::kWType, DType::f16>(raw.pairs[i], 0));
         const float scale = i % 2 == 0 ? scales.x : scales.y;
-        fragment.pairs[i] = ptx::pack<Shape::kXType>(pair.x * scale, pair.y * scale);
+        fragment.words[i] = ptx::pack<Shape::kXType>(pair.x * scale, pair.y * scale);
       } else {
-        fragment.pairs[i] = ptx::widen<Shape::kWType, Shape::kXType>(raw.pairs[i], 0);
+        fragment.words[i] = ptx::widen<Shape::kWType, Shape::kXType>(raw.pairs[i], 0);
       }
     }
     return fragment;

@@ -10,14 +10,14 @@ inline constexpr int kMostStages = 12;
 struct ProducerLayout {
   constexpr explicit ProducerLayout(const Kernel& kernel)
       : helper_warps(kernel.producer == ProducerKind::tma ? 0 : kWarpgroupWarps),
-        can_multicast(!kernel.is_grouped() && !kernel.aligns() &&
+        can_multicast(!kernel.is_grouped() && !kernel.aligns() && !kernel.quantizes() &&
                       (!kernel.swaps_ab() || kernel.tile.m >= 128)),
         takes_transposed(kernel.takes_transposed()),
-        has_step_scales(kernel.quantizes() && kernel.scales_in_loop()),
+        has_step_scales(kernel.producer_quantizes() && kernel.scales_in_loop()),
         stage_bytes((((kernel.tile.m * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *
                      kernel.tile.k) +
                     (kernel.aligns() ? kernel.tile.n * kVectorBytes : 0)),
-        scale_bytes(kernel.quantizes()
+        scale_bytes(kernel.producer_quantizes()
                         ? (kMostStages + 1 + helper_warps) * kernel.tile.m * kFloatBytes
                         : 0) {}
 

@@ -54,6 +54,7 @@ class StageReader {
     return x.moved(bytes / kSwizzleBytes * Producer::kXPanelBytes + bytes % kSwizzleBytes);
   }
 
+  __device__ auto row_scales() const { return Producer::row_scales(state_); }
   __device__ auto x_scales(uint32_t stage) const { return Producer::step_scales(state_, stage); }
 
   __device__ void move_to_next() {
@@ -61,6 +62,16 @@ class StageReader {
     if (Producer::kReadersFence) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     stage_ = next_.stage();
     next_.advance();
+  }
+
+  // Calls visit(stage) for the current stage and those after it, as they become full, and stays
+  // where it is. `count` is from 1 to all of them.
+  __device__ void look_ahead(uint32_t count, auto visit) const {
+#pragma unroll 1
+    for (StageReader ahead = *this;; ahead.move_to_next()) {
+      visit(ahead.stage());
+      if (--count == 0) return;
+    }
   }
 
   // Releases the current stage unread, and moves to the next.

@@ -40,8 +40,8 @@ struct BlockScales {
   template <int kCols>
   using Reader = BlockScaleReader<BlockScales>;
 
-  using StepScales = SwapABBlockScales<Shape>;
-  using SwapABReader = SwapABBlockScaleReader<BlockScales>;
+  using StepScales = BlockStepScales<Shape>;
+  using StepReader = BlockStepReader<BlockScales>;
 };
 
 }  // namespace mirgemm::sm90

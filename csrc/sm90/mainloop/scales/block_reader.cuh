@@ -94,7 +94,7 @@ class BlockScaleReader {
 // With swap-AB, a warp's rows of w have one scale in a K step. With an FP8 x, these are its
 // products with the scales of the thread's rows of x.
 template <typename Shape>
-struct SwapABBlockScales {
+struct BlockStepScales {
   static constexpr int kCount = is_fp8(Shape::kXType) ? Shape::kAccumulators / 2 : 1;
 
   __device__ void promote(float& acc, float partial, int /*chunk*/, int i) const {
@@ -107,12 +107,12 @@ struct SwapABBlockScales {
 };
 
 template <typename Scales>
-class SwapABBlockScaleReader {
+class BlockStepReader {
   using Shape = typename Scales::Shape;
-  using StepScales = SwapABBlockScales<Shape>;
+  using StepScales = BlockStepScales<Shape>;
 
  public:
-  __device__ SwapABBlockScaleReader(typename Scales::State& state, uint32_t warp)
+  __device__ BlockStepReader(typename Scales::State& state, uint32_t warp)
       : state_(state),
         pipeline_(state.barriers),
         segment_(warp / (Scales::kSegmentRows / Shape::kWarpRows)) {}

@@ -45,8 +45,8 @@ struct FineScales {
   template <int kCols>
   using Reader = FineScaleReader<FineScales, kCols>;
 
-  using StepScales = SwapABFineScales<FineScales>;
-  using SwapABReader = SwapABFineScaleReader<FineScales>;
+  using StepScales = FineStepScales<FineScales>;
+  using StepReader = FineStepReader<FineScales>;
 };
 
 }  // namespace mirgemm::sm90

@@ -102,7 +102,7 @@ class FineScaleReader : public FineScaleCursor<Scales> {
 };
 
 template <typename Scales>
-struct SwapABFineScales {
+struct FineStepScales {
   __device__ void promote(float& acc, float partial, int chunk, int i) const {
     chunks[chunk].promote(acc, partial, i);
   }
@@ -115,15 +115,14 @@ struct SwapABFineScales {
 };
 
 template <typename Scales>
-class SwapABFineScaleReader {
+class FineStepReader {
  public:
-  __device__ SwapABFineScaleReader(typename Scales::State& state, uint32_t warp)
-      : cursor_(state, warp) {}
+  __device__ FineStepReader(typename Scales::State& state, uint32_t warp) : cursor_(state, warp) {}
 
-  __device__ SwapABFineScales<Scales> read(uint32_t step, uint32_t steps, NotComputed) {
+  __device__ FineStepScales<Scales> read(uint32_t step, uint32_t steps, NotComputed) {
     constexpr int kTileSteps = Scales::kTileSteps;
     step % kTileSteps == 0 ? cursor_.open() : cursor_.end_step();
-    SwapABFineScales<Scales> scales;
+    FineStepScales<Scales> scales;
 #pragma unroll
     for (int i = 0; i < Scales::kChunks; ++i) {
       scales.chunks[i] = cursor_.template read<Scales::Shape::kM>(i);

@@ -55,7 +55,7 @@ struct NoScales {
     }
   };
 
-  // The scales of one K step, for a consumer whose rows are w's.
+  // The scales of one K step, for a consumer whose rows are w's, or whose tile has one segment.
   struct StepScales {
     __device__ void promote(float& acc, float partial, int /*chunk*/, int /*i*/) const {
       acc += partial;
@@ -65,8 +65,8 @@ struct NoScales {
     __device__ float2 of_weights(int /*chunk*/) const { return {}; }
   };
 
-  struct SwapABReader {
-    __device__ SwapABReader(State&, uint32_t /*warp*/) {}
+  struct StepReader {
+    __device__ StepReader(State&, uint32_t /*warp*/) {}
 
     // For each of a work tile's steps in turn, counted from 0.
     __device__ StepScales read(uint32_t /*step*/, uint32_t /*steps*/, auto /*x_scales*/) {
