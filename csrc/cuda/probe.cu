@@ -1,3 +1,4 @@
+#include "cuda/launch.cuh"
 #include "cuda/probe.h"
 #include "cuda/status.h"
 
@@ -20,8 +21,7 @@ bool device_has_code() {
 }
 
 int resident_clusters(int cluster_blocks, int shared_bytes) {
-  check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-        "reserving shared memory");
+  allow_shared_bytes<probe>(shared_bytes);
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeClusterDimension;
   attribute.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};

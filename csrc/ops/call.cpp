@@ -5,12 +5,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "cpu/launch.h"
-#include "cuda/copy.h"
-#include "cuda/device.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
 #include "ops/error.h"
 #include "plan/memo.h"
-#include "quantize/quantize.h"
 
 namespace mirgemm::ops {
 namespace {
@@ -107,7 +105,11 @@ Plan Call::plan(const Problem& problem) const {
 }
 
 void Call::run(const Problem& problem, const Plan& plan) {
-  plan.candidate.backend->launch(problem, plan, *this);
+  if (!device_.is_cuda) {
+    cpu::multiply(problem, plan.candidate.kernel(), *this);
+  } else if constexpr (kWithCuda) {
+    gpu::multiply(problem, plan, *this);
+  }
 }
 
 void Call::run(const QuantizeProblem& problem) {

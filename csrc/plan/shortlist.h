@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "config/candidate.h"
+#include "plan/candidate.h"
 
 namespace mirgemm::plan {
 

@@ -1,0 +1,7 @@
+#include "portable/mma.cuh"
+
+namespace mirgemm::portable {
+
+template struct Unit<Family::portable_mma, Scaling::k_loop>;
+
+}  // namespace mirgemm::portable

@@ -1,0 +1,44 @@
+// How a Hopper kernel's sums reach y. Plain C++, so that the launch and `explain` share the choice.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "plan/candidate.h"
+#include "sm90/layout.h"
+
+namespace mirgemm::sm90 {
+
+// By TMA, or else what leaves the store to the threads.
+enum class Store : uint8_t {
+  tma,
+  split_sums,
+  routed_rows,
+  narrow_tile,
+  wide_values,
+  unaligned_rows
+};
+
+inline Matrix output_matrix(const Problem& problem) {
+  return {.data = problem.y.data,
+          .dtype = problem.y.dtype,
+          .rows = problem.m(),
+          .cols = problem.n(),
+          .row_stride = problem.n(),
+          .col_stride = 1};
+}
+
+inline Store choose_store(const Problem& problem, const Candidate& candidate,
+                          const Layout& layout) {
+  if (layout.swaps_ab) {
+    if (candidate.split_k > 1) return Store::split_sums;
+    if (candidate.kernel().grouped) return Store::routed_rows;
+    if (!layout.stages_tile) return Store::narrow_tile;
+    if (problem.y.dtype == DType::f32) return Store::wide_values;
+  }
+  if (candidate.kernel().tile.n * bytes_of(problem.y.dtype) < kSwizzleBytes)
+    return Store::narrow_tile;
+  return output_matrix(problem).has_aligned_rows() ? Store::tma : Store::unaligned_rows;
+}
+
+}  // namespace mirgemm::sm90
