@@ -5,10 +5,10 @@ from typing import get_args
 
 from torch import nn
 
-from mirgemm._fakes.checks import one_of
 from mirgemm._training import TrainingRecipe
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._report import ConversionReport, Swapped, report_of
+from mirgemm.nn._scheme import check_recipe
 from mirgemm.nn._survey import choose_layers
 from mirgemm.nn._trainable import make_trainable
 
@@ -36,9 +36,7 @@ def enable_fp8_training(
     Returns:
         What now trains in FP8, and what was left and why.
     """
-    if recipe not in get_args(TrainingRecipe):
-        choices = one_of([repr(name) for name in get_args(TrainingRecipe)])
-        raise ValueError(f"mirgemm: recipe must be {choices}, got {recipe!r}")
+    check_recipe(recipe, get_args(TrainingRecipe))
     names, left = choose_layers(model, skip, include, training=True)
     return report_of({name: _enable(model.get_submodule(name), recipe) for name in names}, left)
 

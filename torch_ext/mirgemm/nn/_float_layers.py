@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from mirgemm.nn._module import Fp8Module
-from mirgemm.nn._origins import defining_module
+from mirgemm.nn._origins import defining_module, is_conv1d
 from mirgemm.nn._trainable import float_forward_of
 
 # The module and the name of each class whose forward is nn.Linear's, spelled another way.
@@ -17,9 +17,7 @@ def linear_class(module: nn.Module) -> type[nn.Module] | None:
     if isinstance(module, Fp8Module):
         return None
     for cls in type(module).__mro__:
-        # Going by name spares importing transformers.
-        is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
-        if cls is nn.Linear or is_conv1d:
+        if cls is nn.Linear or is_conv1d(cls):
             return cls
     return None
 

@@ -21,3 +21,8 @@ def defining_module(function: object) -> str | None:
     """Where a function's code was written. A decorator copies ``__module__``, but not this."""
     name: str | None = getattr(function, "__globals__", {}).get("__name__")
     return name
+
+
+def is_conv1d(cls: type) -> bool:
+    """Whether it is transformers' ``Conv1D``. Going by name spares importing transformers."""
+    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")

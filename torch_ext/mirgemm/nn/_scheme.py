@@ -1,5 +1,6 @@
 """How a layer is quantized, and the recipes that name the usual ways."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -49,10 +50,14 @@ RECIPE_FORMS: dict[str, ScaleForm] = {
 }
 
 
-def scheme_of(recipe: str) -> Scheme:
-    if not isinstance(recipe, str) or recipe not in RECIPES:
-        choices = one_of([repr(name) for name in RECIPES])
+def check_recipe(recipe: str, names: Collection[str]) -> None:
+    if not isinstance(recipe, str) or recipe not in names:
+        choices = one_of([repr(name) for name in names])
         raise ValueError(f"mirgemm: recipe must be {choices}, got {recipe!r}")
+
+
+def scheme_of(recipe: str) -> Scheme:
+    check_recipe(recipe, RECIPES)
     return RECIPES[recipe]
 
 

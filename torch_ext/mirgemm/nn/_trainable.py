@@ -13,6 +13,7 @@ from mirgemm._training import TrainingRecipe
 from mirgemm.nn._accelerate import forward_of, rebind_forward
 from mirgemm.nn._functional import autocast_input, trained_linear, trained_product
 from mirgemm.nn._mixture import check_call, mixture_of
+from mirgemm.nn._origins import is_conv1d
 
 
 class Trainable(nn.Module):
@@ -91,7 +92,7 @@ def _subclass_of(float_class: type) -> type[nn.Module]:
     mixin: type[Trainable] = _Experts
     if issubclass(float_class, nn.Linear):
         mixin = _Linear
-    elif any(base.__name__ == "Conv1D" for base in float_class.__mro__):
+    elif any(map(is_conv1d, float_class.__mro__)):
         mixin = _Conv1D
     members = {"__module__": __name__, "_float_class": float_class}
     return type(f"Fp8Training{float_class.__name__}", (mixin, float_class), members)
