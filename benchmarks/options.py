@@ -33,7 +33,13 @@ def parse(
         if options.apart and suite.grad_modes:
             parser.error(f"{suite.name} times plain calls, so it cannot be run with --apart")
 
-    method = Method(options.rounds, options.rotate_mb * 1_000_000, options.finalists, options.apart)
+    method = Method(
+        options.rounds,
+        options.rotate_mb * 1_000_000,
+        options.finalists,
+        options.apart,
+        options.within,
+    )
     return suites, method, options.out
 
 
@@ -55,7 +61,8 @@ def _parser(prog: str, description: str) -> argparse.ArgumentParser:
     add("--shape", nargs="+", type=_shape, metavar="NxK", help="instead of the suite's shapes")
     add("--m", nargs="+", type=_positive, help="instead of the suite's row counts")
     add("--experts", nargs="+", type=_positive, help="instead of a grouped suite's counts")
-    add("--kernel", metavar="GLOB", help="what candidates (sm90_*) and planner (*) force in turn")
+    add("--kernel", metavar="GLOB", help="screen these kernels, as candidates and planner do")
+    add("--within", type=float, metavar="RATIO", help="of those, only near the best estimate")
     add(
         "--finalists",
         type=_positive,
@@ -109,7 +116,7 @@ def _narrow(suite: Suite, options: argparse.Namespace) -> Suite:
         products=tuple(product for product in suite.products if is_wanted(product.name)),
         others=tuple(other for other in others if is_wanted(other.name)),
         device=options.device or suite.device,
-        candidates=suite.candidates and (options.kernel or suite.candidates),
+        candidates=options.kernel or suite.candidates,
     )
 
 

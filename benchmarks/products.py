@@ -1,11 +1,11 @@
 """The ways of calling ``mirgemm.fp8_mm`` and ``mirgemm.fp8_grouped_mm`` that are timed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -17,9 +17,16 @@ from mirgemm import _kernels
 # The relative error that fp8_mm promises on normal data, by output type.
 _ERROR_BOUNDS = {torch.bfloat16: 3.5e-3, torch.float32: 3e-4}
 
+# The cost model's view of one call, for the kernels that it is asked about.
+Estimator: TypeAlias = Callable[[Sequence[str]], Mapping[str, "_kernels.Estimate"]]
+
 
 def candidates_in(
-    plan: _kernels.Plan, glob: str, product: str, forcing: Callable[[str, int], Callable[..., Work]]
+    plan: _kernels.Plan,
+    glob: str,
+    within: float | None,
+    product: str,
+    forcing: Callable[[str, int], Callable[..., Work]],
 ) -> list[Contender]:
     """``forcing`` takes a kernel and its estimated cycles, and gives a contender's ``prepare``."""
     cycles = {
@@ -32,6 +39,7 @@ def candidates_in(
     return [
         Contender(f"{product}/{name}", forcing(name, cycles[name]), is_choice=name == choice)
         for name in cycles
+        if within is None or cycles[name] <= within * min(cycles.values())
     ]
 
 
@@ -48,13 +56,21 @@ class Product:
     def contender(self) -> Contender:
         return Contender(self.name, self._prepare)
 
-    def candidates(self, glob: str, operands: Operands) -> list[Contender]:
+    def candidates(
+        self, glob: str, operands: Operands, within: float | None = None
+    ) -> list[Contender]:
         """One contender for each kernel that matches ``glob`` and can run the case."""
 
         def forcing(kernel: str, cycles: int) -> Callable[[Operands], Work]:
             return partial(replace(self, kernels=kernel)._work, kernel=kernel, cycles=cycles)
 
-        return candidates_in(self._plan(operands), glob, self.name, forcing)
+        return candidates_in(self._plan(operands), glob, within, self.name, forcing)
+
+    def estimator(self, operands: Any) -> Estimator:
+        arguments = operands.arguments(operands.x(self.x), operands.weights.copies(self.w)[0])
+        return lambda kernels: _kernels.estimate(
+            kernels, *arguments, op=operands.op, **self._keywords()
+        )
 
     def _prepare(self, operands: Operands) -> Work:
         plan = self._plan(operands)

@@ -26,6 +26,9 @@ class Method:
     rotation_bytes: int = 200_000_000  # four times an H100's L2
     finalists: int = 4  # the fastest candidates of a screening, which are then timed in rounds
     apart: bool = False  # calls do not follow each other directly
+    within: float | None = (
+        None  # only kernels estimated within this factor of the best are screened
+    )
 
 
 def run_suites(
@@ -36,7 +39,7 @@ def run_suites(
     for suite in suites:
         device = torch.device(suite.device)
         holder = Holder() if suite.is_contended and device.type == "cuda" else None
-        operands_of = _maker_of_operands(device, method)
+        operands_of = maker_of_operands(device, method)
         for case, shape in tqdm(suite.cases().items(), suite.name, disable=None):
             with getattr(torch, case.grad_mode)() if case.grad_mode else nullcontext():
                 operands = operands_of(case, shape)
@@ -49,7 +52,7 @@ def run_suites(
             yield suite, results, screenings
 
 
-def _maker_of_operands(device: torch.device, method: Method) -> Callable[[Case, Shape], OnDevice]:
+def maker_of_operands(device: torch.device, method: Method) -> Callable[[Case, Shape], OnDevice]:
     """Cases that follow each other share their weight, with its copies in every form."""
 
     @functools.lru_cache(maxsize=1)
@@ -103,7 +106,7 @@ def _line_up(
         if suite.candidates is None:
             ours += spaced([product.contender()])
         else:
-            candidates = spaced(product.candidates(suite.candidates, operands))
+            candidates = spaced(product.candidates(suite.candidates, operands, method.within))
             finalists, times = screen(candidates, operands, method.finalists)
             ours += finalists
             screenings.append(Screening(case, product.name, times))

@@ -52,6 +52,17 @@ class Suite:
         ]
         return dict(wanted[:: self.every])
 
+    def shape_of(self, case: Case) -> Shape:
+        """Also for sizes that the command line gave in place of the suite's own."""
+        if known := self.cases().get(case):
+            return known
+        if self.grouped_shapes:
+            experts, *routing = (case.note or "").removeprefix("×").split()
+            return grouped.Shape._make(
+                [int(experts), case.m, case.n, case.k, *(routing or ["even"])]
+            )
+        return (tiled.Shape if self.tiled_shapes else Layer)(case.m, case.n, case.k)
+
     def _all_cases(self) -> Iterator[tuple[Case, Shape]]:
         for mode, shape in itertools.product(tiled.MODES, self.tiled_shapes):
             yield shape.case(self.name, mode), shape

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 import mirgemm
 from benchmarks.contender import Contender, Work
 from benchmarks.operands import relative_error
-from benchmarks.products import candidates_in
+from benchmarks.products import Estimator, candidates_in
 from benchmarks.results import Case
 from mirgemm import _kernels
 
@@ -112,14 +112,19 @@ class TiledProduct:
 
         return Contender(self.name, prepare)
 
-    def candidates(self, glob: str, pair: Pair) -> list[Contender]:
+    def candidates(self, glob: str, pair: Pair, within: float | None = None) -> list[Contender]:
         """One contender for each kernel that matches ``glob`` and can run the case."""
         return candidates_in(
             _plan(pair),
             glob,
+            within,
             self.name,
             lambda kernel, cycles: partial(_work, kernel=kernel, cycles=cycles, is_forced=True),
         )
+
+    def estimator(self, pair: Any) -> Estimator:
+        a, b, precision = pair.a, pair.b, pair.mode.precision
+        return lambda kernels: _kernels.estimate(kernels, a, b, op="tiled_mm", precision=precision)
 
 
 def _plan(pair: Pair) -> _kernels.Plan:

@@ -9,6 +9,7 @@ namespace mirgemm {
 // In rising order: a processor that has one has all before it.
 enum class CpuIsa : uint8_t { generic, avx2, avx512 };
 
+inline constexpr int kWarpThreads = 32;
 inline constexpr int kLargestCluster = 8;
 
 struct DeviceInfo {

@@ -22,7 +22,7 @@ MIRGEMM_HD constexpr int bytes_of(DType dtype) {
   return is_float(dtype) ? 2 : 1;
 }
 
-// Tensor cores take a float32 as the sum of this many bfloat16 values.
+// bf16x3: tensor cores take a float32 as the sum of this many bfloat16 terms.
 inline constexpr int kBf16Terms = 3;
 
 // The largest finite value of an FP8 format.

@@ -63,7 +63,7 @@ struct Matrix {
 // A block size that spans its whole dimension.
 inline constexpr int32_t kWhole = INT32_MAX;
 
-// Every scale form is a grid of cells, each covering a block of the matrix: a tensor scale has
+// Every scale form is a grid of scales, each covering a block of the matrix: a tensor scale has
 // kWhole x kWhole blocks, and a row scale 1 x kWhole. A block as wide as the matrix is always
 // given as kWhole. A grid without data stands for 1.
 struct ScaleGrid {
@@ -90,7 +90,7 @@ struct ScaleGrid {
     return divides ? 1.0F / value : value;
   }
 
-  // The same for the cell that covers the matrix element at (row, col).
+  // The same for the block that holds the matrix element at (row, col).
   [[nodiscard]] MIRGEMM_HD float at(uint32_t row, uint32_t col) const {
     return at_block(row / block_rows, col / block_cols);
   }

@@ -101,8 +101,9 @@ struct ScaleOutput {
 // q = encode_fp8(infinity_to_nan(x) * (1 / scale)). x is float, not empty, with any strides.
 // Either `given` has data and is read with at_block(), or `computed` has and is written.
 //
-// With a routing, x is one group. Rows past the last expert's then stay out of amax, and what they
-// get in q does not matter. If `given` has an expert_stride, each row takes its expert's scale.
+// With a routing, x is one group, or no group has more than one row. Rows past the last expert's
+// then stay out of amax, and what they get in q and as scales does not matter. If `given` has an
+// expert_stride, each row takes its expert's scale.
 //
 // On a GPU, `gate` may have data, of x's type and shape. x then stands for silu(gate) * x, where
 // both results are rounded to that type.

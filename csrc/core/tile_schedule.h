@@ -14,24 +14,24 @@ struct TileIndex {
   uint32_t batch;
 };
 
-// Tiles are walked in horizontal bands, down each column of a band before the next. Blocks that
-// run at the same time then share a few columns of w and one band of x, which stay in L2. Every
-// other band runs right to left, and so starts on the weights that the last one ended on. Batches
-// follow one another.
+// The rasterization order. Rows of tiles are taken in raster groups, and a group column by column.
+// Blocks that run at the same time then share a few tiles of w and one group's rows of x, which
+// stay in L2. Every other group runs right to left, so that it starts on the weights that the group
+// before it ended on. Batches follow one another.
 struct TileSchedule {
   uint32_t tiles_m = 0;
   uint32_t tiles_n = 0;
-  uint32_t raster_height = 1;
+  uint32_t raster_height = 1;  // rows of tiles in a raster group
   uint32_t batches = 1;
 
-  // Bands of equal height, about kBandRows.
+  // Raster groups get equal heights, of about kRasterRows.
   static MIRGEMM_HD constexpr TileSchedule cover(int64_t m, int64_t n, int tile_m, int tile_n,
                                                  int64_t batches = 1) {
-    constexpr int kBandRows = 2048;
+    constexpr int kRasterRows = 2048;
     const int64_t tiles_m = ceil_div(m, tile_m);
     return {.tiles_m = static_cast<uint32_t>(tiles_m),
             .tiles_n = static_cast<uint32_t>(ceil_div(n, tile_n)),
-            .raster_height = static_cast<uint32_t>(ceil_div(tiles_m, ceil_div(m, kBandRows))),
+            .raster_height = static_cast<uint32_t>(ceil_div(tiles_m, ceil_div(m, kRasterRows))),
             .batches = static_cast<uint32_t>(batches)};
   }
 
@@ -50,7 +50,7 @@ class TileOrder {
   MIRGEMM_HD constexpr explicit TileOrder(const TileSchedule& schedule)
       : schedule_(schedule),
         by_batch_(schedule.tiles_m * schedule.tiles_n),
-        by_band_(schedule.raster_height * schedule.tiles_n),
+        by_group_(schedule.raster_height * schedule.tiles_n),
         by_height_(schedule.raster_height),
         by_last_height_(((schedule.tiles_m - 1) % schedule.raster_height) + 1) {}
 
@@ -62,20 +62,20 @@ class TileOrder {
     const auto [tiles_m, tiles_n, raster_height, batches] = schedule_;
     const uint32_t batch = batches > 1 ? index / by_batch_ : 0;
     index -= batch * tiles_m * tiles_n;
-    const uint32_t band = index / by_band_;
-    const uint32_t top = band * raster_height;
+    const uint32_t group = index / by_group_;
+    const uint32_t top = group * raster_height;
     const uint32_t within = index - (top * tiles_n);
     const bool is_last = tiles_m - top <= raster_height;
     const uint32_t column = within / (is_last ? by_last_height_ : by_height_);
     return {.m = top + within - (column * (is_last ? tiles_m - top : raster_height)),
-            .n = band % 2 == 0 ? column : tiles_n - 1 - column,
+            .n = group % 2 == 0 ? column : tiles_n - 1 - column,
             .batch = batch};
   }
 
  private:
   TileSchedule schedule_;
   By by_batch_;
-  By by_band_;
+  By by_group_;
   By by_height_;
   By by_last_height_;
 };

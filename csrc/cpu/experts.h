@@ -17,12 +17,12 @@ inline Interval rows_of(const Routing& routing, int64_t expert) {
 inline int64_t routed_rows(const Routing& routing) { return routing.offset(routing.experts - 1); }
 
 // An expert's own ScaleGrid or Bias.
-template <typename Cells>
-Cells of_expert(Cells cells, int64_t expert) {
-  cells.data = static_cast<const uint8_t*>(cells.data) +
-               (expert * cells.expert_stride * bytes_of(cells.dtype));
-  cells.expert_stride = 0;
-  return cells;
+template <typename Values>
+Values of_expert(Values values, int64_t expert) {
+  values.data = static_cast<const uint8_t*>(values.data) +
+                (expert * values.expert_stride * bytes_of(values.dtype));
+  values.expert_stride = 0;
+  return values;
 }
 
 }  // namespace mirgemm::cpu

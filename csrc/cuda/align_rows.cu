@@ -1,7 +1,7 @@
 // Copies a matrix whose rows are dense into aligned rows. Each thread writes one vector, which it
 // puts together from aligned words.
-#include "cuda/backend.h"
-#include "cuda/launch.cuh"
+#include "cuda/copy.h"
+#include "cuda/launch.h"
 #include "cuda/packet.cuh"
 #include "ptx/grid_dependency.cuh"
 
@@ -42,10 +42,11 @@ __global__ void __launch_bounds__(kThreads)
 
 void align_rows(const Matrix& from, const Matrix& to, const DeviceInfo& device, Runtime& runtime) {
   const int64_t row_vectors = ceil_div(from.cols * bytes_of(from.dtype), kVectorBytes);
-  launch<align_rows_kernel>({.blocks = ceil_div(from.rows * row_vectors, kThreads),
-                             .threads = kThreads,
-                             .starts_early = device.runs_sm90},
-                            runtime, from, to, row_vectors);
+  launch(align_rows_kernel,
+         {.blocks = ceil_div(from.rows * row_vectors, kThreads),
+          .threads = kThreads,
+          .starts_early = device.runs_sm90},
+         runtime, from, to, row_vectors);
 }
 
 }  // namespace mirgemm::gpu

@@ -85,7 +85,7 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
       } else if constexpr (kElementsPerWord == 2) {
         packet.words[i] = pair(i);
       } else {
-        packet.words[i] = __byte_perm(pair(2 * i), pair(2 * i + 1), 0x5410);
+        packet.words[i] = ptx::join(pair(2 * i), pair(2 * i + 1));
       }
     }
     return packet;
@@ -109,45 +109,47 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
 
   // The largest finite magnitude. Pairs of 16 bits need no decoding.
   __device__ float amax() const {
+    const Packet finite = infinities_to_nan();
     if constexpr (kType == DType::f32) {
       float amax = 0;
 #pragma unroll
-      for (const uint32_t word : words) {
-        amax = fmaxf(amax, fabsf(infinity_to_nan(__uint_as_float(word))));
-      }
+      for (const uint32_t word : finite.words) amax = fmaxf(amax, fabsf(__uint_as_float(word)));
       return amax;
     } else {
-      using Pair = std::conditional_t<kType == DType::bf16, __nv_bfloat162, __half2>;
-      Pair amax{};
+      uint32_t pair = 0;
 #pragma unroll
-      for (const uint32_t word : words) {
-        const Pair pair = __habs2(ptx::bit_cast<Pair>(word));
-        amax = __hmax2(amax, __hfma2(pair, Pair{}, pair));  // as infinity_to_nan
-      }
-      return fmaxf(__low2float(amax), __high2float(amax));
+      for (const uint32_t word : finite.words) pair = ptx::larger_magnitudes<kType>(pair, word);
+      const float2 halves = ptx::unpack<kType>(pair);
+      return fmaxf(fabsf(halves.x), fabsf(halves.y));
     }
   }
 
-  // Step 3 of quantize's rule.
+  // Times the inverse of a scale, and rounded to FP8, by quantize's rule.
   template <DType kQ>
   __device__ Packet<kQ, kSize> quantized(float inverse_scale) const {
     float values[kSize];
-    decode(values);
+    infinities_to_nan().decode(values);
 #pragma unroll
-    for (float& value : values) value = infinity_to_nan(value) * inverse_scale;
+    for (float& value : values) value *= inverse_scale;
     return Packet<kQ, kSize>::encode(values);
   }
-};
 
-// Rounds the first `count` values to the output's type, and writes them from element `index` on.
-template <int kSize>
-__device__ inline void store_floats(const Output& y, int64_t index, const float (&values)[kSize],
-                                    int count) {
-  switch (y.dtype) {
-    case DType::bf16: Packet<DType::bf16, kSize>::encode(values).store(y.data, index, count); break;
-    case DType::f16: Packet<DType::f16, kSize>::encode(values).store(y.data, index, count); break;
-    default: Packet<DType::f32, kSize>::encode(values).store(y.data, index, count);
+ private:
+  using Pair = std::conditional_t<kType == DType::bf16, __nv_bfloat162, __half2>;
+
+  __device__ Packet infinities_to_nan() const {
+    Packet result = *this;
+#pragma unroll
+    for (uint32_t& word : result.words) {
+      if constexpr (kType == DType::f32) {
+        word = __float_as_uint(infinity_to_nan(__uint_as_float(word)));
+      } else {
+        const auto pair = ptx::bit_cast<Pair>(word);
+        word = ptx::bit_cast<uint32_t>(__hfma2(pair, Pair{}, pair));
+      }
+    }
+    return result;
   }
-}
+};
 
 }  // namespace mirgemm::gpu

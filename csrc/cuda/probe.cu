@@ -1,4 +1,3 @@
-#include "cuda/launch.cuh"
 #include "cuda/probe.h"
 #include "cuda/status.h"
 
@@ -21,7 +20,8 @@ bool device_has_code() {
 }
 
 int resident_clusters(int cluster_blocks, int shared_bytes) {
-  allow_shared_bytes<probe>(shared_bytes);
+  check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+        "reserving shared memory");
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeClusterDimension;
   attribute.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};

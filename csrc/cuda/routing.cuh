@@ -46,7 +46,7 @@ __device__ inline void clear(const Output& y, int64_t begin, int64_t end, int64_
   }
 }
 
-// A warp's way through the experts, 32 at a time: each lane holds one.
+// Finds tiles by their index. A warp goes through the experts 32 at a time, one in each lane.
 template <int kTileM, int kTileN>
 class ExpertScan {
  public:
@@ -54,11 +54,11 @@ class ExpertScan {
       : routing_(routing), m_(m), n_(n) {}
 
   // For all lanes, with an index that is no smaller than the last.
-  __device__ WorkTile find(uint32_t index) {
+  __device__ OutputTile find(uint32_t index) {
     const uint32_t tiles_n = ceil_div(n_, kTileN);
-    const uint32_t strip = index / tiles_n;
+    const uint32_t tile_row = index / tiles_n;
     uint32_t later_lanes;
-    while ((later_lanes = __ballot_sync(ptx::kAllLanes, strip < strips_end_)) == 0) {
+    while ((later_lanes = __ballot_sync(ptx::kAllLanes, tile_row < tile_rows_end_)) == 0) {
       if (next_expert_ >= routing_.experts) return {};
       take_next_experts();
     }
@@ -68,11 +68,16 @@ class ExpertScan {
     const auto schedule = TileSchedule::cover(end - begin, n_, kTileM, kTileN);
     const TileOrder<uint32_t> tiles(schedule);
     const TileIndex tile =
-        tiles[index - (from_lane(strips_end_, lane) - schedule.tiles_m) * tiles_n];
+        tiles[index - (from_lane(tile_rows_end_, lane) - schedule.tiles_m) * tiles_n];
     return {.row = begin + tile.m * kTileM,
             .col = tile.n * kTileN,
             .expert = next_expert_ - ptx::kWarpSize + lane,
             .row_end = end};
+  }
+
+  // Of all experts. For all lanes, once find() has found no tile.
+  __device__ uint32_t tiles() const {
+    return from_lane(tile_rows_end_, kLastLane) * ceil_div(n_, kTileN);
   }
 
  private:
@@ -95,13 +100,13 @@ class ExpertScan {
 
   __device__ void take_next_experts() {
     const uint32_t rows_before = from_lane(row_end_, kLastLane);
-    const uint32_t strips_before = from_lane(strips_end_, kLastLane);
+    const uint32_t tile_rows_before = from_lane(tile_rows_end_, kLastLane);
     const uint32_t offset = clamped_offset(routing_, next_expert_ + ptx::lane_index(), m_);
     row_end_ = scan(max(offset, rows_before), [](uint32_t a, uint32_t b) { return max(a, b); });
     row_begin_ = __shfl_up_sync(ptx::kAllLanes, row_end_, 1);
     if (ptx::lane_index() == 0) row_begin_ = rows_before;
-    strips_end_ = strips_before + scan(ceil_div(row_end_ - row_begin_, kTileM),
-                                       [](uint32_t a, uint32_t b) { return a + b; });
+    tile_rows_end_ = tile_rows_before + scan(ceil_div(row_end_ - row_begin_, kTileM),
+                                             [](uint32_t a, uint32_t b) { return a + b; });
     next_expert_ += ptx::kWarpSize;
   }
 
@@ -110,11 +115,10 @@ class ExpertScan {
   uint32_t n_;
   uint32_t next_expert_ = 0;
 
-  // Of this lane's expert. A strip is one row of tiles, and they are counted from the first expert
-  // on.
+  // Of this lane's expert. Rows of tiles are counted through all experts.
   uint32_t row_begin_ = 0;
   uint32_t row_end_ = 0;
-  uint32_t strips_end_ = 0;
+  uint32_t tile_rows_end_ = 0;
 };
 
 }  // namespace mirgemm::gpu

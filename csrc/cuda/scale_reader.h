@@ -1,5 +1,5 @@
 // Scales and bias as GPU kernels read them: any dtype, strides and block size, at a few
-// instructions for each cell.
+// instructions for each scale.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace mirgemm::gpu {
 
-// Cells that are on their way from memory. Nothing waits for them until they are decoded.
+// Scales that are on their way from memory. Nothing waits for them until they are decoded.
 template <int kCount>
 struct RawScales {
   uint32_t bits[kCount];  // NOLINT(*-avoid-c-arrays): std::array is host-only
@@ -23,7 +23,7 @@ struct Place {
 
 class ScaleReader {
  public:
-  // `absent` is every cell's value if the grid has no data.
+  // `absent` is every scale's value if the grid has no data.
   ScaleReader(const ScaleGrid& grid, int64_t matrix_rows, float absent = 1.0F)
       : data_(static_cast<const uint8_t*>(grid.data)),
         row_bytes_(grid.row_stride * bytes_of(grid.dtype)),
@@ -40,20 +40,20 @@ class ScaleReader {
   __device__ bool is_given() const { return data_ != nullptr; }
   __device__ bool varies_by_row() const { return row_bytes_ != 0; }
 
-  // The cells that cover place_of(0), place_of(1), and so on. Rows beyond the matrix repeat its
+  // The scales that cover place_of(0), place_of(1), and so on. Rows beyond the matrix repeat its
   // last one, so that no read leaves the caller's tensor.
   template <int kCount, typename PlaceOf>
   __device__ RawScales<kCount> fetch_each(uint32_t expert, PlaceOf place_of) const {
-    RawScales<kCount> cells;
+    RawScales<kCount> raw;
     const uint8_t* grid = data_ + expert * expert_bytes_;
     const auto read = [&]<typename Bits>(Bits) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        cells.bits[i] = *reinterpret_cast<const Bits*>(address(grid, place_of(i)));
+        raw.bits[i] = *reinterpret_cast<const Bits*>(address(grid, place_of(i)));
       }
     };
     if (data_ == nullptr) {
-      for (uint32_t& bits : cells.bits) bits = absent_bits_;
+      for (uint32_t& bits : raw.bits) bits = absent_bits_;
     } else if (dtype_ == DType::f32) {
       read(uint32_t{});
     } else if (dtype_ == DType::e8m0) {
@@ -61,7 +61,7 @@ class ScaleReader {
     } else {
       read(uint16_t{});
     }
-    return cells;
+    return raw;
   }
 
   // The same for column `col` in rows `row`, `row + row_step`, and so on.
@@ -73,10 +73,10 @@ class ScaleReader {
 
   // What to multiply by.
   template <int kCount>
-  __device__ void decode(const RawScales<kCount>& cells, float (&values)[kCount]) const {
+  __device__ void decode(const RawScales<kCount>& raw, float (&values)[kCount]) const {
     const auto decode_as = [&](DType dtype) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = mirgemm::decode(dtype, cells.bits[i]);
+      for (int i = 0; i < kCount; ++i) values[i] = mirgemm::decode(dtype, raw.bits[i]);
     };
     if (dtype_ == DType::f32) {
       decode_as(DType::f32);
@@ -93,9 +93,9 @@ class ScaleReader {
     }
   }
 
-  __device__ float decode(const RawScales<1>& cell) const {
+  __device__ float decode(const RawScales<1>& raw) const {
     float value[1];
-    decode(cell, value);
+    decode(raw, value);
     return value[0];
   }
 
@@ -103,11 +103,18 @@ class ScaleReader {
     return decode(fetch(expert, row, col));
   }
 
-  // Several neighbours in a row as they are stored, from a cell that is aligned to all of them.
-  template <typename Cells>
-  __device__ Cells fetch_as(Place place) const {
-    return *reinterpret_cast<const Cells*>(address(data_, place));
+  // Several neighbours in a row as they are stored, from a scale that is aligned to all of them.
+  template <typename Vector>
+  __device__ Vector fetch_as(Place place) const {
+    return *reinterpret_cast<const Vector*>(address(data_, place));
   }
+
+  // Of the scale in a row and column of the grid itself, and from there to the next in each.
+  __device__ const uint8_t* address_of(uint32_t grid_row, uint32_t grid_col) const {
+    return data_ + grid_row * row_bytes_ + grid_col * col_bytes_;
+  }
+  __device__ int64_t row_bytes() const { return row_bytes_; }
+  __device__ int64_t col_bytes() const { return col_bytes_; }
 
   // Into L2.
   __device__ void prefetch(Place place) const {
@@ -119,7 +126,7 @@ class ScaleReader {
 #ifdef __CUDACC__
   __device__ const uint8_t* address(const uint8_t* grid, Place place) const {
     const uint8_t* column = grid + place.col / block_cols_ * col_bytes_;
-    asm("" : "+l"(column));  // or `grid` would be added last, once for each cell
+    asm("" : "+l"(column));  // or `grid` would be added last, once for each scale
     __builtin_assume(__isGlobal(column));
     return column + min(place.row, last_row_) / block_rows_ * row_bytes_;
   }

@@ -1,7 +1,8 @@
 // Copies matrices whose columns are dense into rows. A block turns one square through shared
 // memory, so that a warp reads neighbours and writes neighbours.
-#include "cuda/backend.h"
-#include "cuda/launch.cuh"
+#include "core/tile_schedule.h"
+#include "cuda/copy.h"
+#include "cuda/launch.h"
 #include "ptx/grid_dependency.cuh"
 
 namespace mirgemm::gpu {
@@ -63,9 +64,9 @@ void transpose(const Operand& from, const Operand& to, int64_t batches, const De
   const LaunchShape shape{
       .blocks = tiles.size(), .threads = kThreads, .starts_early = device.runs_sm90};
   switch (bytes_of(matrix.dtype)) {
-    case 1: return launch<transpose_kernel<uint8_t>>(shape, runtime, from, to, tiles);
-    case 2: return launch<transpose_kernel<uint16_t>>(shape, runtime, from, to, tiles);
-    default: return launch<transpose_kernel<uint32_t>>(shape, runtime, from, to, tiles);
+    case 1: return launch(transpose_kernel<uint8_t>, shape, runtime, from, to, tiles);
+    case 2: return launch(transpose_kernel<uint16_t>, shape, runtime, from, to, tiles);
+    default: return launch(transpose_kernel<uint32_t>, shape, runtime, from, to, tiles);
   }
 }
 

@@ -35,10 +35,10 @@ void describe_quantized_x(Call& call, const Fp8MmArguments& args, Problem& probl
   if (mode == ActQuant::token) {
     problem.x.scale = {.block_rows = 1, .row_stride = 1};
   } else if (mode == ActQuant::group) {
-    const int64_t cells = ceil_div(source.cols, group_width(args));
+    const int64_t groups = ceil_div(source.cols, group_width(args));
     problem.x.scale = {.block_rows = 1,
                        .block_cols = static_cast<int32_t>(group_width(args)),
-                       .row_stride = round_up(cells, kVectorBytes / bytes_of(DType::f32)),
+                       .row_stride = round_up(groups, kVectorBytes / bytes_of(DType::f32)),
                        .col_stride = 1};
   } else if (mode == ActQuant::given) {
     problem.x.scale = args.offsets ? expert_scale_grid(args.x, args.x_scale, std::nullopt)
@@ -58,9 +58,6 @@ void quantize_x(Call& call, Problem& problem) {
   auto* scales = reinterpret_cast<float*>(values + value_bytes);
 
   const bool is_given = problem.x_source.mode == ActQuant::given;
-  // Any other scale belongs to one row or to all, whichever expert they go to.
-  const bool needs_routing =
-      problem.x_source.mode == ActQuant::tensor || x.scale.expert_stride != 0;
   call.run(QuantizeProblem{
       .x = problem.x_source.values,
       .groups = groups_of(x),
@@ -69,7 +66,7 @@ void quantize_x(Call& call, Problem& problem) {
       .computed = {.data = is_given ? nullptr : scales, .row_stride = x.scale.row_stride},
       .q = values,
       .q_row_stride = x.values.row_stride,
-      .routing = needs_routing ? problem.routing : Routing{}});
+      .routing = problem.routing});
 
   x.values.data = values;
   if (!is_given) x.scale.data = scales;

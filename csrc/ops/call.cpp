@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "cpu/launch.h"
+#include "cuda/copy.h"
+#include "cuda/device.h"
 #include "ops/error.h"
 #include "plan/memo.h"
+#include "quantize/quantize.h"
 
 namespace mirgemm::ops {
 namespace {
@@ -105,11 +107,7 @@ Plan Call::plan(const Problem& problem) const {
 }
 
 void Call::run(const Problem& problem, const Plan& plan) {
-  if (!device_.is_cuda) {
-    cpu::multiply(problem, plan.candidate.kernel(), *this);
-  } else if constexpr (kWithCuda) {
-    gpu::multiply(problem, plan, *this);
-  }
+  plan.candidate.backend->launch(problem, plan, *this);
 }
 
 void Call::run(const QuantizeProblem& problem) {

@@ -54,7 +54,7 @@ Tensor multiply(const Fp8MmArguments& args) {
   problem.y.data = y.mutable_data_ptr();
   const Plan plan = call.plan(problem);
   if (plan::quantizes_first(problem, plan)) quantize_x(call, problem);
-  if (plan::widens_first(problem, plan.candidate.kernel())) widen_x(call, problem);
+  if (plan::widens_first(problem, plan)) widen_x(call, problem);
   call.run(problem, plan);
   return y;
 }

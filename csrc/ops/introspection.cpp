@@ -4,14 +4,16 @@
 #include <string>
 #include <utility>
 
-#include "cuda/backend.h"
+#include "cuda/device.h"
+#include "cuda/launch.h"
+#include "explain/explanation.h"
+#include "explain/fitting.h"
+#include "explain/occupancy.h"
+#include "explain/report.h"
+#include "explain/text.h"
 #include "ops/error.h"
 #include "ops/fp8_mm.h"
 #include "ops/tiled_mm.h"
-#include "plan/explanation.h"
-#include "plan/occupancy.h"
-#include "plan/report.h"
-#include "plan/text.h"
 
 namespace mirgemm::ops {
 namespace {
@@ -38,12 +40,13 @@ const char* idle_reason(const Tensor& x, const Tensor& w) {
   return row_count(shape_of(w)) == 0 ? "There are no experts, so y is filled with zeros." : nullptr;
 }
 
-plan::Copies copies(const Call& rehearsal, const Fp8MmArguments& args) {
+explain::Copies copies(const Call& rehearsal, const Fp8MmArguments& args) {
   if (!rehearsal.would_copy(args.x)) return {};
-  return {.x = args.act_quant == ActQuant::none ? plan::Copy::unaligned : plan::Copy::uneven_rows};
+  return {.x = args.act_quant == ActQuant::none ? explain::Copy::unaligned
+                                                : explain::Copy::uneven_rows};
 }
 
-plan::Copies copies(const Call& rehearsal, const TiledMmArguments& args) {
+explain::Copies copies(const Call& rehearsal, const TiledMmArguments& args) {
   return needed_copies(args, rehearsal.device());
 }
 
@@ -51,14 +54,14 @@ plan::Copies copies(const Call& rehearsal, const TiledMmArguments& args) {
 int blocks_per_sm(const Candidate& candidate, bool has_device) {
   if (!candidate.kernel().is_cuda()) return 0;
   if constexpr (kWithCuda) {
-    if (has_device) return gpu::blocks_per_sm(candidate.kernel_id);
+    if (has_device) return gpu::blocks_per_sm(candidate);
   }
-  return plan::h100_blocks_per_sm(candidate.kernel());
+  return explain::h100_blocks_per_sm(candidate);
 }
 
 }  // namespace
 
-void catalogue_op(Stack stack) { stack.push(plan::catalogue_json()); }
+void catalogue_op(Stack stack) { stack.push(explain::catalogue_json()); }
 
 void force_kernel_op(Stack stack) {
   stack.push(std::exchange(forced_kernels(), plan::Shortlist(stack.pop<std::string>())).pattern());
@@ -73,10 +76,10 @@ void plan_op(Stack stack) {
   const auto [x, w] = operands(args);
   Call rehearsal(x, target_device(target, x));
   if (idle_reason(x, w) != nullptr) {
-    stack.push(plan::empty_plan_json());
+    stack.push(explain::empty_plan_json());
   } else {
     const Problem problem = prepare_product(rehearsal, args);
-    stack.push(plan::plan_json(problem, rehearsal.device(), forced_kernels()));
+    stack.push(explain::plan_json(problem, rehearsal.device(), forced_kernels()));
   }
 }
 
@@ -90,20 +93,39 @@ void explain_op(Stack stack) {
   if (place) on_device.emplace(*place);
   const auto [x, w] = operands(args);
   if (const char* reason = idle_reason(x, w))
-    return stack.push(plan::idle_explanation_json(reason));
+    return stack.push(explain::idle_explanation_json(reason));
 
   Call call(x, on_device ? on_device->device() : kH100);
   const Problem problem = prepare_product(call, args);
   const Plan plan = call.plan(problem);
-  stack.push(
-      plan::explanation_json({.problem = problem,
-                              .device = call.device(),
-                              .plan = plan,
-                              .blocks_per_sm = blocks_per_sm(plan.candidate, on_device.has_value()),
-                              .copies = copies(call, args)},
-                             forced_kernels()));
+  stack.push(explain::explanation_json(
+      {.problem = problem,
+       .device = call.device(),
+       .plan = plan,
+       .blocks_per_sm = blocks_per_sm(plan.candidate, on_device.has_value()),
+       .copies = copies(call, args)},
+      forced_kernels()));
 }
 
+template <typename Arguments>
+void slopes_op(Stack stack) {
+  Arguments args(stack);
+  const auto kernels = stack.pop<std::string>();
+  args.check();
+  Call rehearsal(operands(args).first, kH100);
+  stack.push(explain::slopes_json(prepare_product(rehearsal, args), kH100, kernels));
+}
+
+void cost_constants_op(Stack stack) { stack.push(explain::constants_json()); }
+
+void set_cost_constant_op(Stack stack) {
+  const auto name = stack.pop<std::string>();
+  explain::set_constant(name, stack.pop<double>());
+}
+
+template void slopes_op<Fp8MmArguments>(Stack);
+template void slopes_op<Fp8GroupedMmArguments>(Stack);
+template void slopes_op<TiledMmArguments>(Stack);
 template void plan_op<Fp8MmArguments>(Stack);
 template void plan_op<Fp8GroupedMmArguments>(Stack);
 template void plan_op<TiledMmArguments>(Stack);
@@ -112,12 +134,12 @@ template void explain_op<Fp8GroupedMmArguments>(Stack);
 template void explain_op<TiledMmArguments>(Stack);
 
 void build_info_op(Stack stack) {
-  namespace json = plan::json;
+  namespace json = explain::json;
   if constexpr (kWithCuda) {
     const int version = gpu::toolkit_version();
-    stack.push(
-        json::object({{"cuda", json::text(plan::words(version / 1000, '.', version % 1000 / 10))},
-                      {"architectures", json::text(gpu::built_architectures())}}));
+    stack.push(json::object(
+        {{"cuda", json::text(explain::words(version / 1000, '.', version % 1000 / 10))},
+         {"architectures", json::text(gpu::built_architectures())}}));
   } else {
     stack.push(json::object({}));
   }

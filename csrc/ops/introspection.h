@@ -20,6 +20,12 @@ void plan_op(Stack stack);
 template <typename Arguments>
 void explain_op(Stack stack);
 
+// For refitting the cost model of an H100: see explain/fitting.h.
+template <typename Arguments>
+void slopes_op(Stack stack);
+void cost_constants_op(Stack stack);
+void set_cost_constant_op(Stack stack);
+
 // The CUDA version and architectures of this build, as JSON.
 void build_info_op(Stack stack);
 

@@ -73,6 +73,12 @@ STABLE_TORCH_LIBRARY(mirgemm, library) {
               ", Tensor? place=None) -> str");
   library.def("_plan_tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ", str target=\"\") -> str");
   library.def("_explain_tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ", Tensor? place=None) -> str");
+  library.def("_slopes_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", str kernels=\"\") -> str");
+  library.def("_slopes_fp8_grouped_mm(" MIRGEMM_FP8_GROUPED_MM_PARAMETERS
+              ", str kernels=\"\") -> str");
+  library.def("_slopes_tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ", str kernels=\"\") -> str");
+  library.def("_cost_constants() -> str");
+  library.def("_set_cost_constant(str name, float value) -> ()");
   library.def("_build_info() -> str");
   library.def("_back_end(Tensor place) -> str");
 }
@@ -89,6 +95,11 @@ STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
   library.impl("_explain_fp8_grouped_mm", boxed<explain_op<Fp8GroupedMmArguments>>);
   library.impl("_plan_tiled_mm", boxed<plan_op<TiledMmArguments>>);
   library.impl("_explain_tiled_mm", boxed<explain_op<TiledMmArguments>>);
+  library.impl("_slopes_fp8_mm", boxed<slopes_op<Fp8MmArguments>>);
+  library.impl("_slopes_fp8_grouped_mm", boxed<slopes_op<Fp8GroupedMmArguments>>);
+  library.impl("_slopes_tiled_mm", boxed<slopes_op<TiledMmArguments>>);
+  library.impl("_cost_constants", boxed<cost_constants_op>);
+  library.impl("_set_cost_constant", boxed<set_cost_constant_op>);
   library.impl("_build_info", boxed<build_info_op>);
   library.impl("_back_end", boxed<back_end_op>);
 }

@@ -5,14 +5,14 @@
 namespace mirgemm::ops {
 namespace {
 
-ScaleGrid block_grid(const Matrix& cells, const Shape& block, const Tensor& values) {
+ScaleGrid block_grid(const Matrix& scales, const Shape& block, const Tensor& values) {
   const BlockSize size = block_size(block, shape_of(values).back());
-  return {.data = cells.data,
-          .dtype = cells.dtype,
+  return {.data = scales.data,
+          .dtype = scales.dtype,
           .block_rows = size.rows,
           .block_cols = size.cols,
-          .row_stride = cells.row_stride,
-          .col_stride = cells.col_stride};
+          .row_stride = scales.row_stride,
+          .col_stride = scales.col_stride};
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ ScaleGrid expert_scale_grid(const Tensor& values, const std::optional<Tensor>& s
 // `across_matrices` lets blocks run on from one matrix of a stack into the next.
 Groups groups_of(const Tensor& values, BlockSize block, bool across_matrices);
 
-// The groups that scale_grid's result has cells for.
+// The groups that scale_grid's result has scales for.
 Groups groups_of(const Tensor& values, const ScaleGrid& grid, const Block& block);
 
 }  // namespace mirgemm::ops

@@ -5,7 +5,7 @@
 namespace mirgemm::ops {
 namespace {
 
-using plan::Copy;
+using explain::Copy;
 
 // Only a GPU gains by it. Padding more than doubles shorter rows, and those leave tensor cores
 // nothing to do.
@@ -47,11 +47,11 @@ Tensor first_matrix(Tensor tensor) {
 
 }  // namespace
 
-plan::Copies needed_copies(const TiledMmArguments& args, const DeviceInfo& device) {
+explain::Copies needed_copies(const TiledMmArguments& args, const DeviceInfo& device) {
   constexpr int64_t kTallMatrix = 512;
   const std::optional<Operand> a = view_as_matrices(args.a);
-  plan::Copies copies{.x = copy_to_read(a, args, device),
-                      .w = copy_to_read(view_as_matrices(args.b), args, device)};
+  explain::Copies copies{.x = copy_to_read(a, args, device),
+                         .w = copy_to_read(view_as_matrices(args.b), args, device)};
   // Apart, short matrices would each fill a fraction of a tile, and read all of b.
   if (a && copies.x == Copy::none && a->values.rows < kTallMatrix && could_be_one_product(args) &&
       !stacked(*a, args, device)) {
@@ -62,7 +62,7 @@ plan::Copies needed_copies(const TiledMmArguments& args, const DeviceInfo& devic
 
 Problem prepare_product(Call& call, const TiledMmArguments& args) {
   const DeviceInfo& device = call.device();
-  const plan::Copies copies = needed_copies(args, device);
+  const explain::Copies copies = needed_copies(args, device);
   const int row_bytes = pads_rows(args, device) ? kVectorBytes : 1;
   const auto laid_out = [&](Tensor tensor, Copy copy) {
     if (copy != Copy::none) {

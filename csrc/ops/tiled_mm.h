@@ -2,14 +2,14 @@
 #pragma once
 
 #include "core/problem.h"
+#include "explain/copies.h"
 #include "ops/call.h"
 #include "ops/tiled_mm_arguments.h"
-#include "plan/copies.h"
 
 namespace mirgemm::ops {
 
 // Which of a and b a checked call copies, and why. Neither is copied more than once.
-plan::Copies needed_copies(const TiledMmArguments& args, const DeviceInfo& device);
+explain::Copies needed_copies(const TiledMmArguments& args, const DeviceInfo& device);
 
 // The product for checked arguments with a result that is not empty, lacking only its address.
 // Where an operand must be copied first, this starts that work.

@@ -4,14 +4,41 @@
 
 #include <utility>
 
+#include "cpu/family.h"
+#include "portable/family.h"
+#include "sm90/family.h"
+
 namespace mirgemm::plan {
+namespace {
+
+struct Offer {
+  Candidate candidate;
+  std::string name;
+};
+
+const std::vector<Offer>& all_offers() {
+  static const auto offers = [] {
+    std::vector<Offer> list;
+    for (int id = 0; id < std::ssize(kKernels); ++id) {
+      for (const Backend* backend : {&sm90::backend(), &portable::backend(), &cpu::backend()}) {
+        for (const Candidate& candidate : backend->candidates(id)) {
+          list.push_back({.candidate = candidate, .name = candidate.name()});
+        }
+      }
+    }
+    return list;
+  }();
+  return offers;
+}
+
+}  // namespace
 
 Shortlist::Shortlist(std::string pattern) : pattern_(std::move(pattern)) {
-  for_each_candidate([&](const Candidate& candidate) {
-    if (pattern_.empty() || fnmatch(pattern_.c_str(), candidate.name().c_str(), 0) == 0) {
+  for (const auto& [candidate, name] : all_offers()) {
+    if (pattern_.empty() || fnmatch(pattern_.c_str(), name.c_str(), 0) == 0) {
       candidates_.push_back(candidate);
     }
-  });
+  }
 }
 
 const Shortlist& Shortlist::all() {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "plan/candidate.h"
+#include "config/candidate.h"
 
 namespace mirgemm::plan {
 

@@ -1,7 +1,7 @@
 // A portable catalogue entry as compile-time constants.
 #pragma once
 
-#include "plan/catalogue.h"
+#include "config/catalogue.h"
 #include "ptx/warp.cuh"
 
 namespace mirgemm::portable {
@@ -13,7 +13,7 @@ struct Config {
   static constexpr DType kXType = kKernel.x;
   static constexpr DType kWType = kKernel.w;
   static constexpr bool kScalesInLoop = kKernel.scaling == Scaling::k_loop;
-  static constexpr bool kBf16x3 = kKernel.bf16x3;
+  static constexpr bool kBf16x3 = kKernel.is_bf16x3();
   static constexpr int kTileM = kKernel.tile.m;
   static constexpr int kTileN = kKernel.tile.n;
   static constexpr int kTileK = kKernel.tile.k;

@@ -1,7 +1,7 @@
 // Shared-memory and register needs of the portable kernels. Plain C++, for the planner.
 #pragma once
 
-#include "plan/kernel.h"
+#include "config/kernel.h"
 
 namespace mirgemm::portable {
 
@@ -18,7 +18,8 @@ constexpr int mma_shared_bytes(const Kernel& kernel) {
   return (kernel.stages * stage_bytes) + ((tile.m + (2 * tile.n)) * kFloatBytes);
 }
 
-// One tile of partial sums for each warp. Rows are padded by 4 floats against bank conflicts.
+// One tile of partial accumulators for each warp. Rows are padded by 4 floats against bank
+// conflicts.
 constexpr int stream_pitch(const Kernel& kernel) { return kernel.tile.n + 4; }
 
 constexpr int stream_shared_bytes(const Kernel& kernel) {
@@ -32,8 +33,14 @@ constexpr int fma_shared_bytes(const Kernel& kernel) {
   return kernel.tile.k * ((kernel.tile.m + 4) + (kernel.tile.n + 4)) * kFloatBytes;
 }
 
+constexpr int shared_bytes(const Kernel& kernel) {
+  if (kernel.family == Family::portable_mma) return mma_shared_bytes(kernel);
+  return kernel.family == Family::portable_stream ? stream_shared_bytes(kernel)
+                                                  : fma_shared_bytes(kernel);
+}
+
 // A thread's registers on sm_90, rounded up to a power of two. No launch bound fixes them, so these
-// are what CUDA 13.0 allots; tests/test_occupancy.py holds them against the build on an H100.
+// are what CUDA 13.0 allots; tests/plan/test_occupancy.py holds them against the build on an H100.
 constexpr int sm90_registers(const Kernel& kernel) {
   if (kernel.family == Family::portable_fma) return 64;
   return kernel.family == Family::portable_stream && kernel.x != DType::f32 ? 128 : 256;

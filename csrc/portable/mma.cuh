@@ -1,14 +1,14 @@
 // The tiled mma.sync kernel: one block for each tile.
 //
-// Shared memory holds a ring of stages, each with 64 of K from x and w as they are stored and the
-// block scales for them, and then the tile's epilogue scales. Every thread both loads and
+// Shared memory holds a pipeline of stages, each with 64 of K from x and w as they are stored and
+// the block scales for them, and then the tile's epilogue scales. Every thread both loads and
 // multiplies. One __syncthreads for each step publishes the next stage and frees the last.
 #pragma once
 
-#include "portable/config.cuh"
+#include "epilogue/scale_bias.h"
+#include "epilogue/store.cuh"
 #include "portable/layout.h"
 #include "portable/shared_tile.cuh"
-#include "portable/unit.cuh"
 #include "portable/warp_tile.cuh"
 #include "portable/work.cuh"
 
@@ -54,7 +54,7 @@ class MmaBlock {
     float bias[C::kTileN];
   };
 
-  __device__ MmaBlock(const Params& params, const WorkTile& tile, Shared& shared)
+  __device__ MmaBlock(const Params& params, const OutputTile& tile, Shared& shared)
       : params_(params), shared_(shared), tile_(tile) {}
 
   __device__ void run() {
@@ -153,10 +153,10 @@ class MmaBlock {
       }
       if constexpr (C::kBf16x3) {
         partial.multiply_bf16x3(x, w);
-        acc.absorb_and_carry(partial);
+        acc.promote_and_carry(partial);
       } else if constexpr (C::kScalesInLoop) {
         partial.multiply(x, w);
-        if (has_scales(chunk)) absorb(acc, partial, stage.scales[chunk]);
+        if (has_scales(chunk)) promote(acc, partial, stage.scales[chunk]);
       } else {
         acc.multiply(x, w);
       }
@@ -168,7 +168,7 @@ class MmaBlock {
     return first_x_ + j * 8 + ptx::lane_index() % 4 * 2;
   }
 
-  __device__ void absorb(Accumulators& acc, Accumulators& partial, const Scales& scales) const {
+  __device__ void promote(Accumulators& acc, Accumulators& partial, const Scales& scales) const {
     float2 x[kXBlocks];
     float w[kRun];
 #pragma unroll
@@ -176,7 +176,7 @@ class MmaBlock {
       x[j] = {scales.x[output_row(j)], scales.x[output_row(j) + 1]};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) w[i] = scales.w[first_w_ + i];
-    acc.absorb(partial, x, w);
+    acc.promote(partial, x, w);
   }
 
   __device__ void store(const Accumulators& acc) const {
@@ -191,49 +191,25 @@ class MmaBlock {
         float y[kRun];
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          const float sum = second != 0 ? acc.acc[j][i].y : acc.acc[j][i].x;
-          y[i] = fmaf(sum * shared_.epilogue.w[first_w_ + i], shared_.epilogue.x[row],
-                      shared_.bias[first_w_ + i]);
+          const float value = second != 0 ? acc.acc[j][i].y : acc.acc[j][i].x;
+          y[i] = epilogue::ScaleBias::apply(value, shared_.epilogue.w[first_w_ + i],
+                                            shared_.epilogue.x[row], shared_.bias[first_w_ + i]);
         }
-        gpu::store_floats(params_.y, params_.y_index(tile_.batch, tile_.row + row, col), y,
-                          params_.n - col);
+        epilogue::round_and_store(params_.y, params_.y_index(tile_.batch, tile_.row + row, col), y,
+                                  params_.n - col);
       }
     }
   }
 
   const Params& params_;
   Shared& shared_;
-  const WorkTile tile_;
+  const OutputTile tile_;
   const TileLoader<XTile, C::kThreads> x_loader_{x_of(params_, tile_), tile_.row};
   const TileLoader<WTile, C::kThreads> w_loader_{w_of(params_, tile_), tile_.col};
 
   // Within the tile: this warp's first row of x, and this thread's first row of w.
   const uint32_t first_x_ = threadIdx.x / ptx::kWarpSize / kWarpsAcross * (kXBlocks * 8);
   const uint32_t first_w_ = threadIdx.x % (kWarpsAcross * ptx::kWarpSize) / 4 * kRun;
-};
-
-template <typename C>
-__global__ void __launch_bounds__(C::kThreads, 1) mma_gemm(const __grid_constant__ Params params) {
-  extern __shared__ __align__(128) uint8_t shared_bytes[];
-  auto& shared = *reinterpret_cast<typename MmaBlock<C>::Shared*>(shared_bytes);
-  const WorkTile tile = start_block<C>(params);
-  if (tile.row_end > 0) MmaBlock<C>(params, tile, shared).run();
-}
-
-template <int kId>
-  requires(kKernels[kId].family == Family::portable_mma)
-struct Launcher<kId> {
-  using C = Config<kId>;
-  static constexpr int kSharedBytes = mma_shared_bytes(C::kKernel);
-  static_assert(sizeof(typename MmaBlock<C>::Shared) == kSharedBytes);
-
-  static void run(const Params& params, const Plan& plan, const Runtime& runtime) {
-    gpu::launch<mma_gemm<C>>(
-        {.blocks = plan.blocks, .threads = C::kThreads, .shared_bytes = kSharedBytes}, runtime,
-        params);
-  }
-
-  static int blocks_per_sm() { return gpu::occupancy<mma_gemm<C>>(C::kThreads, kSharedBytes); }
 };
 
 }  // namespace mirgemm::portable

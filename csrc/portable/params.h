@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "config/backend.h"
 #include "cuda/scale_reader.h"
-#include "plan/planner.h"
 
 namespace mirgemm::portable {
 
@@ -39,13 +39,6 @@ struct Params {
   bool x_is_aligned;
   bool w_is_aligned;
   bool scales_hold_for_a_step;
-};
-
-// Each family and scaling is a translation unit of its own.
-template <Family kFamily, Scaling kScaling>
-struct Unit {
-  static void launch(const Params& params, const Plan& plan, const Runtime& runtime);
-  static int blocks_per_sm(int kernel_id);
 };
 
 }  // namespace mirgemm::portable

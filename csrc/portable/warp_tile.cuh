@@ -1,9 +1,9 @@
 // A warp's share of a product, on mma.sync. Operands are widened in registers, without loss.
 //
-// A sum does not care how K is ordered, as long as both operands agree. So a thread feeds the
-// tensor cores whatever 8 neighbouring values it has loaded, with no shuffle and no repacked
-// weight. The weights are mma's operand A, whose registers must be interleaved: widening does that
-// for free, and a 16-bit x goes in as it was loaded.
+// The order of K does not matter to a product, as long as both operands agree on it. So a thread
+// feeds the tensor cores whatever 8 neighbouring values it has loaded, with no shuffle and no
+// repacked weight. The weights are mma's operand A, whose registers must be interleaved: widening
+// does that for free, and a 16-bit x goes in as it was loaded.
 #pragma once
 
 #include "cuda/bf16x3.cuh"
@@ -31,12 +31,12 @@ struct WarpTile {
 #pragma unroll
       for (int j = 0; j < kXBlocks; ++j) {
 #pragma unroll
-        for (int part = 0; part < kXParts; ++part) {
-          const uint2 b = four_values(x[j], half, part);
+        for (int term = 0; term < kXTerms; ++term) {
+          const uint2 b = four_values(x[j], half, term);
 #pragma unroll
           for (int i = 0; i < kRun; i += 2) {
-            ptx::mma<kMmaType>(acc[j][i], acc[j][i + 1], for_part(a[i], part),
-                               for_part(a[i + 1], part), b);
+            ptx::mma<kMmaType>(acc[j][i], acc[j][i + 1], for_term(a[i], term),
+                               for_term(a[i + 1], term), b);
           }
         }
       }
@@ -45,28 +45,28 @@ struct WarpTile {
 
   // The same for two float32 operands, by the method of cuda/bf16x3.cuh.
   __device__ void multiply_bf16x3(const Packet<kX> (&x)[kXBlocks], const Packet<kW> (&w)[kRun]) {
-    Parts a[kRun];
-    Parts b[kXBlocks];
+    Terms a[kRun];
+    Terms b[kXBlocks];
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) a[i] = Parts(w[i]);
+    for (int i = 0; i < kRun; ++i) a[i] = Terms(w[i]);
 #pragma unroll
-    for (int j = 0; j < kXBlocks; ++j) b[j] = Parts(x[j]);
-    gpu::for_each_product([&](int a_part, int b_part) {
+    for (int j = 0; j < kXBlocks; ++j) b[j] = Terms(x[j]);
+    gpu::for_each_product([&](int a_term, int b_term) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
 #pragma unroll
         for (int j = 0; j < kXBlocks; ++j) {
 #pragma unroll
           for (int i = 0; i < kRun; i += 2) {
-            ptx::mma<kMmaType>(acc[j][i], acc[j][i + 1], a[i].fours[a_part][half],
-                               a[i + 1].fours[a_part][half], b[j].fours[b_part][half]);
+            ptx::mma<kMmaType>(acc[j][i], acc[j][i + 1], a[i].fours[a_term][half],
+                               a[i + 1].fours[a_term][half], b[j].fours[b_term][half]);
           }
         }
       }
     });
   }
 
-  __device__ void absorb_and_carry(WarpTile& partial) {
+  __device__ void promote_and_carry(WarpTile& partial) {
 #pragma unroll
     for (int j = 0; j < kXBlocks; ++j) {
 #pragma unroll
@@ -79,8 +79,8 @@ struct WarpTile {
 
   // Adds `partial` times its scales, one after the other as their product alone might underflow,
   // and clears it.
-  __device__ void absorb(WarpTile& partial, const float2 (&x_scales)[kXBlocks],
-                         const float (&w_scales)[kRun]) {
+  __device__ void promote(WarpTile& partial, const float2 (&x_scales)[kXBlocks],
+                          const float (&w_scales)[kRun]) {
 #pragma unroll
     for (int j = 0; j < kXBlocks; ++j) {
 #pragma unroll
@@ -96,29 +96,29 @@ struct WarpTile {
   static constexpr DType kMmaType =
       kX == DType::bf16 || kX == DType::f32 ? DType::bf16 : DType::f16;
 
-  struct Parts {
-    Parts() = default;
+  struct Terms {
+    Terms() = default;
 
-    __device__ explicit Parts(const Packet<DType::f32>& packet) {
+    __device__ explicit Terms(const Packet<DType::f32>& packet) {
       float values[gpu::kPacketSize];
       packet.decode(values);
 #pragma unroll
-      for (int part = 0; part < kBf16Terms; ++part) {
-        const auto take = [&](int i) { return gpu::take_term(values[i], values[i + 1], part); };
-        fours[part][0] = {take(0), take(2)};
-        fours[part][1] = {take(4), take(6)};
+      for (int term = 0; term < kBf16Terms; ++term) {
+        const auto take = [&](int i) { return gpu::take_term(values[i], values[i + 1], term); };
+        fours[term][0] = {take(0), take(2)};
+        fours[term][1] = {take(4), take(6)};
       }
     }
 
     uint2 fours[kBf16Terms][2];
   };
 
-  // Beside FP8 weights, float32 goes in as the sum of two bf16 parts, which keep 16 bits of it and
+  // Beside FP8 weights, float32 goes in as the sum of two bf16 terms, which keep 16 bits of it and
   // all of its range.
-  static constexpr int kXParts = kX == DType::f32 ? 2 : 1;
+  static constexpr int kXTerms = kX == DType::f32 ? 2 : 1;
 
-  __device__ static uint32_t bf16_part(uint32_t first, uint32_t second, int part) {
-    if (part == 0) return __byte_perm(first, second, 0x7632);
+  __device__ static uint32_t bf16_term(uint32_t first, uint32_t second, int term) {
+    if (term == 0) return __byte_perm(first, second, 0x7632);
     const auto rest = [](uint32_t bits) {
       const float value = __uint_as_float(bits);
       const float leading = __uint_as_float(bits & 0xFFFF0000);
@@ -127,9 +127,9 @@ struct WarpTile {
     return ptx::pack<DType::bf16>(rest(first), rest(second));
   }
 
-  // An infinite weight meets only the first part: the second may be 0, and would make it NaN.
-  __device__ static uint2 for_part(uint2 weights, int part) {
-    if (part == 0 || kW != DType::e5m2) return weights;
+  // An infinite weight meets only the first term: the second may be 0, and would make it NaN.
+  __device__ static uint2 for_term(uint2 weights, int term) {
+    if (term == 0 || kW != DType::e5m2) return weights;
     const auto finite = [](uint32_t pair) {
       const __nv_bfloat162 largest = __float2bfloat162_rn(fp8_max(kW));
       return ptx::bit_cast<uint32_t>(
@@ -139,12 +139,12 @@ struct WarpTile {
   }
 
   template <DType kType>
-  __device__ static uint2 four_values(const Packet<kType>& packet, int half, int part) {
+  __device__ static uint2 four_values(const Packet<kType>& packet, int half, int term) {
     const uint32_t* words = packet.words + half * bytes_of(kType);
     if constexpr (is_fp8(kType)) {
       return {ptx::widen<kType, kMmaType>(*words, 0), ptx::widen<kType, kMmaType>(*words, 1)};
     } else if constexpr (kType == DType::f32) {
-      return {bf16_part(words[0], words[1], part), bf16_part(words[2], words[3], part)};
+      return {bf16_term(words[0], words[1], term), bf16_term(words[2], words[3], term)};
     } else {
       return {words[0], words[1]};
     }

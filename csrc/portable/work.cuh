@@ -9,7 +9,7 @@ namespace mirgemm::portable {
 // With a routing, there are blocks for the most tiles that it could have. Some find none, and all
 // clear a share of the rows that have no expert.
 template <typename C>
-__device__ inline WorkTile start_block(const Params& params) {
+__device__ inline OutputTile start_block(const Params& params) {
   if (!is_fp8(C::kWType) || !params.routing.exists()) {
     const TileIndex index = params.tiles[blockIdx.x];
     return {.row = index.m * C::kTileM,
@@ -24,13 +24,13 @@ __device__ inline WorkTile start_block(const Params& params) {
 }
 
 // The operands of a tile. x ends where its expert does.
-__device__ inline Matrix x_of(const Params& params, const WorkTile& tile) {
+__device__ inline Matrix x_of(const Params& params, const OutputTile& tile) {
   Matrix x = params.x.values_of(tile.batch);
   x.rows = tile.row_end;
   return x;
 }
 
-__device__ inline Matrix w_of(const Params& params, const WorkTile& tile) {
+__device__ inline Matrix w_of(const Params& params, const OutputTile& tile) {
   return params.w.values_of(tile.batch + tile.expert);  // one of which is 0
 }
 

@@ -24,4 +24,15 @@ __device__ inline void send_to_peer(uint32_t rank, float4* destination, float4 v
       : "memory");
 }
 
+// The same for one word, on a barrier that expects this as its one arrival.
+__device__ inline void post_to_peer(uint32_t rank, uint32_t* destination, uint32_t value,
+                                    uint64_t* barrier) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [%2], 4;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+          cluster_address(destination, rank)),
+      "r"(value), "r"(cluster_address(barrier, rank))
+      : "memory");
+}
+
 }  // namespace mirgemm::ptx

@@ -6,6 +6,7 @@
 #include <cuda_fp8.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/scalar.h"
 
@@ -46,6 +47,29 @@ __device__ inline float2 unpack(uint32_t pair) {
     static_assert(kType == DType::f16);
     return __half22float2(bit_cast<__half2>(pair));
   }
+}
+
+// Two pairs of FP8 values. Unlike a permutation of bytes, this costs nothing after pack().
+__device__ inline uint32_t join(uint16_t first, uint16_t second) {
+  uint32_t four;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(four) : "h"(first), "h"(second));
+  return four;
+}
+
+// In each half of two pairs, the magnitude that is larger or is not NaN, with any sign.
+template <DType kType>
+__device__ inline uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
+  if constexpr (kType == DType::bf16) {
+    asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+#else
+  using Pair = std::conditional_t<kType == DType::bf16, __nv_bfloat162, __half2>;
+  return bit_cast<uint32_t>(__hmax2(__habs2(bit_cast<Pair>(a)), __habs2(bit_cast<Pair>(b))));
+#endif
 }
 
 // Pair `half` (0 or 1) of four FP8 values, as two of kTo. Exact, NaN included.

@@ -12,7 +12,7 @@ __device__ inline void wait_for_earlier_kernels() {
 #endif
 }
 
-// One thread speaks for its block.
+// A call by any one thread counts for its whole block.
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -7,9 +7,9 @@
 
 namespace mirgemm::ptx {
 
-// a[16 x 16] * b[8 x 16]^T is added to the sums. A thread gives four values of K, as two pairs,
-// from rows lane / 4 and lane / 4 + 8 of a and from row lane / 4 of b. For each of those rows of a
-// it holds the sums with rows 2 * (lane % 4) and 2 * (lane % 4) + 1 of b.
+// a[16 x 16] * b[8 x 16]^T is added to the accumulators. A thread gives four values of K, as two
+// pairs, from rows lane / 4 and lane / 4 + 8 of a and from row lane / 4 of b. For each of those
+// rows of a it holds the accumulators with rows 2 * (lane % 4) and 2 * (lane % 4) + 1 of b.
 template <DType kType>
 __device__ inline void mma(float2& top_sums, float2& bottom_sums, uint2 a_top, uint2 a_bottom,
                            uint2 b) {

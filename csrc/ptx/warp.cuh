@@ -19,7 +19,7 @@ __device__ inline uint32_t pinned(uint32_t value) {
 // The same for a value that all lanes agree on, which can then live in a uniform register.
 __device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// Does nothing, but ptxas cannot tell, and moves no instruction across the branch.
+// A branch that is never taken. ptxas cannot tell that, and moves no instruction across it.
 __device__ inline void end_basic_block(uint32_t nonzero) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %0, 0; @!p bra.uni done; again: nanosleep.u32 0; bra.uni "
@@ -51,7 +51,20 @@ __device__ inline void sync_warpgroup(uint32_t group) {
   asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
 }
 
-// Warpgroups 0 and 1 can also hold each other up, with the barriers that follow those of three.
+// The same, and says whether any of their threads passes true.
+__device__ inline bool any_in_warpgroup(uint32_t group, bool own) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred own, any; setp.ne.u32 own, %2, 0; bar.red.or.pred any, %1, 128, own;\n"
+      "selp.b32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(group + 1), "r"(uint32_t{own})
+      : "memory");
+  return uniform(any) != 0;
+}
+
+// Named barriers 1 to 3 are sync_warpgroup's. With the next two, warpgroups 0 and 1 can make each
+// other wait.
 inline constexpr uint32_t kFirstPairBarrier = 4;
 
 __device__ inline void wait_for_other_warpgroup(uint32_t own_group) {

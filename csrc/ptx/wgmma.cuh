@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "ptx/warp.cuh"
 #include "ptx/wgmma_operands.cuh"
 
 namespace mirgemm::ptx {
@@ -21,6 +22,14 @@ class TileDescriptor {
   __device__ TileDescriptor moved(int bytes, uint32_t times = 1) const {
     TileDescriptor result = *this;
     result.low_ += times * (bytes >> 4);
+    return result;
+  }
+
+  // For a whole warp. ptxas then keeps it in a uniform register, and does not derive it from the
+  // address again before each K step's first wgmma.
+  __device__ TileDescriptor pinned() const {
+    TileDescriptor result = *this;
+    result.low_ = uniform(low_);
     return result;
   }
 
@@ -47,19 +56,19 @@ __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// A sum that a wait has just covered. The empty statement keeps the compiler from reading it
-// sooner.
-__device__ inline float once_done(float& sum) {
-  asm volatile("" : "+f"(sum));
-  return sum;
+// An accumulator that a wait has just covered. The empty statement keeps the compiler from reading
+// it sooner.
+__device__ inline float once_done(float& value) {
+  asm volatile("" : "+f"(value));
+  return value;
 }
 
 // Waits for them all.
 template <int kCount>
-__device__ inline void wgmma_wait(float (&sums)[kCount]) {
+__device__ inline void wgmma_wait(float (&acc)[kCount]) {
   wgmma_wait<0>();
 #pragma unroll
-  for (float& sum : sums) once_done(sum);
+  for (float& value : acc) once_done(value);
 }
 
 // One wgmma takes 64 rows of a, and this much of each row of both operands.
@@ -93,14 +102,14 @@ template <bool kA, bool kB>
 inline constexpr char kWgmmaFlags<2, kA, kB>[] = {',', '0' + kA, ',', '0' + kB, '\0'};
 
 // d = a * b^T, plus d if `accumulate`, for 64 rows of a and kN of b. float32 is read as TF32. For
-// each 8 columns a thread holds four sums: two neighbours in row lane / 4 of its warp's 16, and the
-// two 8 rows below.
+// each 8 columns a thread holds four accumulators: two neighbours in row lane / 4 of its warp's 16,
+// and the two 8 rows below.
 template <int kN, DType kA, DType kB, Transposed kTransposed = Transposed{}>
 __device__ inline void wgmma(float (&d)[kN / 2], TileDescriptor a, TileDescriptor b,
                              bool accumulate) {
   static_assert(has_wgmma(kN) && (kA == kB || (is_fp8(kA) && is_fp8(kB))));
   static_assert(bytes_of(kA) == 2 || (!kTransposed.a && !kTransposed.b));
-#define MIRGEMM_WGMMA(n, a_slot, b_slot, add_slot, k, a_type, b_type, flags)                     \
+#define MIRGEMM_WGMMA(n, a_slot, b_slot, add_slot, k, a_type, b_type, flags, ...)                \
   if constexpr (kN == n)                                                                         \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, " add_slot                                  \
                  ", 0;\n"                                                                        \
@@ -114,27 +123,34 @@ __device__ inline void wgmma(float (&d)[kN / 2], TileDescriptor a, TileDescripto
 #undef MIRGEMM_WGMMA
 }
 
-// A thread's share of a[64 x 16], as pairs of 16-bit values. They start at column 2 * (lane % 4) of
-// row lane / 4 of its warp's 16; then 8 rows below, 8 columns to the right, and both.
+// A thread's share of 32 bytes of each of a's 64 rows. Its words are number lane % 4 of row
+// lane / 4 of its warp's 16; then 8 rows below, 16 bytes to the right, and both.
 struct Fragment {
-  uint32_t pairs[4];
+  uint32_t words[4];
 };
 
-// The same for 16-bit operands, with a in registers. It must stay there until the wgmma has ended.
+template <int kElementBytes>
+inline constexpr char kFragmentFlags[] = " ";
+template <>
+inline constexpr char kFragmentFlags<2>[] = ", 0";
+
+// The same for 8-bit or 16-bit operands, with a in registers. It must stay there until the wgmma
+// has ended.
 template <int kN, DType kType>
 __device__ inline void wgmma(float (&d)[kN / 2], const Fragment& a, TileDescriptor b,
                              bool accumulate) {
-  static_assert(has_wgmma(kN) && bytes_of(kType) == 2);
-#define MIRGEMM_WGMMA(n, a0, a1, a2, a3, b_slot, add_slot, type)                       \
-  if constexpr (kN == n)                                                               \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, " add_slot                        \
-                 ", 0;\n"                                                              \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type       \
-                 " {" MIRGEMM_SLOTS_##n "}, {" a0 ", " a1 ", " a2 ", " a3 "}, " b_slot \
-                                        ", add, 1, 1, 0; }"                            \
-                 : MIRGEMM_ACCUMULATORS_##n                                            \
-                 : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), \
-                   "l"(b.bits()), "r"(uint32_t{accumulate}), "C"(kWgmmaType<kType>));
+  static_assert(has_wgmma(kN) && bytes_of(kType) <= 2);
+#define MIRGEMM_WGMMA(n, a0, a1, a2, a3, b_slot, add_slot, k, type, flags)                        \
+  if constexpr (kN == n)                                                                          \
+    asm volatile(                                                                                 \
+        "{ .reg .pred add; setp.ne.b32 add, " add_slot                                            \
+        ", 0;\n"                                                                                  \
+        "wgmma.mma_async.sync.aligned.m64n" #n "k" k ".f32." type "." type " {" MIRGEMM_SLOTS_##n \
+        "}, {" a0 ", " a1 ", " a2 ", " a3 "}, " b_slot ", add, 1, 1" flags "; }"                  \
+        : MIRGEMM_ACCUMULATORS_##n                                                                \
+        : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "l"(b.bits()),      \
+          "r"(uint32_t{accumulate}), "n"(kWgmmaRowBytes / bytes_of(kType)),                       \
+          "C"(kWgmmaType<kType>), "C"(kFragmentFlags<bytes_of(kType)>));
   MIRGEMM_FOR_EACH_WIDTH(MIRGEMM_WGMMA)
 #undef MIRGEMM_WGMMA
 }

@@ -1,8 +1,9 @@
 // dequantize on a GPU. Each thread reads a few packets, and the scale of each.
 #include "core/divisor.h"
-#include "cuda/backend.h"
-#include "cuda/launch.cuh"
+#include "cuda/launch.h"
+#include "epilogue/store.cuh"
 #include "ptx/grid_dependency.cuh"
+#include "quantize/quantize.h"
 #include "quantize/share.cuh"
 
 namespace mirgemm::gpu {
@@ -29,7 +30,8 @@ __global__ void dequantize_kernel(const __grid_constant__ DequantizeProblem prob
     packets[i].decode(values);
 #pragma unroll
     for (float& value : values) value *= scales[i];
-    store_floats(problem.y, piece.row * problem.q.cols + piece.col, values, piece.count);
+    epilogue::round_and_store(problem.y, piece.row * problem.q.cols + piece.col, values,
+                              piece.count);
   }
 }
 
@@ -37,16 +39,16 @@ __global__ void dequantize_kernel(const __grid_constant__ DequantizeProblem prob
 
 void dequantize(const DequantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
   // If no packet straddles two groups, teams take whole rows, so that warps move long runs.
-  Groups strips = problem.groups;
-  if (strips.block_cols % kPacketSize == 0) strips.block_cols = strips.cols;
-  const Teams teams(strips, /*whole_groups=*/false);
+  Groups spans = problem.groups;
+  if (spans.block_cols % kPacketSize == 0) spans.block_cols = spans.cols;
+  const Teams teams(spans, /*whole_groups=*/false);
   const Divisor block_cols(problem.groups.block_cols);
   const LaunchShape shape{
       .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
   if (problem.q.dtype == DType::e4m3) {
-    launch<dequantize_kernel<DType::e4m3>>(shape, runtime, problem, teams, block_cols);
+    launch(dequantize_kernel<DType::e4m3>, shape, runtime, problem, teams, block_cols);
   } else {
-    launch<dequantize_kernel<DType::e5m2>>(shape, runtime, problem, teams, block_cols);
+    launch(dequantize_kernel<DType::e5m2>, shape, runtime, problem, teams, block_cols);
   }
 }
 

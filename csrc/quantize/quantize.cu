@@ -1,11 +1,12 @@
 // quantize on a GPU. A team that holds a whole group finds its amax and encodes it from registers,
 // so x is read once. Larger groups take two launches, the first of which leaves their amaxes in
 // scratch memory. Shared memory holds one maximum for each warp, behind one __syncthreads.
-#include "cuda/backend.h"
-#include "cuda/launch.cuh"
+#include "cuda/launch.h"
 #include "cuda/routing.cuh"
+#include "cuda/status.h"
 #include "ptx/grid_dependency.cuh"
 #include "ptx/warp.cuh"
+#include "quantize/quantize.h"
 #include "quantize/share.cuh"
 
 namespace mirgemm::gpu {
@@ -80,6 +81,20 @@ __device__ void encode(const QuantizeProblem& problem, const Share& share,
   }
 }
 
+// For a whole warp. Unless the offsets fall, the last one settles it, and the others are not read.
+__device__ void leave_out_unrouted(const QuantizeProblem& problem, Share& share) {
+  const Routing& routing = problem.routing;
+  auto rows =
+      static_cast<int32_t>(clamped_offset(routing, routing.experts - 1, problem.groups.rows));
+  bool is_beyond = false;
+#pragma unroll
+  for (const Piece& piece : share.pieces) is_beyond |= piece.count > 0 && piece.row >= rows;
+  if (!__any_sync(ptx::kAllLanes, is_beyond)) return;
+  rows = static_cast<int32_t>(routed_rows(routing, problem.groups.rows));
+#pragma unroll
+  for (Piece& piece : share.pieces) piece.count = piece.row < rows ? piece.count : 0;
+}
+
 template <DType kX, bool kGated, Pass kPass>
 __global__ void __launch_bounds__(kMostTeamThreads)
     quantize_kernel(const __grid_constant__ QuantizeProblem problem, const Teams teams,
@@ -90,11 +105,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   Share share =
       kPlain ? teams.plain_share(blockIdx.x, threadIdx.x) : teams.share(blockIdx.x, threadIdx.x);
   ptx::wait_for_earlier_kernels();
-  if (kPass == Pass::find_amax && problem.routing.exists()) {
-    const auto rows = static_cast<int32_t>(routed_rows(problem.routing, problem.groups.rows));
-#pragma unroll
-    for (Piece& piece : share.pieces) piece.count = piece.row < rows ? piece.count : 0;
-  }
+  if (problem.routing.exists()) leave_out_unrouted(problem, share);
   Packets<kX> packets;
   // Products have just written a gated x. What is read from memory must not push the rest from L2.
   constexpr bool kLastUse = kGated && kPass != Pass::find_amax;
@@ -129,10 +140,6 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   }
 }
 
-template <DType kX, bool kGated, Pass kPass>
-constexpr auto launch_pass =
-    launch<quantize_kernel<kX, kGated, kPass>, QuantizeProblem, Teams, uint32_t*>;
-
 template <DType kX, bool kGated>
 void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
   const bool is_given = problem.given.data != nullptr;
@@ -140,21 +147,21 @@ void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runt
   const LaunchShape shape{
       .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
   uint32_t* amax_bits = nullptr;
-  if (!is_given && !teams.slices_groups() && !problem.routing.exists()) {
+  if (!is_given && !teams.slices_groups()) {
     const bool is_aligned =
         problem.x.has_aligned_rows() && (!kGated || problem.gate.has_aligned_rows());
-    const auto pass = is_aligned && teams.are_plain() ? launch_pass<kX, kGated, Pass::plain>
-                                                      : launch_pass<kX, kGated, Pass::whole>;
-    return pass(shape, runtime, problem, teams, amax_bits);
+    const auto pass = is_aligned && teams.are_plain() ? quantize_kernel<kX, kGated, Pass::plain>
+                                                      : quantize_kernel<kX, kGated, Pass::whole>;
+    return launch(pass, shape, runtime, problem, teams, amax_bits);
   }
   if (!is_given) {
     const int64_t bytes = problem.groups.count() * sizeof *amax_bits;
     amax_bits = static_cast<uint32_t*>(runtime.scratch(bytes));
     check(cudaMemsetAsync(amax_bits, 0, bytes, static_cast<cudaStream_t>(runtime.stream())),
           "clearing scratch memory");
-    launch_pass<kX, kGated, Pass::find_amax>(shape, runtime, problem, teams, amax_bits);
+    launch(quantize_kernel<kX, kGated, Pass::find_amax>, shape, runtime, problem, teams, amax_bits);
   }
-  launch_pass<kX, kGated, Pass::encode>(shape, runtime, problem, teams, amax_bits);
+  launch(quantize_kernel<kX, kGated, Pass::encode>, shape, runtime, problem, teams, amax_bits);
 }
 
 template <DType kX>
@@ -177,8 +184,8 @@ QuantizeProblem with_row_scales(QuantizeProblem problem, Runtime& runtime) {
   constexpr int kThreads = 256;
   const uint32_t rows = problem.groups.rows;
   auto* scales = static_cast<float*>(runtime.scratch(int64_t{rows} * sizeof(float)));
-  launch<spread_kernel>({.blocks = ceil_div(rows, kThreads), .threads = kThreads}, runtime,
-                        problem.given, problem.routing, rows, scales);
+  launch(spread_kernel, {.blocks = ceil_div(rows, kThreads), .threads = kThreads}, runtime,
+         problem.given, problem.routing, rows, scales);
   problem.given = {.data = scales, .block_rows = 1, .row_stride = 1};
   problem.groups.block_rows = 1;
   return problem;

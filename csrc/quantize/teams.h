@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "core/device.h"
 #include "core/divisor.h"
 #include "core/quantization.h"
 
@@ -40,7 +41,6 @@ class Teams {
         grid_cols_(groups.grid_cols()),
         grid_cols_divisor_(grid_cols_),
         row_packets_(ceil_div(groups.block_cols, kPieceSize)) {
-    constexpr int kWarpThreads = 32;
     constexpr int kUsualThreads = 256;
     const int64_t wanted = ceil_div(int64_t{groups.block_rows} * row_packets_, kPacketsPerThread);
     if (wanted <= kWarpThreads) {  // several teams in a warp

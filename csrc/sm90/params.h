@@ -1,22 +1,16 @@
-// The Hopper kernel's launch parameters.
+// A Hopper kernel's launch parameters, by the part that reads them.
 #pragma once
 
 #include <cuda.h>
 
 #include "core/k_split.h"
 #include "core/problem.h"
-#include "core/runtime.h"
+#include "core/stream_k.h"
+#include "core/tile_schedule.h"
+#include "cuda/counter.h"
 #include "cuda/scale_reader.h"
-#include "plan/planner.h"
 
 namespace mirgemm::sm90 {
-
-// How a straight kernel's slab holds the scales of x: as TMA finds them in memory, and otherwise
-// row-major. A swapped kernel's is step-major.
-enum class SlabOrder : uint8_t { row_major, step_major };
-
-// How one aligned word holds all the scales of a row in a K step, if it does.
-enum class StepWord : uint8_t { none, one_f32, four_e8m0 };
 
 // Each exists only if the operand has such a tile. A transposed operand has only `whole`, for a
 // panel.
@@ -25,50 +19,77 @@ struct OperandMaps {
   CUtensorMap edge;   // the rows of a last, partial tile; for routed rows, half a tile
 };
 
+// These stand apart from the parts' other parameters, which then fill few lines of the constant
+// cache. A short kernel notices each line that it has to wait for.
+struct TensorMaps {
+  OperandMaps x;
+  OperandMaps w;
+  CUtensorMap y;
+  CUtensorMap x_scales;
+};
+
+struct SchedulerParams {
+  KSplit split;
+  TileOrder<> tiles;
+  StreamKOrder work;
+  gpu::Counter* tile_counter = nullptr;  // null if blocks take their tiles in a fixed order
+  Routing routing;
+  // For stream-K: a counter, and accumulators for each part, for each warpgroup of each split tile.
+  gpu::Counter* part_counters = nullptr;
+  float* workspace = nullptr;
+};
+
 struct OperandForm {
-  bool is_transposed;  // its columns are dense, not its rows
+  bool is_transposed;  // it is column-major
   bool is_batched;     // and not shared by all batches
 };
 
-struct Params {
-  OperandMaps x_maps;
-  OperandMaps w_maps;
-  CUtensorMap y_map;
-  CUtensorMap x_scale_map;
+struct ProducerParams {
   OperandForm x_form;
   OperandForm w_form;
-  bool y_has_map;
-  bool x_scale_has_map;
-  bool x_scale_has_vectors;  // as fine::VectorPlates needs them
-  SlabOrder x_slab_order;
-  StepWord w_step_word;
+  bool reads_w_once;        // so that it need not push x, the scales and y out of L2
+  uint32_t prefetch_steps;  // of each block's first tile of w
+  XSource x_source;
+  Matrix w;
+};
 
+// How a tile of block scales holds those of x: step-major if they are plain and lie so in memory,
+// and otherwise row-major. With swap-AB it is always step-major.
+enum class ScaleOrder : uint8_t { row_major, step_major };
+
+// How one aligned word holds all the scales of a row in a K step, if it does.
+enum class StepWord : uint8_t { none, one_f32, four_e8m0 };
+
+struct ScaleParams {
+  bool x_has_map;
+  bool x_is_plain;     // there is a float32 for each row and K step, at any strides
+  bool x_has_vectors;  // each aligned vector holds the float32 scales of four chunks
+  ScaleOrder x_order;
+  StepWord w_step_word;
+};
+
+struct EpilogueParams {
+  bool has_map;
+  Output y;
+};
+
+struct Params {
+  TensorMaps maps;
   uint32_t m;
   uint32_t n;
   uint32_t k;
-  KSplit split;
-  TileOrder<> tiles;
-  Routing routing;
-  uint32_t* tile_counter;   // see schedule_tiles; may be null
   uint32_t sharing_blocks;  // 2 in a pair, and else 1
-  uint32_t prefetch_steps;  // of each block's first tile of w
-  bool reads_w_once;        // so that it need not push x, the scales and y out of L2
-
+  SchedulerParams scheduler;
+  ScaleParams mainloop;
+  EpilogueParams epilogue;
+  ProducerParams producer;
   gpu::Scales scales;
-  XSource x_source;
-  Matrix w;
-  Output y;
+
+  [[nodiscard]] MIRGEMM_HD uint32_t k_steps() const { return scheduler.split.steps(); }
 
   [[nodiscard]] MIRGEMM_HD int64_t y_index(uint32_t batch, uint32_t row, uint32_t col) const {
     return (((int64_t{batch} * m) + row) * n) + col;
   }
-};
-
-// Each family and scaling is a translation unit of its own.
-template <Family kFamily, Scaling kScaling>
-struct Unit {
-  static void launch(const Params& params, const Plan& plan, const Runtime& runtime);
-  static int blocks_per_sm(int kernel_id);
 };
 
 }  // namespace mirgemm::sm90

@@ -1,27 +1,12 @@
 #include "sm90/tensor_map.h"
 
-#include <cudaTypedefs.h>
-
 #include <array>
-#include <stdexcept>
-#include <string>
 
-#include "cuda/status.h"
-#include "sm90/layout.h"
+#include "cuda/driver.h"
+#include "sm90/geometry.h"
 
 namespace mirgemm::sm90 {
 namespace {
-
-// Found at run time, so that the library loads on a machine with no driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  constexpr unsigned kAbiVersion = 12000;
-  void* function = nullptr;
-  gpu::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kAbiVersion,
-                                              cudaEnableDefault, nullptr),
-             "looking up cuTensorMapEncodeTiled");
-  if (function == nullptr) throw std::runtime_error("mirgemm: the CUDA driver is too old for TMA");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 CUtensorMapDataType element_type(const MatrixStack& stack) {
   if (stack.rounds_to_tf32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
@@ -31,7 +16,8 @@ CUtensorMapDataType element_type(const MatrixStack& stack) {
 }
 
 CUtensorMap map_tiles(const MatrixStack& stack, int rows, int cols, CUtensorMapSwizzle swizzle) {
-  static const auto encode = find_encoder();
+  static const gpu::DriverFunction<decltype(cuTensorMapEncodeTiled)> encode(
+      "cuTensorMapEncodeTiled");
   const Matrix& matrix = stack.first;
   const std::array sizes{static_cast<cuuint64_t>(matrix.cols), static_cast<cuuint64_t>(matrix.rows),
                          static_cast<cuuint64_t>(stack.count)};
@@ -41,14 +27,9 @@ CUtensorMap map_tiles(const MatrixStack& stack, int rows, int cols, CUtensorMapS
   const std::array<cuuint32_t, 3> steps{1, 1, 1};
 
   CUtensorMap map{};
-  const CUresult status =
-      encode(&map, element_type(stack), sizes.size(), const_cast<void*>(matrix.data), sizes.data(),
-             pitches.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("mirgemm: cuTensorMapEncodeTiled failed with driver error " +
-                             std::to_string(status));
-  }
+  encode(&map, element_type(stack), sizes.size(), const_cast<void*>(matrix.data), sizes.data(),
+         pitches.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 

@@ -26,11 +26,12 @@ PATTERNS = os.environ.get("KERNELS", "*").split()
 # For each tool: the calls that each kernel gets, and the elements of the largest tensor.
 TOOLS = {"memcheck": (4, 2**20), "racecheck": (1, 2**18), "synccheck": (1, 2**18)}
 
-# Random calls are too small to give a block several tiles, or a grouped kernel its tickets.
+# Random calls are too small to give a block several tiles, or the need for a tile counter.
 LONG_CALLS = {
     "sm90_128x192_*_pingpong_c2": Case(52_000, 200, 272, out=BF16, accum="fast"),
     "sm90_128x256_e4m3_e4m3_k_loop_c2": Case(35_000, 248, 272, out=BF16, **BLOCKS),
     "sm90_128x112_e4m3_e4m3_k_loop_c2": Case(18_000, 200, 592, out=BF16, **BLOCKS),
+    "sm90_128x128_e4m3_e4m3_epilogue_k1": Case(9000, 248, 1040, out=BF16),
     # These scales are fetched as vectors and as words, and end where their allocations do.
     "sm90_128x64_*_by1x32_c2": Case(
         4500, 200, 1000, x_scale=(1, 32), w_scale=(1, 128), scale_layout=None
@@ -59,7 +60,7 @@ def is_wanted(name):
 def is_ragged(call, kernel):
     """It ends within a tile on every side. Unless K is split, a stage is also used again."""
     edges = [size % side for size, side in zip(call.sizes, kernel.tile, strict=True) if side]
-    steps = max(kernel.stages, 1) if kernel.split_k == 1 and not kernel.quantizes else 1
+    steps = max(kernel.stages, 1) if kernel.split_k == 1 and "_float_" not in kernel.name else 1
     return all(edges) and call.sizes[-1] > steps * kernel.tile[-1]
 
 
@@ -103,7 +104,10 @@ def run_others(device):
                 print(case, "on", name, flush=True)
                 with _kernels.forced(name):
                     check_case(case, device)
-    for name in filter(is_wanted, fnmatch.filter(names, "sm90_*_float_*_c1")):
+    quantizing = fnmatch.filter(names, "*_float_*_c1") + fnmatch.filter(
+        names, "*_bf16_*_quantizing_c1"
+    )
+    for name in filter(is_wanted, quantizing):
         mode, scaling = ("group", BLOCKS) if "k_loop" in name else ("token", ROWS)
         arguments = Case(3, 70, 4112, x=BF16, **scaling).arguments(device) | {"act_quant": mode}
         print("a long K on", name, flush=True)

@@ -14,9 +14,11 @@ ROOT = Path(__file__).parents[2]
 TESTS = os.environ.get("TESTS", "tests").split()
 # These need the sources or the build's tools.
 SOURCE_TESTS = (
+    "benchmarks/test_refit.py",
     "kernels/test_cpp.py",
     "project/test_architecture_names.py",
     "project/test_build_support.py",
+    "project/test_includes.py",
     "project/test_libtorch_example.py",
     "project/test_typing.py",
 )

@@ -10,7 +10,7 @@ from mirgemm import _kernels
 from support import reference
 from support.cases import Case, multiply
 from support.checks import assert_accurate, assert_same_bits, check_each
-from support.data import BF16, E4M3, F32, FLOATS, LAYOUTS, normal
+from support.data import BF16, E4M3, F16, F32, FLOATS, LAYOUTS, normal
 from support.kernels import check_with, each_kernel, launches_of
 
 # For each recipe: the form of w's scale, fp8_mm's options, and quantize's.
@@ -89,57 +89,80 @@ def test_feeds_every_kernel(kernel):
     check_with(kernel, recipes, check)
 
 
+def is_for_few_rows(kernel):
+    """Then its producer quantizes, and takes any float x. Otherwise its mainloop does."""
+    return kernel.x == "e4m3"
+
+
+def inputs_of(kernel):
+    return FLOATS if is_for_few_rows(kernel) else [{"bf16": BF16, "f16": F16}[kernel.x]]
+
+
+def modes_of(kernel):
+    if is_for_few_rows(kernel):
+        return ["token", "group", "tensor", "static"]
+    return ["group"] if kernel.scaling == "k_loop" else ["token", "static"]
+
+
 @each_kernel(quantizing=True)
-@pytest.mark.parametrize("x", FLOATS, ids=str)
-def test_quantizing_inside_the_kernel_changes_no_bit(kernel, x):
+def test_quantizing_inside_the_kernel_changes_no_bit(kernel):
     def check(case):
-        recipe, (m, n, k) = case
+        recipe, (m, n, k), x = case
         inside, first = both_spellings(recipe, "cuda", m=m, n=n, k=k, x=x, bias=F32)
         with _kernels.forced(launch.name):
             y = multiply(**inside)
-        with _kernels.forced(launch.name.replace("_float_", "_e4m3_")):
+        with _kernels.forced(twin):
             assert_same_bits(y, multiply(**first))
         assert_accurate(y, reference.fp8_mm(**first))
 
     recipes = [name for name in RECIPES if "group" not in name and "block" not in name]
     if kernel.scaling == "k_loop":
         recipes = [name for name in RECIPES if name not in ("group as wide as w's", "group given")]
-    # Fewer K steps than quantizer warps, laps of the ring, and several tiles for each block.
-    sizes = [
-        (1, 70, 16),
-        (2, 64, 144),
-        (3, 200, 2064),
-        (5, 20001, 400),
-        (13, 9, 640),
-        (16, 130, 9232),
-    ]
+    recipes = [name for name in recipes if RECIPES[name][1]["act_quant"] in modes_of(kernel)]
+    # Fewer K steps than warps or stages, several rounds of the stages, several tiles for a block.
+    sizes = [(2, 64, 144), (3, 200, 2064), (5, 20001, 400), (13, 9, 640), (16, 130, 9232)]
+    if not is_for_few_rows(kernel):
+        sizes += [(65, 128, 576), (131, 70, 1168), (2500, 1100, 768), (9000, 260, 1552)]
+    if is_for_few_rows(kernel) or kernel.scaling != "k_loop":  # a lone group is a token
+        sizes.append((1, 70, 16))
     for launch in launches_of(kernel):
-        check_each(list(itertools.product(recipes, sizes)), check, title=launch.name)
+        twin = launch.name.replace("_float_", "_e4m3_")
+        if not is_for_few_rows(kernel):
+            twin = f"sm90_128x128_e4m3_e4m3_{kernel.scaling}_c1"
+        cases = list(itertools.product(recipes, sizes, inputs_of(kernel)))
+        check_each(cases, check, title=launch.name)
 
 
 @each_kernel(quantizing=True)
-@pytest.mark.parametrize("x", FLOATS, ids=str)
-@pytest.mark.parametrize("act_quant", ["token", "group", "tensor"])
-def test_a_quantizing_kernel_follows_the_rule_at_its_edges(kernel, x, act_quant):
+def test_a_quantizing_kernel_follows_the_rule_at_its_edges(kernel):
+    def check(case):
+        x, act_quant = case
+        values = normal((8, k), x, "cuda")
+        values[0] = 0
+        values[1] *= torch.finfo(x).smallest_normal / 2
+        values[2, 5], values[3, -1], values[4, 0] = torch.nan, torch.inf, -torch.inf
+        values[5, 77] = -min(torch.finfo(x).max, 1e30)
+        values[6, -3] = 1000
+        block = (1, 128) if act_quant == "group" else None
+        q, scale = reference.quantize(values, block, per_tensor=act_quant == "tensor")
+        with _kernels.forced(kernel.name):
+            y = multiply(values, identity, act_quant=act_quant, out_dtype=F32)
+        expected = reference.dequantize(q, scale, block, dtype=F32)
+        expected[2:5] = torch.nan
+        assert_same_bits(y + 0.0, expected + 0.0)  # -0 is 0
+
+    # A long row's amax comes in part from the stages, and in part from global memory.
     k = 256 if kernel.scaling == "k_loop" else 128
-    values = normal((8, k), x, "cuda")
-    values[0] = 0
-    values[1] *= torch.finfo(x).smallest_normal / 2
-    values[2, 5], values[3, -1], values[4, 0] = torch.nan, torch.inf, -torch.inf
-    values[5, 77] = -min(torch.finfo(x).max, 1e30)
-    block = (1, 128) if act_quant == "group" else None
-    q, scale = reference.quantize(values, block, per_tensor=act_quant == "tensor")
+    k = k if is_for_few_rows(kernel) else 1536
     identity = torch.eye(k, device="cuda").to(E4M3)
-    with _kernels.forced(kernel.name):
-        y = multiply(values, identity, act_quant=act_quant, out_dtype=F32)
-    expected = reference.dequantize(q, scale, block, dtype=F32)
-    expected[2:5] = torch.nan
-    assert_same_bits(y + 0.0, expected + 0.0)  # -0 is 0
+    modes = [mode for mode in modes_of(kernel) if mode != "static"]
+    check_each(list(itertools.product(inputs_of(kernel), modes)), check)
 
 
-@each_kernel(quantizing=True)
+@each_kernel(lambda kernel: "static" in modes_of(kernel), quantizing=True)
 def test_a_static_scale_of_zero_leaves_a_partial_step_finite(kernel):
-    x, w = torch.ones(2, 144, dtype=BF16, device="cuda"), normal((8, 144), E4M3, "cuda")
+    x = torch.ones(2, 144, dtype=inputs_of(kernel)[0], device="cuda")
+    w = normal((8, 144), E4M3, "cuda")
     with _kernels.forced(kernel.name):
         y = multiply(x, w, torch.zeros((), device="cuda"), act_quant="static")
     assert y.eq(0).all()

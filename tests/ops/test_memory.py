@@ -192,6 +192,14 @@ def bytes_allocated(call, device):
     return sum(max(event.nbytes(), 0) for event in profile.kineto_results.events())
 
 
+def scheduler_bytes(plan):
+    """A tile counter, and for stream-K two float32 tiles for each block, with their counters."""
+    counter, (m, n, _) = 16, plan.tile
+    if not (plan.kernel or "").endswith(("_k1", "_k2")):
+        return counter
+    return counter + 2 * plan.grid * (4 * m * n + 3 * counter)
+
+
 @pytest.mark.parametrize("m", [1, 130])
 @pytest.mark.parametrize(("k", "layout"), [(3420, "contiguous"), (4096, "transposed")])
 def test_makes_no_copy_of_the_weight(device, m, k, layout):
@@ -216,7 +224,10 @@ def test_tiled_scratch_is_at_most_twice_the_inputs(device, mode):
         arguments = case.arguments(device)
         result = math.prod(case.batch) * case.m * case.n * case.out.itemsize
         scratch = bytes_allocated(lambda: mirgemm.tiled_mm(**arguments), device) - result
-        assert 0 <= scratch <= 2 * (arguments["a"].nbytes + arguments["b"].nbytes)
+        copies = 2 * (arguments["a"].nbytes + arguments["b"].nbytes)
+        assert (
+            0 <= scratch <= copies + scheduler_bytes(mirgemm.explain(mirgemm.tiled_mm, **arguments))
+        )
 
     sizes = [(1, 1, 1), (700, 600, 1), (700, 600, 3), (700, 600, 5), (300, 280, 257), (9, 1, 999)]
     layouts = [
@@ -284,11 +295,10 @@ def test_tiled_mm_copies_an_expanded_operand_once(expanded):
 @pytest.mark.cuda
 @pytest.mark.parametrize("m", [1, 40, 300, 2000])
 @pytest.mark.parametrize("scaling", [ROWS, BLOCKS], ids=["row", "block"])
-def test_a_weight_only_call_allocates_only_its_result(m, scaling):
+def test_a_weight_only_call_allocates_only_its_result_and_what_its_scheduler_needs(m, scaling):
     arguments = Case(m, 1024, 8192, x=BF16, out=BF16, **scaling).arguments("cuda")
-    before = torch.cuda.memory_stats()["allocation.all.allocated"]
-    mirgemm.fp8_mm(**arguments)
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+    scratch = bytes_allocated(lambda: mirgemm.fp8_mm(**arguments), "cuda") - m * 1024 * 2
+    assert 0 <= scratch <= scheduler_bytes(mirgemm.explain(mirgemm.fp8_mm, **arguments))
 
 
 @pytest.mark.cuda

@@ -14,7 +14,8 @@ DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32, None
 
 def plan_with(kernel, device, target=None):
     """Plans a call that any kernel can run."""
-    x = torch.empty(16, 1024, dtype=BF16 if kernel.quantizes else DTYPES[kernel.x], device=device)
+    dtype = BF16 if kernel.quantizes and kernel.x == "e4m3" else DTYPES[kernel.x]
+    x = torch.empty(16, 1024, dtype=dtype, device=device)
     w = torch.empty(256, 1024, dtype=DTYPES[kernel.w], device=device)
     if kernel.scaling == "none":
         op, options = mirgemm.tiled_mm, {"precision": "tf32"}
@@ -22,7 +23,8 @@ def plan_with(kernel, device, target=None):
         op, w = mirgemm.fp8_grouped_mm, w[None]
         options = {"offsets": torch.empty(1, dtype=torch.int32, device=device)}
     else:
-        op, options = mirgemm.fp8_mm, {"act_quant": "token" if kernel.quantizes else "none"}
+        mode = "group" if kernel.scaling == "k_loop" else "token"
+        op, options = mirgemm.fp8_mm, {"act_quant": mode if kernel.quantizes else "none"}
         options["accum"] = "fast"
     with _kernels.forced(kernel.name):
         plan = mirgemm.explain(op, x, w, **options, out_dtype=BF16, target=target)

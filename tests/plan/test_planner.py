@@ -53,7 +53,7 @@ def test_every_suite_exercises_every_gpu_kernel(suite):
         (Case(1000, 2113, 7168, **BLOCKS), {}, "sm90"),
         (Case(4096, 4096, 4096, x=BF16), {"act_quant": "token"}, "sm90"),
         (Case(4096, 4096, 4096, x_layout="transposed"), {}, "sm90"),
-        (Case(4096, 1280, 3420, w_layout="padded"), {}, "sm90"),
+        (Case(4096, 4096, 3420, w_layout="padded"), {}, "sm90"),
         (Case(4096, 4096, 4096, w_scale=(32, 32)), {}, "sm90"),
         (Case(4096, 4096, 4096, w_layout="transposed"), {}, "portable_mma"),
         (Case(1, 4096, 4096, x=BF16, w_scale=(1, 32)), {}, "sm90_swap_ab"),
@@ -124,7 +124,9 @@ def test_splits_k_only_where_the_tiles_leave_sms_idle():
 
 
 @pytest.mark.parametrize("act_quant", ["token", "group"])
-def test_quantizes_inside_the_kernel_only_for_a_few_rows(act_quant):
+def test_quantizes_inside_the_kernel_only_for_a_few_rows_or_a_small_weight(act_quant):
+    assert chosen(Case(4749, 128, 896, x=BF16), act_quant=act_quant).quantizes
+    assert not chosen(Case(4749, 6144, 4096, x=BF16), act_quant=act_quant).quantizes
     assert chosen(Case(1, 6144, 4096, x=BF16), act_quant=act_quant).quantizes
     assert not chosen(Case(17, 6144, 4096, x=BF16), act_quant=act_quant).quantizes
     assert not chosen(Case(1, 6144, 4096, x=BF16, x_layout="offset"), act_quant=act_quant).quantizes

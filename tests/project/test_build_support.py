@@ -121,7 +121,8 @@ def test_a_misspelt_switch_is_refused(toolkit: Path) -> None:
 
 def test_each_folder_gets_its_own_targets_and_headers(toolkit: Path, tmp_path: Path) -> None:
     csrc = tmp_path / "csrc"
-    for name in ("ops/a.cpp", "cuda/a.cpp", "sm90/a.cpp", "sm90/a.cu", "portable/a.cu"):
+    sources = "ops/a.cpp cuda/a.cpp sm90/a.cpp sm90/family.cpp sm90/a.cu portable/a.cu"
+    for name in sources.split():
         write(csrc / name)
 
     def flags(**variables: str) -> dict[str, str]:
@@ -132,13 +133,13 @@ def test_each_folder_gets_its_own_targets_and_headers(toolkit: Path, tmp_path: P
     both = flags(TORCH_CUDA_ARCH_LIST="8.0 9.0")
     assert [name for name in both if "torch/include" in both[name]] == ["ops/a.cpp"]
     assert [name for name in both if "sm_80" in both[name]] == ["portable/a.cu"]
-    assert [name for name in both if "sm_90a" in both[name]] == ["portable/a.cu", "sm90/a.cu"]
+    assert [name for name in both if "sm_90a" in both[name]] == ["sm90/a.cu", "portable/a.cu"]
     assert '-DMIRGEMM_CUDA_ARCHS="8.0 9.0a"' in both["cuda/a.cpp"]
 
     ampere = flags(TORCH_CUDA_ARCH_LIST="8.0")
-    assert list(ampere) == ["ops/a.cpp", "cuda/a.cpp", "portable/a.cu"]
+    assert list(ampere) == ["ops/a.cpp", "cuda/a.cpp", "sm90/family.cpp", "portable/a.cu"]
     assert "-DMIRGEMM_WITH_CUDA=1 -DMIRGEMM_WITH_SM90=0" in ampere["ops/a.cpp"]
-    assert list(flags(MIRGEMM_CPU_ONLY="1")) == ["ops/a.cpp"]
+    assert list(flags(MIRGEMM_CPU_ONLY="1")) == ["ops/a.cpp", "sm90/family.cpp"]
 
 
 @pytest.mark.parametrize(

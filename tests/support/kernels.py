@@ -15,7 +15,7 @@ from support.data import BF16, E4M3, E5M2, F16, F32, FLOATS, FP8S
 CATALOGUE = _kernels.catalogue()
 CPU_ISAS = ("generic", "avx2", "avx512")  # a processor that has one has all before it
 
-_UNCLUSTERED = [kernel for kernel in CATALOGUE if kernel.cluster == 1]
+_UNCLUSTERED = [kernel for kernel in CATALOGUE if kernel.cluster == 1 and not kernel.is_stream_k]
 _FP8_KERNELS = [kernel for kernel in _UNCLUSTERED if kernel.scaling != "none"]
 _DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32}
 
@@ -29,7 +29,7 @@ def is_hopper(kernel):
 
 
 def launches_of(kernel):
-    """The kernel alone, and then in each kind of cluster that it can be launched in."""
+    """The kernel alone, and then in each other way that it can be launched."""
     if not is_hopper(kernel):
         return [kernel]
     stem = kernel.name.rpartition("_")[0]
@@ -146,7 +146,7 @@ def check_with(kernel, cases, check, at_least=1, *, deal=False):
     """
     cases = runnable(kernel, cases, at_least=at_least)
     launches = launches_of(kernel)
-    splits = [launch for launch in launches if launch.split_k > 1]
+    splits = [launch for launch in launches if launch.split_k > 1 or launch.is_stream_k]
     shuffled = random.Random(kernel.name).sample(cases, len(cases))
     for launch in launches:
         own = cases

@@ -15,6 +15,13 @@ _LANGUAGE = ("-std=c++20", "-O3")
 _CODE_GENERATION = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
 _STRICT_WARNINGS = ("-Wall", "-Wextra", "-Werror")
 
+# Every build can plan for a GPU, so it has these files of these folders, which need no toolkit.
+_GPU_FOLDERS = ("cuda", "portable", "sm90")
+_FOR_PLANNING = ("family.cpp", "cost.cpp")
+
+# More translation units use more processors, but each takes some seconds to read the headers.
+_KERNEL_SHARDS = {"sm90": 8, "portable": 2}
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -37,19 +44,31 @@ def host_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
     cuda = settings.cuda
     extra_flags: dict[str, tuple[str, ...]] = {
         "ops": (_TORCH_TARGET, "-isystem", str(settings.torch_dir / "include")),
-        "plan": (),
-        "cpu": (),
+        **dict.fromkeys(("explain", "plan", "cpu", *_GPU_FOLDERS), ()),
     }
+    launching = set()
     if cuda is not None:
         toolkit = ("-isystem", str(cuda.include_dir), "-isystem", str(cuda.include_dir / "cccl"))
         extra_flags["cuda"] = (*toolkit, f'-DMIRGEMM_CUDA_ARCHS="{cuda.architecture_list}"')
-        extra_flags["portable"] = toolkit
-        if cuda.with_sm90:
-            extra_flags["sm90"] = toolkit
+        extra_flags["portable"] = extra_flags["sm90"] = toolkit
+        launching = set(_device_folders(cuda))
     shared = (*_common_flags(csrc, settings), *_host_flags(settings))
     for folder, extra in extra_flags.items():
         for source in sorted((csrc / folder).glob("*.cpp")):
-            yield Unit(source, (*shared, *extra, *settings.cxx_flags))
+            if folder not in _GPU_FOLDERS or folder in launching or source.name in _FOR_PLANNING:
+                yield Unit(source, (*shared, *extra, *settings.cxx_flags))
+
+
+def instantiator(csrc: Path, settings: Settings) -> Unit:
+    """The program that writes the sources of the catalogued kernels."""
+    flags = (*_common_flags(csrc, settings), *_host_flags(settings), "-O0")
+    return Unit(csrc / "config" / "instantiate.cpp", flags)
+
+
+def kernel_shards(csrc: Path, folder: str) -> list[Path]:
+    """Those sources for one back end, within the build folder."""
+    count = _KERNEL_SHARDS[folder] if (csrc / folder / "kernel.cuh").exists() else 0
+    return [Path(folder, f"kernels_{shard}.cu") for shard in range(count)]
 
 
 def device_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
@@ -68,7 +87,7 @@ def device_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
     )
     for folder, architectures in _device_folders(cuda).items():
         targets = [flag for architecture in architectures for flag in architecture.nvcc_flags()]
-        for source in sorted((csrc / folder).glob("*.cu")):
+        for source in [*kernel_shards(csrc, folder), *sorted((csrc / folder).glob("*.cu"))]:
             yield Unit(source, (*shared, *targets, *settings.nvcc_flags))
 
 
@@ -93,10 +112,8 @@ def link_flags(settings: Settings) -> tuple[str, ...]:
 
 
 def _device_folders(cuda: Cuda) -> dict[str, tuple[Architecture, ...]]:
-    folders = dict.fromkeys(("cuda", "portable", "quantize"), cuda.architectures)
-    if cuda.with_sm90:
-        folders["sm90"] = (HOPPER,)
-    return folders
+    hopper: dict[str, tuple[Architecture, ...]] = {"sm90": (HOPPER,)} if cuda.with_sm90 else {}
+    return hopper | dict.fromkeys(("portable", "quantize", "cuda"), cuda.architectures)
 
 
 def _common_flags(csrc: Path, settings: Settings) -> tuple[str, ...]:

@@ -7,7 +7,14 @@ import sys
 from pathlib import Path
 
 from build_support import ptxas
-from build_support.commands import Unit, device_units, host_units, link_flags
+from build_support.commands import (
+    Unit,
+    device_units,
+    host_units,
+    instantiator,
+    kernel_shards,
+    link_flags,
+)
 from build_support.messages import tell
 from build_support.ninja_file import Step, depfile_flags, locked, run_steps
 from build_support.settings import Settings
@@ -30,7 +37,21 @@ def library_steps(csrc: Path, settings: Settings) -> list[Step]:
     steps += [_compile_host(unit, settings) for unit in host_units(csrc, settings)]
     objects = [step.output for step in steps]
     link = [*settings.cxx, "-o", LIBRARY_NAME, *objects, *link_flags(settings)]
-    return [*steps, Step(LIBRARY_NAME, objects, [link])]
+    return [*_write_kernel_sources(csrc, settings), *steps, Step(LIBRARY_NAME, objects, [link])]
+
+
+def _write_kernel_sources(csrc: Path, settings: Settings) -> list[Step]:
+    program, steps = "instantiate", []
+    for folder in sorted({unit.source.parent.name for unit in device_units(csrc, settings)}):
+        shards = kernel_shards(csrc, folder)
+        for index, shard in enumerate(shards):
+            command = [f"./{program}", folder, str(index), str(len(shards)), str(shard)]
+            steps.append(Step(str(shard), [program], [command]))
+    if not steps:
+        return []
+    compiling = _compile_host(instantiator(csrc, settings), settings)
+    link = [*settings.cxx, "-o", program, compiling.output]
+    return [compiling, Step(program, [compiling.output], [link]), *steps]
 
 
 def _compile(unit: Unit, compiler: list[str]) -> Step:

@@ -1,7 +1,7 @@
 """The kernel catalogue and the planner, for this project's tests, benchmarks and examples."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -36,6 +36,7 @@ class Kernel:
     tile: tuple[int, int, int]  # m, n, k
     cluster: int  # blocks
     split_k: int  # of those blocks, how many share a tile
+    is_stream_k: bool  # cuts the last wave's tiles along K
     quantizes: bool  # takes a float x and `act_quant`
     grouped: bool  # a Hopper kernel for fp8_grouped_mm
     bf16x3: bool  # keeps float32's accuracy, by splitting its operands
@@ -64,6 +65,14 @@ class Plan:
     cycles: int
     blocks: int
     candidates: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A kernel's cost on one call, and its derivative by the logarithm of each fitted constant."""
+
+    cycles: float
+    slopes: Mapping[str, float]
 
 
 def catalogue() -> list[Kernel]:
@@ -97,3 +106,20 @@ def plan(
     found = json.loads(getattr(ops, f"_plan_{op}")(*args, **kwargs, target=target or ""))
     candidates = tuple(Candidate(**entry) for entry in found["candidates"])
     return Plan(found["kernel"], found["cycles"], found["blocks"], candidates)
+
+
+def estimate(
+    kernels: Sequence[str], *args: Tensor | None, op: Product = "fp8_mm", **kwargs: object
+) -> dict[str, Estimate]:
+    """What ``op(*args, **kwargs)`` would cost on an H100, for those kernels that can run it."""
+    found = json.loads(getattr(ops, f"_slopes_{op}")(*args, **kwargs, kernels=" ".join(kernels)))
+    return {name: Estimate(**entry) for name, entry in found.items()}
+
+
+def cost_constants() -> dict[str, float]:
+    return dict(json.loads(ops._cost_constants()))
+
+
+def set_cost_constant(name: str, value: float) -> None:
+    """Holds for the whole process, but not for calls whose plan a thread remembers."""
+    ops._set_cost_constant(name, value)

@@ -1,8 +1,9 @@
-// Turns sums into y: the scales that do not vary along K, then the bias, then the one rounding.
+// Turns accumulators into y: applies the scales and the bias, and rounds.
 #pragma once
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 
 #include "core/operand.h"
@@ -14,7 +15,16 @@
 #include "cpu/workers.h"
 
 MIRGEMM_TARGET_BEGIN
+// Included here, so that its templates are compiled for this instruction set's vectors.
+#include "epilogue/scale_bias.h"
+
 namespace mirgemm::cpu::MIRGEMM_ISA {
+
+struct VectorMath {
+  static Floats multiply_add(Floats a, Floats b, Floats c) {
+    return MIRGEMM_ISA::multiply_add(a, b, c);
+  }
+};
 
 // For up to kMaxCols neighbouring columns of y, whose scales and biases it decodes once.
 template <int64_t kMaxCols>
@@ -34,22 +44,22 @@ class Epilogue {
     }
   }
 
-  // `sums` is read up to a whole step.
-  void write_row(int64_t row, const float* sums) const {
+  // `acc` is read up to a whole step.
+  void write_row(int64_t row, const float* acc) const {
     const Floats x_factor = splat(x_scale_.at(static_cast<uint32_t>(row), 0));
     const int64_t first = (row * y_cols_) + cols_.begin;
     for (int64_t col = 0; col < cols_.size(); col += kStep) {
-      const Step values{.low = finish(sums, col, x_factor),
-                        .high = finish(sums, col + kLanes, x_factor)};
+      const Step values{.low = finish(acc, col, x_factor),
+                        .high = finish(acc, col + kLanes, x_factor)};
       write_step(y_, first + col, values, std::min(kStep, cols_.size() - col));
     }
   }
 
  private:
-  // The factors are applied one by one, as their product may underflow where y does not.
-  [[nodiscard]] Floats finish(const float* sums, int64_t col, Floats x_factor) const {
-    const Floats scaled = load<Floats>(sums + col) * load<Floats>(&w_factors_[col]);
-    return multiply_add(scaled, x_factor, load<Floats>(&biases_[col]));
+  [[nodiscard]] Floats finish(const float* acc, int64_t col, Floats x_factor) const {
+    return epilogue::ScaleBias::apply<VectorMath>(load<Floats>(acc + col),
+                                                  load<Floats>(&w_factors_[col]), x_factor,
+                                                  load<Floats>(&biases_[col]));
   }
 
   Output y_;

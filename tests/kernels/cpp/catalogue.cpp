@@ -68,7 +68,7 @@ class Calls {
     if (one_in(5)) problem.w.values.data = stand_in_address(1);
     if (x == e4m3 && one_in(3)) {
       problem.x_source.mode = scale.varies_along_k() ? ActQuant::group : ActQuant::token;
-      problem.x_source.values = dense(bf16, problem.m(), problem.k()).values;
+      problem.x_source.values = dense(one_in(2) ? bf16 : f16, problem.m(), problem.k()).values;
     }
     if (one_in(4)) {
       problem.routing.experts = size(2, 256);
@@ -94,7 +94,7 @@ int main() {
   int unused = 0;
   for (int id = 0; id < std::ssize(kKernels); ++id) {
     if (is_picked.at(id) || !kKernels.at(id).is_cuda()) continue;
-    std::printf("never picked: %s\n", Candidate{.kernel_id = id}.name().c_str());
+    std::printf("never picked: %s\n", name_of(kKernels.at(id)).c_str());
     ++unused;
   }
   EXPECT(unused == 0);

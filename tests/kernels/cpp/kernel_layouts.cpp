@@ -1,7 +1,7 @@
 #include <set>
 
 #include "expect.h"
-#include "plan/candidate.h"
+#include "plan/shortlist.h"
 #include "portable/layout.h"
 #include "sm90/layout.h"
 
@@ -12,31 +12,34 @@ namespace {
 void keeps_the_rules_of_tma_and_wgmma(const Candidate& candidate) {
   constexpr int kLargestBox = 256;
   const Kernel& kernel = candidate.kernel();
-  const sm90::Layout layout(kernel);
+  const sm90::Layout& layout = sm90::layout_of(candidate);
   EXPECT(kernel.tile.m <= kLargestBox && kernel.tile.n <= kLargestBox);
   EXPECT(kernel.tile.k * bytes_of(kernel.x) % sm90::kSwizzleBytes == 0);
 
   // Every tile and wgmma round starts on a swizzle atom. TMA swizzles by address, so a multicast
   // half need only be whole rows.
-  EXPECT(layout.stage_bytes % sm90::kAtomBytes == 0);
-  EXPECT(layout.acc_cols % candidate.sharing_blocks == 0);
-  EXPECT(layout.acc_cols % (layout.rounds * sm90::kAtomRows) == 0);
-  EXPECT(layout.rounds == 1 || !layout.swaps_ab);
+  EXPECT(kernel.tile.n * kernel.tile.k * bytes_of(kernel.w) % sm90::kAtomBytes == 0);
+  EXPECT(layout.geometry.acc_cols % candidate.sharing_blocks == 0);
+  EXPECT(layout.geometry.acc_cols % (layout.mainloop.rounds * sm90::kAtomRows) == 0);
+  EXPECT(layout.mainloop.rounds == 1 || !layout.geometry.swaps_ab);
 
-  // No slab ends within a burst. A warpgroup that passes over a routed tile would miss its turns.
-  EXPECT(sm90::kScaleTileSteps % layout.burst_steps == 0);
-  EXPECT(!layout.orders_bursts || (!kernel.grouped && layout.consumer_warps == 8));
+  // No scale tile ends within a burst. A warpgroup that passes over a routed tile would miss its
+  // turns.
+  EXPECT(sm90::kScaleTileSteps % layout.mainloop.burst_steps == 0);
+  EXPECT(!layout.mainloop.orders_bursts ||
+         (!kernel.is_grouped() && layout.geometry.consumer_warps == 8));
 
-  // Wherever a tile starts, that is one of its phases, and its segments reach to its end.
-  EXPECT(128 % layout.segment_rows == 0);
+  // Wherever a tile starts, that is one of its offsets, and its segments reach to its end.
+  EXPECT(128 % layout.scales.segment_rows == 0);
   for (int col = 0; col < 128 * kernel.tile.n; col += kernel.tile.n) {
-    const int offset = col % layout.segment_rows;
-    EXPECT(offset * layout.phases % layout.segment_rows == 0);
-    EXPECT(offset + kernel.tile.n <= layout.segments * layout.segment_rows);
+    const int offset = col % layout.scales.segment_rows;
+    EXPECT(offset * layout.scales.offsets % layout.scales.segment_rows == 0);
+    EXPECT(offset + kernel.tile.n <= layout.scales.segments * layout.scales.segment_rows);
   }
 
   // Consumers hold a stage and wait for the next, so a third is the first to load ahead.
-  EXPECT(layout.stages >= 3 && layout.staging_atoms >= (layout.swaps_ab ? 1 : 2));
+  EXPECT(layout.producer.stages >= 3 &&
+         layout.epilogue.staging_atoms >= (layout.geometry.swaps_ab ? 1 : 2));
   EXPECT(kernel.blocks_per_sm * (layout.shared_bytes + sm90::kDriverSharedBytes) <=
          sm90::kSmSharedBytes);
   EXPECT(layout.shared_bytes <= kH100.shared_bytes_per_block);
@@ -44,12 +47,13 @@ void keeps_the_rules_of_tma_and_wgmma(const Candidate& candidate) {
 
 void has_staging_for_its_epilogue(const Candidate& candidate) {
   const Kernel& kernel = candidate.kernel();
-  const sm90::Layout layout(kernel);
-  const int atoms = layout.consumer_warps * layout.staging_atoms;
-  if (layout.stages_tile) EXPECT(atoms * sm90::kAtomBytes >= layout.store_rows * kernel.tile.n * 2);
+  const sm90::Layout& layout = sm90::layout_of(candidate);
+  const int atoms = layout.geometry.consumer_warps * layout.epilogue.staging_atoms;
+  if (kernel.swaps_ab() && layout.epilogue.has_tma_store)
+    EXPECT(atoms * sm90::kAtomBytes >= layout.epilogue.store_rows * kernel.tile.n * 2);
   if (candidate.split_k > 1) {
-    const int patches = layout.consumer_warps * kernel.tile.m / sm90::kFragmentRows;
-    EXPECT(atoms >= round_up(patches, candidate.split_k));
+    const int fragments = layout.geometry.consumer_warps * kernel.tile.m / sm90::kFragmentRows;
+    EXPECT(atoms >= round_up(fragments, candidate.split_k));
   }
 }
 
@@ -72,7 +76,7 @@ int main() {
   eight_rows_of_a_chunk_lie_in_different_banks<64>();
   eight_rows_of_a_chunk_lie_in_different_banks<128>();
   constexpr int kLeastSharedBytes = 99 * 1024;  // of sm_86, sm_89 and sm_120
-  for_each_candidate([](const Candidate& candidate) {
+  for (const Candidate& candidate : plan::Shortlist::all().candidates()) {
     const Kernel& kernel = candidate.kernel();
     if (kernel.is_hopper()) {
       keeps_the_rules_of_tma_and_wgmma(candidate);
@@ -82,5 +86,5 @@ int main() {
     } else if (kernel.family == Family::portable_stream) {
       EXPECT(portable::stream_shared_bytes(kernel) <= kLeastSharedBytes);
     }
-  });
+  }
 }

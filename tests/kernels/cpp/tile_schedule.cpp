@@ -43,12 +43,12 @@ void a_wave_shares_its_operands() {
   }
 }
 
-void a_band_starts_where_the_last_one_ended() {
+void a_raster_group_starts_where_the_last_one_ended() {
   const TileSchedule schedule = TileSchedule::cover(6000, 5000, 128, 192);
   const TileOrder tiles(schedule);
-  const uint32_t band = schedule.raster_height * schedule.tiles_n;
-  EXPECT(band < tiles.size());
-  for (uint32_t first = band; first < tiles.size(); first += band) {
+  const uint32_t group = schedule.raster_height * schedule.tiles_n;
+  EXPECT(group < tiles.size());
+  for (uint32_t first = group; first < tiles.size(); first += group) {
     EXPECT(tiles[first].n == tiles[first - 1].n);
   }
 }
@@ -65,5 +65,5 @@ int main() {
   visits_each_tile_once(INT32_MAX, 1, 256, 64);
   visits_each_tile_once(1, INT32_MAX, 128, 256);
   a_wave_shares_its_operands();
-  a_band_starts_where_the_last_one_ended();
+  a_raster_group_starts_where_the_last_one_ended();
 }

@@ -126,8 +126,12 @@ def _activations(rng, shape, dtype, w_dtype, experts):
         form = _form(rng, only_rows=len(shape) != 2 or rng.random() < 0.7)
         scale = _scale(rng, shape, form, 1 / _FP8_SPREAD)
         return {"x": _values(rng, shape, dtype, form), "x_scale": scale, "x_block": block_of(form)}
+    return _to_be_quantized(rng, shape, rng.choice(FLOATS), experts)
+
+
+def _to_be_quantized(rng, shape, dtype, experts):
     mode = rng.choice(("token", "token", "group", "group", "tensor", "static"))
-    keywords = {"x": _values(rng, shape, rng.choice(FLOATS)), "act_quant": mode}
+    keywords = {"x": _values(rng, shape, dtype), "act_quant": mode}
     if mode == "static":
         grid = rng.choice(((), (1,) if experts is None else (experts,)))
         scale = draw_operand(rng, Scales(1 / _FP8_SPREAD), grid, rng.choice(SCALE_DTYPES))
@@ -146,7 +150,10 @@ def _fp8_keywords(rng, kernel, x_shape, w_shape):
     form = "expert" if experts is not None and rng.random() < 0.1 else _form(rng)
     divides = form is not None and rng.random() < 0.2
     around = _FP8_SPREAD if divides else 1 / _FP8_SPREAD
-    keywords = _activations(rng, x_shape, x, w, experts)
+    if kernel and kernel.quantizes and x in FLOATS:
+        keywords = _to_be_quantized(rng, x_shape, x, experts)
+    else:
+        keywords = _activations(rng, x_shape, x, w, experts)
     accum = rng.choices(("precise", "fast", "invariant"), (6, 3, 1))[0]
     return keywords | {
         "w": _values(rng, w_shape, w, form),

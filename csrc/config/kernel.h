@@ -1,0 +1,133 @@
+// The description of one compiled kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "core/device.h"
+#include "core/dtype.h"
+
+namespace mirgemm {
+
+enum class Family : uint8_t {
+  sm90,             // TMA and wgmma, with x as wgmma's operand A, which has 64 rows
+  sm90_swap_ab,     // w is operand A, so that x may have few rows and w may come from registers
+  portable_mma,     // shared-memory tiles and mma.sync
+  portable_stream,  // few rows of x: weights go from memory straight to mma.sync
+  portable_fma,     // no tensor cores, no conditions
+  cpu_dot,          // few rows of x: dot products with rows of w
+  cpu_panel,        // w is decoded a cache-sized panel at a time
+};
+
+// Where a kernel applies scales that vary along K. All other scales are applied in its epilogue.
+enum class Scaling : uint8_t {
+  none,      // it takes no scales or bias at all, as both operands are floats
+  epilogue,  // it takes no scales that vary along K
+  k_loop,    // to the partial accumulators of each K step
+  operand,   // to w as it is converted, which rounds it to bfloat16
+};
+
+// The parts of a Hopper kernel. sm90/kernel.cuh maps each to its type.
+enum class SchedulerKind : uint8_t {
+  persistent,  // each block takes tile after tile
+  split_k,     // the same, or a cluster shares the K of one tile, as the launch says
+  stream_k,    // the same, and the launch may cut the tiles of the last wave along K
+  grouped,     // the tiles of routed rows, which only the GPU can know
+};
+
+enum class ProducerKind : uint8_t {
+  tma,         // loads both operands
+  quantizing,  // TMA loads w, and four warps make FP8 of a few rows of a float x
+  unaligned,   // TMA loads x, and four warps load a w whose rows start at any byte
+};
+
+enum class MainloopKind : uint8_t {
+  promoting,    // FP8 operands; partial accumulators are added up in float32
+  mixed_input,  // a 16-bit x; w is converted in registers
+  quantizing,   // a 16-bit x, which is quantized in registers
+  direct,       // the tensor cores accumulate all of K
+  pingpong,     // the same, but two warpgroups take whole tiles in turn
+  bf16x3,       // float32 operands, as three bfloat16 terms each; portable kernels have it too
+};
+
+struct Tile {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+};
+
+// The smallest blocks of scales that a fine-grained kernel takes. Those of x may always be one row
+// high.
+struct Grain {
+  int w_rows = 0;
+  int cols = 0;
+
+  bool operator==(const Grain&) const = default;
+};
+
+struct Kernel {
+  Family family = Family::portable_fma;
+
+  // Tensor-core kernels are compiled for one pair of operand types; the others take any.
+  DType x = DType::e4m3;
+  DType w = DType::e4m3;
+  Scaling scaling = Scaling::k_loop;
+  Tile tile{};
+
+  // Of a Hopper kernel.
+  SchedulerKind scheduler = SchedulerKind::persistent;
+  ProducerKind producer = ProducerKind::tma;
+  MainloopKind mainloop = MainloopKind::promoting;
+  int blocks_per_sm = 1;  // that it leaves shared memory and registers for
+  Grain grain{};          // if its scales may change within a K step, or from row to row of w
+
+  // Of a portable kernel. A Hopper kernel's follow from its parts.
+  int warps = 0;
+  int stages = 0;
+
+  CpuIsa isa = CpuIsa::generic;
+
+  [[nodiscard]] constexpr bool is_cuda() const {
+    return family != Family::cpu_dot && family != Family::cpu_panel;
+  }
+  [[nodiscard]] constexpr bool is_hopper() const { return family == Family::sm90 || swaps_ab(); }
+  [[nodiscard]] constexpr bool swaps_ab() const { return family == Family::sm90_swap_ab; }
+  [[nodiscard]] constexpr bool uses_tensor_cores() const {
+    return is_cuda() && family != Family::portable_fma;
+  }
+
+  [[nodiscard]] constexpr bool is_grouped() const { return scheduler == SchedulerKind::grouped; }
+  [[nodiscard]] constexpr bool aligns() const { return producer == ProducerKind::unaligned; }
+  [[nodiscard]] constexpr bool is_pingpong() const { return mainloop == MainloopKind::pingpong; }
+  [[nodiscard]] constexpr bool is_bf16x3() const { return mainloop == MainloopKind::bf16x3; }
+
+  // It does the work of act_quant. If its mainloop does, `x` is the type before that.
+  [[nodiscard]] constexpr bool quantizes() const {
+    return producer_quantizes() || mainloop_quantizes();
+  }
+  [[nodiscard]] constexpr bool producer_quantizes() const {
+    return producer == ProducerKind::quantizing;
+  }
+  [[nodiscard]] constexpr bool mainloop_quantizes() const {
+    return mainloop == MainloopKind::quantizing;
+  }
+
+  // FP8 tensor cores accumulate all of K, as accum="fast" allows.
+  [[nodiscard]] constexpr bool is_fast() const {
+    return is_fp8(w) && (mainloop == MainloopKind::direct || is_pingpong());
+  }
+
+  [[nodiscard]] constexpr bool scales_in_loop() const {
+    return scaling == Scaling::k_loop || scaling == Scaling::operand;
+  }
+  [[nodiscard]] constexpr bool is_fine() const { return grain.cols > 0; }
+
+  // The length of K for which its scales must hold.
+  [[nodiscard]] constexpr int chunk_k() const { return is_fine() ? grain.cols : tile.k; }
+
+  [[nodiscard]] constexpr bool rounds_to_tf32() const { return w == DType::f32 && !is_bf16x3(); }
+
+  // Of a Hopper kernel: whether it can also read a column-major operand.
+  [[nodiscard]] constexpr bool takes_transposed() const { return is_float(w) && !rounds_to_tf32(); }
+};
+
+}  // namespace mirgemm

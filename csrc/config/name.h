@@ -1,0 +1,70 @@
+// The names of kernels, as `explain`, the tests and a profile show them.
+#pragma once
+
+#include <string>
+
+#include "config/kernel.h"
+
+namespace mirgemm {
+
+constexpr const char* name_of(Family family) {
+  switch (family) {
+    case Family::sm90: return "sm90";
+    case Family::sm90_swap_ab: return "sm90_swap_ab";
+    case Family::portable_mma: return "portable_mma";
+    case Family::portable_stream: return "portable_stream";
+    case Family::portable_fma: return "portable_fma";
+    case Family::cpu_dot: return "cpu_dot";
+    case Family::cpu_panel: return "cpu_panel";
+  }
+  return "";
+}
+
+constexpr const char* name_of(Scaling scaling) {
+  switch (scaling) {
+    case Scaling::none: return "none";
+    case Scaling::epilogue: return "epilogue";
+    case Scaling::k_loop: return "k_loop";
+    case Scaling::operand: return "operand";
+  }
+  return "";
+}
+
+constexpr const char* name_of(CpuIsa isa) {
+  switch (isa) {
+    case CpuIsa::generic: return "generic";
+    case CpuIsa::avx2: return "avx2";
+    case CpuIsa::avx512: return "avx512";
+  }
+  return "";
+}
+
+// Such as "sm90_128x256_e4m3_e4m3_epilogue". A GPU kernel's function has this name too.
+inline std::string name_of(const Kernel& kernel) {
+  if (!kernel.is_cuda()) {
+    return std::string("cpu_") + name_of(kernel.isa) +
+           (kernel.family == Family::cpu_dot ? "_dot" : "_panel");
+  }
+  std::string name = name_of(kernel.family);
+  const auto append = [&](const std::string& part) { name += '_' + part; };
+  append(std::to_string(kernel.tile.m) + 'x' + std::to_string(kernel.tile.n));
+  if (kernel.scaling == Scaling::none) {
+    append(kernel.rounds_to_tf32() ? "tf32" : name_of(kernel.w));
+  } else if (kernel.uses_tensor_cores()) {
+    append(kernel.producer_quantizes() ? "float" : name_of(kernel.x));
+    append(name_of(kernel.w));
+    append(name_of(kernel.scaling));
+  }
+  if (kernel.is_fine()) {
+    append("by" + std::to_string(kernel.grain.w_rows) + 'x' + std::to_string(kernel.grain.cols));
+  }
+  if (kernel.mainloop_quantizes()) append("quantizing");
+  if (kernel.is_fast()) append("fast");
+  if (kernel.is_pingpong()) append("pingpong");
+  if (kernel.aligns()) append("unaligned");
+  if (kernel.is_grouped()) append("grouped");
+  if (kernel.blocks_per_sm > 1) append('b' + std::to_string(kernel.blocks_per_sm));
+  return name;
+}
+
+}  // namespace mirgemm

@@ -1,0 +1,315 @@
+#include "sm90/cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "config/cost.h"
+#include "sm90/layout.h"
+
+namespace mirgemm::sm90 {
+namespace {
+
+// With FP8 weights, 128 of K takes a mainloop some fixed cycles, and some for each column of
+// wgmma's result. "Lone" kernels have one consumer warpgroup, and "scaled" ones have block scales.
+struct Pace {
+  double fixed_cycles;
+  double column_cycles;
+};
+
+MIRGEMM_FITTED(kPlainStepCycles, 20);
+MIRGEMM_FITTED(kPlainColumnCycles, 4.2);
+MIRGEMM_FITTED(kScaledStepCycles, 76);
+MIRGEMM_FITTED(kScaledTwoRoundStepCycles, 107);
+MIRGEMM_FITTED(kScaledBurstStepCycles, 62);
+MIRGEMM_FITTED(kScaledColumnCycles, 4.2);
+MIRGEMM_FITTED(kLoneStepCycles, 76);
+MIRGEMM_FITTED(kLoneColumnCycles, 2.2);
+MIRGEMM_FITTED(kLoneScaledStepCycles, 80);
+MIRGEMM_FITTED(kLoneScaledColumnCycles, 2.24);
+MIRGEMM_FITTED(kFastStepCycles, 10);
+MIRGEMM_FITTED(kFastColumnCycles, 4.15);
+MIRGEMM_FITTED(kPingPongStepCycles, 32);
+MIRGEMM_FITTED(kPingPongColumnCycles, 4.03);
+
+MIRGEMM_FITTED(kSwapABStepCycles, 138);
+MIRGEMM_FITTED(kSwapABColumnCycles, 3);
+MIRGEMM_FITTED(kSwapABWideStepCycles, 30);
+MIRGEMM_FITTED(kSwapABWideColumnCycles, 4.2);
+MIRGEMM_FITTED(kSwapABLoneStepCycles, 205);
+MIRGEMM_FITTED(kSwapABLoneColumnCycles, 0.69);
+MIRGEMM_FITTED(kSwapABLoneScaledStepCycles, 187);
+MIRGEMM_FITTED(kSwapABLoneScaledColumnCycles, 2.17);
+
+// Mixed-input mainloops, by their consumer warpgroups: a half-filled one, one, two or three.
+MIRGEMM_FITTED(kMixedHalfStepCycles, 360);
+MIRGEMM_FITTED(kMixedHalfScaledStepCycles, 395);
+MIRGEMM_FITTED(kMixedLoneStepCycles, 394);
+MIRGEMM_FITTED(kMixedLoneColumnCycles, 0.8);
+MIRGEMM_FITTED(kMixedLoneScaledStepCycles, 404);
+MIRGEMM_FITTED(kMixedLoneScaledColumnCycles, 2.66);
+MIRGEMM_FITTED(kMixedTwoStepCycles, 504);
+MIRGEMM_FITTED(kMixedTwoColumnCycles, 4.6);
+MIRGEMM_FITTED(kMixedTwoScaledStepCycles, 593);
+MIRGEMM_FITTED(kMixedTwoScaledColumnCycles, 5.33);
+MIRGEMM_FITTED(kMixedTwoOperandStepCycles, 1160);
+MIRGEMM_FITTED(kMixedTwoOperandColumnCycles, 3.3);
+MIRGEMM_FITTED(kMixedThreeStepCycles, 659);
+MIRGEMM_FITTED(kMixedThreeColumnCycles, 8.93);
+MIRGEMM_FITTED(kMixedThreeScaledStepCycles, 923);
+MIRGEMM_FITTED(kMixedThreeScaledColumnCycles, 6.29);
+MIRGEMM_FITTED(kMixedThreeOperandStepCycles, 1233);
+MIRGEMM_FITTED(kMixedThreeOperandColumnCycles, 6.8);
+
+// The quantizing mainloop, and what a row's amax adds to a step: from a stage, or fetched again.
+MIRGEMM_FITTED(kQuantizingLoneStepCycles, 380);
+MIRGEMM_FITTED(kQuantizingStepCycles, 560);
+MIRGEMM_FITTED(kQuantizingColumnCycles, 1);
+MIRGEMM_FITTED(kGroupAmaxCycles, 200);
+MIRGEMM_FITTED(kStagedAmaxCycles, 100);
+MIRGEMM_FITTED(kFetchedAmaxCycles, 350);
+
+// What fine-grained scales add, for each column of each warpgroup, and most for each chunk too.
+MIRGEMM_FITTED(kFineOperandColumnCycles, 0.15);
+MIRGEMM_FITTED(kFineMixedChunkCycles, 0.6);
+MIRGEMM_FITTED(kFineSwapABChunkCycles, 3);
+MIRGEMM_FITTED(kFineRowChunkCycles, 1.85);
+MIRGEMM_FITTED(kFineBlockChunkCycles, 1.1);
+
+// Producers.
+MIRGEMM_FITTED(kMemoryLatencyCycles, 1570);
+MIRGEMM_FITTED(kLoadedBytesPerCycle, 50);
+MIRGEMM_FITTED(kFp8LoadedBytesPerCycle, 110);
+MIRGEMM_FITTED(kPrefetchedCycles, 1560);
+MIRGEMM_FITTED(kAlignRowCycles, 4.5);
+MIRGEMM_FITTED(kAmaxValueCycles, 0.138);
+MIRGEMM_FITTED(kGroupQuantizeStepCycles, 96);
+MIRGEMM_FITTED(kGroupQuantizeFourRowsCycles, 164);
+MIRGEMM_FITTED(kBf16x3SplitCycles, 350);
+
+// Epilogues. Those of float products are for each column of each warp.
+MIRGEMM_FITTED(kEpilogueCycles, 650);
+MIRGEMM_FITTED(kEpilogueColumnCycles, 10.6);
+MIRGEMM_FITTED(kScaledEpilogueColumnCycles, 8.4);
+MIRGEMM_FITTED(kPingPongEpilogueColumnCycles, 16);
+MIRGEMM_FITTED(kSwapABEpilogueColumnCycles, 15.4);
+MIRGEMM_FITTED(kThreadStoreCycles, 300);
+MIRGEMM_FITTED(kHalfOutputColumnCycles, 1.35);
+MIRGEMM_FITTED(kFloatOutputColumnCycles, 1.6);
+MIRGEMM_FITTED(kSwapABFloatOutputColumnCycles, 2.5);
+
+// Launches and clusters.
+MIRGEMM_FITTED(kLaunchCycles, 2840);
+MIRGEMM_FITTED(kPairLaunchCycles, 190);
+MIRGEMM_FITTED(kFloatPairLaunchCycles, 460);
+MIRGEMM_FITTED(kReductionCycles, 243);
+MIRGEMM_FITTED(kReductionPartCycles, 50);
+MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
+// Stream-K: a fixed time, that for a block to move each float, and for L2 to take in each.
+MIRGEMM_FITTED(kFixupCycles, 7500);
+MIRGEMM_FITTED(kFixupFloatCycles, 0.07);
+MIRGEMM_FITTED(kWorkspaceFloatCycles, 0.002);
+// A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.
+MIRGEMM_FITTED(kFreshWaveCycles, 8000);
+// How much longer a K step takes with two blocks on an SM.
+MIRGEMM_FITTED(kSharedSmSlowdown, 1.54);
+MIRGEMM_FITTED(kMixedSharedSmSlowdown, 1.37);
+MIRGEMM_FITTED(kUnalignedSharedSmSlowdown, 1.9);
+
+// For each column of each warp, the tensor cores take half a cycle for 64 of K in 16 bits.
+constexpr double kTensorColumnCycles = 0.5;
+
+Pace mixed_input_pace(const Kernel& kernel, const Geometry& geometry) {
+  const bool is_scaled = kernel.scales_in_loop();
+  const bool scales_operand = kernel.scaling == Scaling::operand;
+  if (geometry.warp_rows < kWarpRows) {
+    return {is_scaled ? kMixedHalfScaledStepCycles : kMixedHalfStepCycles, 0};
+  }
+  if (geometry.warpgroups() == 1) {
+    if (is_scaled) return {kMixedLoneScaledStepCycles, kMixedLoneScaledColumnCycles};
+    return {kMixedLoneStepCycles, kMixedLoneColumnCycles};
+  }
+  if (geometry.warpgroups() == 2) {
+    if (scales_operand) return {kMixedTwoOperandStepCycles, kMixedTwoOperandColumnCycles};
+    if (is_scaled) return {kMixedTwoScaledStepCycles, kMixedTwoScaledColumnCycles};
+    return {kMixedTwoStepCycles, kMixedTwoColumnCycles};
+  }
+  if (scales_operand) return {kMixedThreeOperandStepCycles, kMixedThreeOperandColumnCycles};
+  if (is_scaled) return {kMixedThreeScaledStepCycles, kMixedThreeScaledColumnCycles};
+  return {kMixedThreeStepCycles, kMixedThreeColumnCycles};
+}
+
+Pace pace_of(const Kernel& kernel, const Layout& layout) {
+  if (kernel.mainloop == MainloopKind::mixed_input)
+    return mixed_input_pace(kernel, layout.geometry);
+  if (kernel.is_pingpong()) return {kPingPongStepCycles, kPingPongColumnCycles};
+  if (kernel.is_fast()) return {kFastStepCycles, kFastColumnCycles};
+  const bool is_scaled = kernel.scales_in_loop();
+  const bool is_lone = layout.geometry.warpgroups() == 1;
+  if (kernel.mainloop_quantizes()) {
+    return {is_lone ? kQuantizingLoneStepCycles : kQuantizingStepCycles, kQuantizingColumnCycles};
+  }
+  if (kernel.swaps_ab()) {
+    if (kernel.tile.m > 128) return {kSwapABWideStepCycles, kSwapABWideColumnCycles};
+    if (!is_lone) return {kSwapABStepCycles, kSwapABColumnCycles};
+    if (is_scaled) return {kSwapABLoneScaledStepCycles, kSwapABLoneScaledColumnCycles};
+    return {kSwapABLoneStepCycles, kSwapABLoneColumnCycles};
+  }
+  if (is_lone && is_scaled) return {kLoneScaledStepCycles, kLoneScaledColumnCycles};
+  if (is_lone) return {kLoneStepCycles, kLoneColumnCycles};
+  if (!is_scaled) return {kPlainStepCycles, kPlainColumnCycles};
+  if (layout.mainloop.orders_bursts) return {kScaledBurstStepCycles, kScaledColumnCycles};
+  return {layout.mainloop.rounds > 1 ? kScaledTwoRoundStepCycles : kScaledStepCycles,
+          kScaledColumnCycles};
+}
+
+// What fine-grained scales add to 128 of K.
+double fine_cycles(const Kernel& kernel, const Geometry& geometry) {
+  const int chunks = 128 / kernel.grain.cols;
+  const double columns = geometry.acc_cols * geometry.warpgroups();
+  if (kernel.scaling == Scaling::operand) return kFineOperandColumnCycles * columns;
+  if (!is_fp8(kernel.x)) return kFineMixedChunkCycles * chunks * columns;
+  if (kernel.swaps_ab()) return kFineSwapABChunkCycles * chunks * columns;
+  return kernel.grain.w_rows == 1 ? kFineRowChunkCycles * chunks * columns
+                                  : kFineBlockChunkCycles * (chunks - 1) * columns;
+}
+
+// What finding the scales adds to a step of the quantizing mainloop, on average.
+double amax_cycles(const Layout& layout, const Problem& problem) {
+  if (problem.x_source.mode == ActQuant::group) return kGroupAmaxCycles;
+  if (problem.x_source.mode != ActQuant::token) return 0;
+  const double steps = real(ceil_div(problem.k(), layout.geometry.tile.k));
+  const double staged_share = std::min(layout.producer.stages / steps, 1.0);
+  return layout.geometry.warpgroups() *
+         std::lerp(double{kFetchedAmaxCycles}, double{kStagedAmaxCycles}, staged_share);
+}
+
+double fp8_step_cycles(const Kernel& kernel, const Layout& layout, const Problem& problem) {
+  const Geometry& geometry = layout.geometry;
+  const Pace pace = pace_of(kernel, layout);
+  double cycles = pace.fixed_cycles + (pace.column_cycles * geometry.acc_cols);
+  if (kernel.mainloop_quantizes()) return cycles + amax_cycles(layout, problem);
+  if (!is_fp8(kernel.x)) {
+    cycles =
+        std::max(cycles, 2 * kTensorColumnCycles * geometry.acc_cols * geometry.consumer_warps);
+  }
+  if (kernel.quantizes() && problem.x_source.mode == ActQuant::group) {
+    cycles = std::max(cycles, kGroupQuantizeStepCycles +
+                                  (kGroupQuantizeFourRowsCycles * real(ceil_div(problem.m(), 4))));
+  }
+  if (kernel.is_fine()) cycles += fine_cycles(kernel, geometry);
+  if (kernel.aligns()) cycles += kAlignRowCycles * kernel.tile.n;
+  return cycles * kernel.tile.k / 128;
+}
+
+// With two float operands, a step takes what the tensor cores or the loads from L2 need.
+double float_step_cycles(const Kernel& kernel, const Layout& layout, const Problem& problem) {
+  const double tensor_cycles =
+      kTensorColumnCycles * layout.geometry.acc_cols * layout.geometry.consumer_warps;
+  const int64_t rows =
+      std::min<int64_t>(problem.m(), kernel.tile.m) + std::min<int64_t>(problem.n(), kernel.tile.n);
+  // bf16x3 takes six products, of half a 16-bit kernel's K step each.
+  return overlapped(kernel.is_bf16x3() ? kBf16x3SplitCycles + (3 * tensor_cycles) : tensor_cycles,
+                    real(rows * kSwizzleBytes) / kLoadedBytesPerCycle);
+}
+
+// What one block fetches from L2 for a K step.
+double loaded_bytes(const Candidate& candidate, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
+  const Tile tile = candidate.loaded_tile();
+  const int64_t x_bytes = std::min<int64_t>(problem.m(), tile.m) * bytes_of(kernel.x);
+  return real((x_bytes + (tile.n * bytes_of(kernel.w))) * tile.k);
+}
+
+double step_cycles(const Candidate& candidate, const Layout& layout, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
+  const bool is_fp8 = problem.has_fp8_weights();
+  // Weights that no other cluster loads first all come from memory.
+  const bool misses_l2 = is_fp8 && !kernel.swaps_ab() && problem.m() <= 2 * kernel.tile.m;
+  const double stages_ahead = layout.producer.stages - (misses_l2 ? 1.5 : 1);
+  const double cycles = is_fp8
+                            ? overlapped(fp8_step_cycles(kernel, layout, problem),
+                                         loaded_bytes(candidate, problem) / kFp8LoadedBytesPerCycle)
+                            : float_step_cycles(kernel, layout, problem);
+  return overlapped(cycles, kMemoryLatencyCycles / stages_ahead);
+}
+
+double store_cycles(const Candidate& candidate, const Geometry& geometry, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
+  const int columns = geometry.acc_cols;
+  if (!problem.has_fp8_weights()) {
+    const double wide =
+        kernel.swaps_ab() ? kSwapABFloatOutputColumnCycles : kFloatOutputColumnCycles;
+    return (problem.y.dtype == DType::f32 ? wide : kHalfOutputColumnCycles) * columns *
+           geometry.consumer_warps / candidate.split_k;
+  }
+  if (kernel.swaps_ab()) return kSwapABEpilogueColumnCycles * columns;
+  if (kernel.is_pingpong()) return kEpilogueCycles + (kPingPongEpilogueColumnCycles * columns);
+  const bool is_scaled = problem.scales_vary_along_k();
+  const bool is_narrow = columns * bytes_of(problem.y.dtype) < kSwizzleBytes;
+  return kEpilogueCycles + (is_narrow ? kThreadStoreCycles : 0.0) +
+         ((is_scaled ? kScaledEpilogueColumnCycles : kEpilogueColumnCycles) * columns);
+}
+
+double reduction_cycles(const Candidate& candidate, const Geometry& geometry,
+                        const Problem& problem) {
+  if (candidate.split_k == 1) return 0;
+  const double rows = real(std::min<int64_t>(problem.m(), geometry.tile.m));
+  return kReductionCycles + (kReductionPartCycles * candidate.split_k) +
+         (kReductionWarpRowCycles * rows * geometry.consumer_warps);
+}
+
+// The last part reads the others. If they all end together, it has first written its own.
+double fixup_cycles(const Plan& plan) {
+  const StreamK& cut = plan.stream_k;
+  if (cut.parts == 1) return 0;
+  const Tile& tile = plan.candidate.kernel().tile;
+  const int64_t blocks = cut.split_tiles * plan.candidate.sharing_blocks;
+  const bool end_together = blocks * cut.parts <= plan.blocks;
+  const int moves = cut.parts > 2 ? cut.parts + 1 : (end_together ? 2 : 1);
+  const double written = end_together ? real(blocks * cut.parts) : 0;
+  return kFixupCycles +
+         (((kFixupFloatCycles * moves) + (kWorkspaceFloatCycles * written)) * tile.m * tile.n);
+}
+
+double shared_sm_slowdown(const Kernel& kernel) {
+  if (kernel.aligns()) return kUnalignedSharedSmSlowdown;
+  return is_fp8(kernel.x) ? kSharedSmSlowdown : kMixedSharedSmSlowdown;
+}
+
+}  // namespace
+
+gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceInfo& device) {
+  const Candidate& candidate = plan.candidate;
+  const Kernel& kernel = candidate.kernel();
+  const Layout& layout = layout_of(candidate);
+  gpu::TileCost cost{.launch_cycles = kLaunchCycles,
+                     .step_cycles = step_cycles(candidate, layout, problem),
+                     .epilogue_cycles = store_cycles(candidate, layout.geometry, problem) +
+                                        reduction_cycles(candidate, layout.geometry, problem),
+                     .fixup_cycles = fixup_cycles(plan),
+                     .prefetched_cycles = kernel.is_grouped() ? 0.0 : kPrefetchedCycles,
+                     .wave_tiles = device.resident_clusters.at(candidate.cluster())};
+  if (candidate.sharing_blocks > 1) {
+    cost.launch_cycles += problem.has_fp8_weights() ? kPairLaunchCycles : kFloatPairLaunchCycles;
+  }
+  const ActQuant mode = problem.x_source.mode;
+  if (kernel.producer_quantizes() && (mode == ActQuant::token || mode == ActQuant::tensor)) {
+    cost.prologue_cycles = kAmaxValueCycles * real(problem.m() * problem.k());
+  }
+
+  cost.between_waves_cycles = cost.epilogue_cycles;
+  if (kernel.is_pingpong()) {
+    const double hidden = real(ceil_div(problem.k(), kernel.tile.k)) * cost.step_cycles;
+    cost.between_waves_cycles = std::max(cost.epilogue_cycles - hidden, 0.0);
+  }
+  if (!plan.is_persistent) {
+    cost.between_waves_cycles += kFreshWaveCycles;
+    if (kernel.blocks_per_sm > 1 && plan.schedule.count() > cost.wave_tiles) {
+      cost.wave_tiles *= kernel.blocks_per_sm;
+      cost.step_cycles *= shared_sm_slowdown(kernel);
+    }
+  }
+  return cost;
+}
+
+}  // namespace mirgemm::sm90

@@ -1,0 +1,106 @@
+// With swap-AB the accumulators are the transpose of y. They are finished in fragments of 16 x 16.
+#pragma once
+
+#include "epilogue/store.cuh"
+#include "sm90/epilogue/layout.h"
+#include "sm90/epilogue/operands.cuh"
+
+namespace mirgemm::sm90 {
+
+// Where a fragment lies in its tile: in which run of 16 rows of x, and in which warp's rows of w.
+struct FragmentPlace {
+  uint32_t down;
+  uint32_t warp;
+};
+
+// A thread's share of one, laid out as ptx::wgmma's accumulators.
+template <typename Shape>
+struct alignas(kVectorBytes) OutputFragment {
+  static constexpr int kSize = 8;
+
+  __device__ static OutputFragment of(const typename Shape::Accumulators& acc, int down) {
+    OutputFragment fragment;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) fragment.values[i] = acc[down * kSize + i];
+    return fragment;
+  }
+
+  // Where value i lies within the fragment, as a part of y.
+  __device__ static uint32_t row_of(int i) { return i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2; }
+  __device__ static uint32_t col_of(int i) { return i / 2 % 2 * 8 + ptx::lane_index() / 4; }
+
+  // Whether it belongs to one of the warp's rows of w.
+  __device__ static bool has(int i) { return i / 2 % 2 * 8 < Shape::kWarpRows; }
+
+  template <typename Op>
+  __device__ OutputFragment finished(FragmentPlace place, const EpilogueOperands<Shape>& operands,
+                                     const float* x_scales) const {
+    OutputFragment result = *this;
+    if constexpr (Op::kHasOperands) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        if (!has(i)) continue;
+        const uint32_t col = place.warp * Shape::kWarpRows + col_of(i);
+        float& value = result.values[i];
+        if constexpr (is_fp8(Shape::kXType)) {
+          const float x_scale = x_scales[place.down * kFragmentRows + row_of(i)];
+          value = Op::apply(value, operands.w_scales[col], x_scale, operands.bias[col]);
+        } else {
+          value = Op::apply(value, operands.w_scales[col], operands.bias[col]);
+        }
+      }
+    }
+    return result;
+  }
+
+  // Writes it to y, whatever its type and alignment. 16-bit values first pass through an atom of
+  // shared memory, which leaves each lane with 8 neighbours in a row.
+  __device__ void store(const Params& params, FragmentPlace place, const OutputTile& tile,
+                        void* atom) const {
+    const Output& y = params.epilogue.y;
+    const OutputTile corner{.row = tile.row + place.down * kFragmentRows,
+                            .col = tile.col + place.warp * Shape::kWarpRows,
+                            .batch = tile.batch,
+                            .row_end = tile.row_end};
+    if (y.dtype == DType::f32) return store_float32(params, corner);
+
+    // The XOR keeps the writes free of bank conflicts.
+    const auto run_of = [&](uint32_t lane) -> OutputFragment& {
+      return static_cast<OutputFragment*>(atom)[lane ^ (lane / 4 % 4)];
+    };
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      run_of(row_of(i) * 2 + i / 2 % 2).values[ptx::lane_index() / 4] = values[i];
+    }
+    __syncwarp();
+    const OutputFragment run = run_of(ptx::lane_index());
+    const uint32_t row = corner.row + ptx::lane_index() / 2;
+    const uint32_t right = ptx::lane_index() % 2 * kSize;
+    const uint32_t col = corner.col + right;
+    if (right < Shape::kWarpRows && row < corner.row_end && col < params.n) {
+      epilogue::round_and_store(y, params.y_index(tile.batch, row, col), run.values,
+                                params.n - col);
+    }
+  }
+
+  // Eight lanes hold neighbours in a row, which as float32 fill a sector.
+  __device__ void store_float32(const Params& params, const OutputTile& corner) const {
+    const uint32_t row = corner.row + row_of(0);
+    const uint32_t col = corner.col + col_of(0);
+    float* first =
+        static_cast<float*>(params.epilogue.y.data) + params.y_index(corner.batch, row, col);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const uint32_t down = row_of(i) - row_of(0);
+      const uint32_t right = col_of(i) - col_of(0);
+      if (has(i) && row + down < corner.row_end && col + right < params.n) {
+        first[int64_t{down} * params.n + right] = values[i];
+      }
+    }
+  }
+
+  float values[kSize];
+};
+
+}  // namespace mirgemm::sm90

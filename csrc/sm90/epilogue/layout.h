@@ -1,0 +1,50 @@
+// The sizes of an epilogue. Plain C++, so that the planner sees the same numbers as the kernel.
+#pragma once
+
+#include <algorithm>
+
+#include "sm90/geometry.h"
+
+namespace mirgemm::sm90 {
+
+// With swap-AB, accumulators are finished in fragments of one warp's rows of w by this many of x.
+inline constexpr int kFragmentRows = 16;
+
+struct EpilogueLayout {
+  // The scales of x and of w, and the bias.
+  static constexpr int operand_bytes(const Geometry& geometry) {
+    return geometry.tiles_in_flight * (geometry.tile.m + (2 * geometry.tile.n)) * kFloatBytes;
+  }
+
+  // `spare_bytes` is what staging may take from the stages, unless it cannot do with less.
+  constexpr EpilogueLayout(const Kernel& kernel, const Geometry& geometry, int spare_bytes) {
+    if (kernel.swaps_ab()) {
+      has_tma_store = !kernel.is_grouped() && kernel.tile.m >= 32;
+      // Where scales take the room of a stage, the tile is stored in halves.
+      store_rows = kernel.tile.m / (kernel.is_fine() && kernel.tile.m == 256 ? 2 : 1);
+      // A fragment fills an atom in float32, and half of one in 16 bits. A split-K reduction needs
+      // one more for each warp, as its blocks' shares of the fragments are rounded up.
+      const int fragments = store_rows / kFragmentRows;
+      if (kernel.scheduler == SchedulerKind::split_k) {
+        staging_atoms = fragments + 1;
+      } else {
+        staging_atoms = has_tma_store ? ceil_div(fragments, 2) : 1;
+      }
+    } else {
+      // Room for all of the tile in 16 bits, if it can be had.
+      constexpr int kPanelAtoms = kWarpRows / kAtomRows;
+      const int spare_panels = spare_bytes / (geometry.consumer_warps * kPanelAtoms * kAtomBytes);
+      store_rows = kWarpRows * (kernel.is_grouped() ? 1 : kWarpgroupWarps);
+      staging_atoms =
+          kPanelAtoms * std::min(ceil_div(geometry.acc_cols * 2, kSwizzleBytes), spare_panels);
+    }
+    staging_bytes = geometry.consumer_warps * staging_atoms * kAtomBytes;
+  }
+
+  bool has_tma_store = true;
+  int store_rows = 0;     // of y, that TMA stores at once
+  int staging_atoms = 0;  // for each consumer warp
+  int staging_bytes = 0;
+};
+
+}  // namespace mirgemm::sm90

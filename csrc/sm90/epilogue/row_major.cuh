@@ -1,0 +1,314 @@
+// The epilogue where x is wgmma's operand A, so that the accumulators lie as y does. The tensor
+// cores idle meanwhile, so each pass over the accumulators runs only if the call needs it.
+//
+// Results go through staging memory, in swizzled panels that are 128 bytes wide. L2 takes in writes
+// far more slowly than all SMs can make them, so a 16-bit tile is staged whole, and TMA drains it
+// under the next K loop. Issuing a TMA store holds a warp up, so one store covers a warpgroup's
+// rows, unless they may belong to several experts.
+#pragma once
+
+#include "ptx/convert.cuh"
+#include "ptx/stmatrix.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+#include "sm90/epilogue/layout.h"
+#include "sm90/epilogue/operands.cuh"
+
+namespace mirgemm::sm90 {
+
+// `Op` is what happens to an accumulator. kIsBankSensitive is the mainloop's.
+template <typename Scheduler, typename Op, EpilogueLayout kLayout, bool kIsBankSensitive>
+class RowMajorEpilogue {
+  using Shape = typename Scheduler::Shape;
+  using Operands = EpilogueOperands<Shape>;
+  using WarpTile = typename Shape::WarpTile;
+  static constexpr bool kIsPingPong = Shape::kTilesInFlight > 1;
+
+ public:
+  using Buffers = uint8_t[Shape::kConsumerWarps][kLayout.staging_atoms][kAtomBytes];
+  using State = OperandPipeline<Shape>;
+
+  template <int kThreads>
+  using Loader = EpilogueLoader<Shape, Op, kThreads>;
+
+  __device__ static void init(State& state, uint32_t loader_threads) { state.init(loader_threads); }
+
+  __device__ RowMajorEpilogue(const Params& params, Shared<RowMajorEpilogue> shared, uint32_t warp)
+      : params_(params), shared_(shared), pipeline_(shared.state.barriers), warp_(warp) {
+    if (params.epilogue.has_map) ptx::prefetch_tensor_map(&params.maps.y);
+    if (kIsPingPong && warp >= Shape::kTileWarps) pipeline_.advance();
+  }
+
+  // `computed` is NotComputed, or the scales of the thread's two rows.
+  __device__ void run(typename Shape::Accumulators& acc, auto computed) {
+    pipeline_.consumer_wait();
+    const Operands& operands = shared_.state.stages[pipeline_.stage()];
+    const OutputTile tile = operands.tile;
+#pragma unroll
+    for (int i = 0; i < Shape::kWarpTiles; ++i) {
+      if constexpr (Op::kHasOperands)
+        apply(Shape::warp_tile(acc, i), operands, first_row(i), computed);
+    }
+    pipeline_.consumer_release();
+    if (kIsPingPong) pipeline_.advance();
+
+#pragma unroll
+    for (int i = 0; i < Shape::kWarpTiles; ++i) {
+      store(Shape::warp_tile(acc, i),
+            {.row = ptx::uniform(tile.row) + first_row(i),
+             .col = ptx::uniform(tile.col),
+             .batch = is_fp8(Shape::kWType) ? 0 : ptx::uniform(tile.batch),
+             .row_end = Scheduler::kIsGrouped ? ptx::uniform(tile.row_end) : params_.m});
+    }
+  }
+
+  // For a tile that this warpgroup does not finish.
+  __device__ void skip() {
+    pipeline_.consumer_wait();
+    pipeline_.consumer_release();
+  }
+
+  // Waits until TMA has read all but the last kPending batches that this thread gave it.
+  template <int kPending = 0>
+  __device__ static void drain() {
+    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
+  }
+
+ private:
+  static constexpr int kStoreWarps = kLayout.store_rows / kWarpRows;
+  static constexpr int kPanelBytes = kWarpRows * kSwizzleBytes;  // of one warp
+  static constexpr int kStagingPanels = kLayout.staging_atoms * kAtomBytes / kPanelBytes;
+
+  // Of one of this warp's warp tiles, within the block's tile.
+  __device__ uint32_t first_row(int warp_tile) const {
+    return warp_tile * ptx::kWgmmaRows +
+           (kIsPingPong ? warp_ % kWarpgroupWarps : warp_) * kWarpRows;
+  }
+
+  __device__ void sync_store_warps() const {
+    kStoreWarps == 1 ? __syncwarp() : ptx::sync_warpgroup(warp_ / kWarpgroupWarps);
+  }
+
+  // A last panel that would reach into the next tile steps back, and repeats a few columns.
+  template <DType kOut>
+  struct Panels {
+    static constexpr int kCols = std::min(kSwizzleBytes / bytes_of(kOut), Shape::kN);
+    static constexpr int kCount = ceil_div(Shape::kN, kCols);
+
+    __device__ static int col(int panel) { return min(panel * kCols, Shape::kN - kCols); }
+  };
+
+  // Calls update(accumulator, the value of its column, 0 or 1 for its row).
+  template <typename Update>
+  __device__ static void for_each(WarpTile& acc, const float* columns, Update update) {
+#pragma unroll
+    for (int i = 0; i < Shape::kN / 2; i += 4) {
+      const float2 pair = reinterpret_cast<const float2*>(columns)[i + ptx::lane_index() % 4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) update(acc[i + j], j % 2 == 0 ? pair.x : pair.y, j / 2);
+    }
+  }
+
+  template <typename Computed>
+  __device__ void apply(WarpTile& acc, const Operands& operands, uint32_t first_row,
+                        Computed computed) const {
+    constexpr bool kIsComputed = !std::is_same_v<Computed, NotComputed>;
+    const gpu::Scales& scales = params_.scales;
+    const auto x_scales = [&]() -> float2 {
+      if constexpr (kIsComputed) {
+        return computed;
+      } else {
+        const float* rows = operands.x_scales + first_row + ptx::lane_index() / 4;
+        return {rows[0], rows[kAtomRows]};
+      }
+    };
+    if (scales.w_epilogue.varies_by_row()) {
+      const float2 x = x_scales();
+      for_each(acc, operands.w_scales, [&](float& value, float w, int half) {
+        value = Op::scale(value, w, half == 0 ? x.x : x.y);
+      });
+    } else if (kIsComputed || scales.w_epilogue.is_given() || scales.x_epilogue.is_given()) {
+      const float2 x = x_scales();
+      const float w = operands.w_scales[0];
+#pragma unroll
+      for (int i = 0; i < Shape::kN / 2; ++i)
+        acc[i] = Op::scale(acc[i], w, i / 2 % 2 == 0 ? x.x : x.y);
+    }
+    if (scales.bias.is_given()) {
+      for_each(acc, operands.bias,
+               [](float& value, float bias, int) { value = Op::add_bias(value, bias); });
+    }
+  }
+
+  __device__ uint8_t* staging(int panel) const {
+    const uint32_t member = warp_ % kStoreWarps;
+    return shared_.buffers[warp_ - member][0] +
+           (panel % kStagingPanels * kStoreWarps + member) * kPanelBytes;
+  }
+
+  // A vector store fixes which of the two register banks each accumulator is in, and wgmma puts its
+  // partial accumulator in the same one. A promotion with a scale then has a bank conflict, which
+  // two scalar stores avoid.
+  __device__ static void store_pair(void* place, const float* values) {
+    if constexpr (kIsBankSensitive) {
+      static_cast<volatile float*>(place)[0] = values[0];
+      static_cast<volatile float*>(place)[1] = values[1];
+    } else {
+      *static_cast<float2*>(place) = {values[0], values[1]};
+    }
+  }
+
+  template <DType kOut>
+  __device__ static void fill(uint8_t* staging, const WarpTile& acc, int panel) {
+    const uint32_t lane = ptx::lane_index();
+    const float* first = acc + Panels<kOut>::col(panel) / 2;
+    if constexpr (kOut == DType::f32) {
+#pragma unroll
+      for (int i = 0; i < Panels<kOut>::kCols / 2; i += 2) {
+        const uint32_t row = lane / 4 + i / 2 % 2 * kAtomRows;
+        const uint32_t byte = (i / 4 * 4 + lane % 4) * sizeof(float2);
+        store_pair(staging + swizzled_offset(row, byte), first + i);
+      }
+    } else {
+      const auto packed = [&](int i) { return ptx::pack<kOut>(first[i], first[i + 1]); };
+#pragma unroll
+      for (int i = 0; i < Panels<kOut>::kCols / 2; i += 8) {
+        const uint32_t byte = (i / 4 + lane / kWarpRows) * kVectorBytes;
+        ptx::stmatrix_x4(staging + swizzled_offset(lane % kWarpRows, byte), packed(i),
+                         packed(i + 2), packed(i + 4), packed(i + 6));
+      }
+    }
+  }
+
+  __device__ void store(const WarpTile& acc, OutputTile tile) const {
+    if (tile.row - warp_ % kStoreWarps * kWarpRows >= tile.row_end) return;
+    if (params_.epilogue.y.dtype == DType::bf16) {
+      store<DType::bf16>(acc, tile);
+    } else if (params_.epilogue.y.dtype == DType::f16) {
+      store<DType::f16>(acc, tile);
+    } else {
+      store<DType::f32>(acc, tile);
+    }
+  }
+
+  template <DType kOut>
+  __device__ void store(const WarpTile& acc, OutputTile tile) const {
+    if (!params_.epilogue.has_map) {
+      store_by_threads<kOut>(acc, tile);
+    } else if (Scheduler::kIsGrouped && tile.row_end - tile.row < kWarpRows) {
+      store_last_rows<kOut>(acc, tile);
+    } else {
+      store_by_tma<kOut>(acc, tile);
+    }
+  }
+
+  template <DType kOut>
+  __device__ void store_by_tma(const WarpTile& acc, OutputTile tile) const {
+    namespace cp = cuda::ptx;
+    using Panels = Panels<kOut>;
+    // The first panels leave while the others are filled.
+    constexpr bool kReuses = Scheduler::kIsGrouped && Panels::kCount > kStagingPanels;
+    constexpr int kBatch = kStagingPanels % 2 == 0 && !kReuses ? 2 : 1;
+#pragma unroll
+    for (int first = 0; first < Panels::kCount; first += kBatch) {
+      const int end = min(first + kBatch, Panels::kCount);
+      if (first == 0 || first >= kStagingPanels) {
+        first == 0 ? drain() : drain<kStagingPanels / kBatch - 1>();
+        sync_store_warps();
+      }
+#pragma unroll
+      for (int panel = first; panel < end; ++panel) fill<kOut>(staging(panel), acc, panel);
+      cp::fence_proxy_async(cp::space_shared);
+      sync_store_warps();
+      if (warp_ % kStoreWarps == 0 && ptx::elect_one()) {
+#pragma unroll
+        for (int panel = first; panel < end; ++panel) {
+          // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
+          const uint32_t col = min(tile.col + Panels::col(panel), params_.n);
+          const ptx::Corner corner(col, tile.row, tile.batch);
+          cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.maps.y,
+                                   corner.coordinates, staging(panel));
+        }
+        cp::cp_async_bulk_commit_group();
+      }
+    }
+  }
+
+  // Threads store an expert's last rows, as TMA would stop only at the end of y.
+  template <DType kOut>
+  __device__ void store_last_rows(const WarpTile& acc, OutputTile tile) const {
+    using Pair = std::conditional_t<kOut == DType::f32, float2, uint32_t>;
+    const uint32_t col = tile.col + ptx::lane_index() % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t row = tile.row + half * kAtomRows + ptx::lane_index() / 4;
+      if (row >= tile.row_end) return;
+      Pair* pairs = static_cast<Pair*>(params_.epilogue.y.data) + params_.y_index(0, row, col) / 2;
+#pragma unroll
+      for (int i = 0; i < Shape::kAccumulators; i += 4) {
+        if (col + 2 * i >= params_.n) continue;
+        const float* values = acc + i + half * 2;
+        if constexpr (kOut == DType::f32) {
+          store_pair(pairs + i, values);
+        } else {
+          pairs[i] = ptx::pack<kOut>(values[0], values[1]);
+        }
+      }
+    }
+  }
+
+  // For an N that leaves the rows of y unaligned, and for tiles narrower than a panel.
+  template <DType kOut>
+  __device__ void store_by_threads(const WarpTile& acc, OutputTile tile) const {
+    using Panels = Panels<kOut>;
+    if (tile.row >= tile.row_end) return;
+    __syncwarp();  // or ptxas hoists this path's work, and the float32 kernels spill
+#pragma unroll 1
+    for (int panel = 0; panel < Panels::kCount; ++panel) {
+      const uint32_t col = tile.col + Panels::col(panel);
+      if (col >= params_.n) return;
+#pragma unroll
+      for (int i = 0; i < Panels::kCount; ++i) {
+        if (i == panel) fill<kOut>(staging(0), acc, i);
+      }
+      __syncwarp();
+      uint8_t* corner = static_cast<uint8_t*>(params_.epilogue.y.data) +
+                        params_.y_index(tile.batch, tile.row, col) * bytes_of(kOut);
+      const uint32_t rows = tile.row_end - tile.row;
+      const uint32_t bytes = min(params_.n - col, Panels::kCols) * bytes_of(kOut);
+      if (kOut == DType::f32 || params_.n % 2 == 0) {
+        copy_panel<uint32_t, kOut>(corner, rows, bytes);
+      } else {
+        copy_panel<uint16_t, kOut>(corner, rows, bytes);
+      }
+      __syncwarp();
+    }
+  }
+
+  // The first `bytes` of each row.
+  template <typename Word, DType kOut>
+  __device__ void copy_panel(uint8_t* corner, uint32_t rows, uint32_t bytes) const {
+    const int64_t pitch = int64_t{params_.n} * bytes_of(kOut);
+#pragma unroll 1
+    for (uint32_t byte = ptx::lane_index() * sizeof(Word); byte < bytes;
+         byte += ptx::kWarpSize * sizeof(Word)) {
+      Word words[kWarpRows];
+#pragma unroll
+      for (int row = 0; row < kWarpRows; ++row) {
+        words[row] = *reinterpret_cast<const Word*>(staging(0) + swizzled_offset(row, byte));
+      }
+      uint8_t* place = corner + byte;
+#pragma unroll
+      for (int row = 0; row < kWarpRows; ++row, place += pitch) {
+        if (row < rows) *reinterpret_cast<Word*>(place) = words[row];
+      }
+    }
+  }
+
+  const Params& params_;
+  Shared<RowMajorEpilogue> shared_;
+  PipelineState<Shape::kTilesInFlight> pipeline_;
+  uint32_t warp_;
+};
+
+}  // namespace mirgemm::sm90

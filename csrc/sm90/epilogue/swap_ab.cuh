@@ -1,0 +1,140 @@
+// The epilogue where w is wgmma's operand A, so that the accumulators have to be transposed.
+//
+// All SMs end their tiles together, and L2 takes in writes far more slowly than they can make them.
+// So a large 16-bit tile is staged whole, and TMA drains it under the next K loop. Threads store
+// any other tile, a fragment at a time. If the cluster has split K, it first adds up its
+// accumulators.
+#pragma once
+
+#include "ptx/stmatrix.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+#include "sm90/epilogue/cluster_reduction.cuh"
+
+namespace mirgemm::sm90 {
+
+// `Op` is what happens to an accumulator. kIsBankSensitive is the mainloop's.
+template <typename Scheduler, typename Op, EpilogueLayout kLayout, bool kIsBankSensitive>
+class SwapABEpilogue {
+  using Shape = typename Scheduler::Shape;
+  using Accumulators = typename Shape::Accumulators;
+  using Fragment = OutputFragment<Shape>;
+
+  static constexpr bool kHasTmaStore = kLayout.has_tma_store;
+  static constexpr int kStoreRows = kLayout.store_rows;
+
+ public:
+  using Buffers = uint8_t[Shape::kConsumerWarps][kLayout.staging_atoms][kAtomBytes];
+
+  struct State : OperandPipeline<Shape> {
+    uint64_t reduction_full;
+  };
+
+  template <int kThreads>
+  using Loader = EpilogueLoader<Shape, Op, kThreads>;
+
+  __device__ static void init(State& state, uint32_t loader_threads) {
+    state.init(loader_threads);
+    if (Scheduler::kSplitsK) cuda::ptx::mbarrier_init(&state.reduction_full, 1);
+  }
+
+  __device__ SwapABEpilogue(const Params& params, Shared<SwapABEpilogue> shared, uint32_t warp)
+      : params_(params), shared_(shared), pipeline_(shared.state.barriers), warp_(warp) {
+    if (kHasTmaStore && params.epilogue.has_map) ptx::prefetch_tensor_map(&params.maps.y);
+  }
+
+  // `computed` is the row scales of x, if they come from the producer.
+  __device__ void run(const Accumulators& acc, auto computed) {
+    pipeline_.consumer_wait();
+    const OutputTile tile = operands().tile;
+    const float* x_scales = computed_or(computed, operands().x_scales);
+    const auto finish = [&](const Fragment& fragment, FragmentPlace place, void* atom) {
+      fragment.template finished<Op>(place, operands(), x_scales).store(params_, place, tile, atom);
+    };
+    if (Scheduler::kSplitsK && params_.scheduler.split.parts() > 1) {
+      const ClusterReduction<Shape, kIsBankSensitive> reduction(
+          params_, shared_.buffers[0][0], &shared_.state.reduction_full, warp_, tile);
+      reduction.send(acc);
+      reduction.receive(finish);
+    } else if (!kHasTmaStore || !params_.epilogue.has_map) {
+#pragma unroll
+      for (uint32_t down = 0; down < Shape::kM / kFragmentRows; ++down) {
+        if (Scheduler::kIsGrouped && down > 0 && tile.row + down * kFragmentRows >= tile.row_end) {
+          break;
+        }
+        finish(Fragment::of(acc, down), {down, warp_}, shared_.buffers[warp_]);
+      }
+    } else if (params_.epilogue.y.dtype == DType::bf16) {
+      store_by_tma<DType::bf16>(acc, tile, x_scales);
+    } else {
+      store_by_tma<DType::f16>(acc, tile, x_scales);
+    }
+    pipeline_.consumer_release();
+  }
+
+  // For a tile that this warpgroup does not finish.
+  __device__ void skip() {
+    pipeline_.consumer_wait();
+    pipeline_.consumer_release();
+  }
+
+  // Waits until TMA has read what this thread asked it to store.
+  __device__ static void drain() {
+    if constexpr (kHasTmaStore) cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+  }
+
+ private:
+  __device__ const EpilogueOperands<Shape>& operands() const { return shared_.state.stages[0]; }
+
+  template <DType kOut>
+  __device__ void store_by_tma(const Accumulators& acc, const OutputTile& tile,
+                               const float* x_scales) const {
+#pragma unroll
+    for (int top = 0; top < Shape::kM; top += kStoreRows)
+      store_rows<kOut>(acc, tile, x_scales, top);
+  }
+
+  // A warpgroup's 64 columns of y make one swizzled panel.
+  template <DType kOut>
+  __device__ void store_rows(const Accumulators& acc, const OutputTile& tile, const float* x_scales,
+                             uint32_t top) const {
+    namespace cp = cuda::ptx;
+    const uint32_t warpgroup = warp_ / kWarpgroupWarps;
+    const uint32_t lane = ptx::lane_index();
+    uint8_t* panel = shared_.buffers[warpgroup * kWarpgroupWarps][0];
+    uint8_t* own_row =
+        panel +
+        swizzled_offset(lane / 16 * kAtomRows + lane % kAtomRows,
+                        (warp_ % kWarpgroupWarps * 2 + lane / kAtomRows % 2) * kVectorBytes);
+    drain();
+    ptx::sync_warpgroup(warpgroup);
+#pragma unroll
+    for (uint32_t row = 0; row < kStoreRows; row += kFragmentRows) {
+      const uint32_t down = (top + row) / kFragmentRows;
+      const Fragment fragment =
+          Fragment::of(acc, down).template finished<Op>({down, warp_}, operands(), x_scales);
+      const auto packed = [&](int i) {
+        return ptx::pack<kOut>(fragment.values[i], fragment.values[i + 1]);
+      };
+      ptx::stmatrix_x4_transposed(own_row + row * kSwizzleBytes, packed(0), packed(2), packed(4),
+                                  packed(6));
+    }
+    cp::fence_proxy_async(cp::space_shared);
+    ptx::sync_warpgroup(warpgroup);
+    if (warp_ % kWarpgroupWarps == 0 && ptx::elect_one()) {
+      // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
+      const uint32_t col = min(tile.col + warpgroup * ptx::kWgmmaRows, params_.n);
+      const ptx::Corner corner(col, min(tile.row + top, params_.m), tile.batch);
+      cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.maps.y,
+                               corner.coordinates, panel);
+      cp::cp_async_bulk_commit_group();
+    }
+  }
+
+  const Params& params_;
+  Shared<SwapABEpilogue> shared_;
+  PipelineState<1> pipeline_;
+  uint32_t warp_;
+};
+
+}  // namespace mirgemm::sm90

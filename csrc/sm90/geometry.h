@@ -1,0 +1,67 @@
+// What all parts of a Hopper kernel agree on: the tile, how the consumer warps cover it, and how
+// tiles lie in shared memory.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "config/kernel.h"
+#include "core/math.h"
+#include "core/operand.h"
+
+namespace mirgemm::sm90 {
+
+// Operand and output tiles have rows of 128 bytes, swizzled in atoms of 8 rows.
+inline constexpr int kSwizzleBytes = 128;
+inline constexpr int kAtomRows = 8;
+inline constexpr int kAtomBytes = kAtomRows * kSwizzleBytes;
+
+// Where a byte lies in a tile whose rows of kRowBytes (64 or 128) TMA has swizzled.
+template <int kRowBytes = kSwizzleBytes>
+MIRGEMM_HD constexpr uint32_t swizzled_offset(uint32_t row, uint32_t byte) {
+  constexpr int kChunkBytes = 16;
+  const uint32_t line = row * kRowBytes / kSwizzleBytes;
+  return (row * kRowBytes) + (byte ^ (line % (kRowBytes / kChunkBytes) * kChunkBytes));
+}
+
+// The tile of a column-major operand has a row for each value of K. It is loaded in panels, each of
+// which holds this many of the operand's rows.
+MIRGEMM_HD constexpr int panel_width(DType dtype) { return kSwizzleBytes / bytes_of(dtype); }
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
+inline constexpr int kWarpRows = 16;  // of wgmma's 64
+inline constexpr int kFloatBytes = 4;
+
+// A consumer warpgroup takes 64 rows of wgmma's operand A, and all of the tile's operand B. A is x,
+// or with swap-AB it is w.
+struct Geometry {
+  constexpr explicit Geometry(const Kernel& kernel)
+      : swaps_ab(kernel.swaps_ab()),
+        x(kernel.x),
+        w(kernel.w),
+        tile(kernel.tile),
+        acc_cols(swaps_ab ? tile.m : tile.n),
+        warp_rows(std::min(a_rows() / kWarpgroupWarps, kWarpRows)),
+        consumer_warps(a_rows() / warp_rows),
+        tiles_in_flight(kernel.is_pingpong() ? 2 : 1),
+        draws_tiles(tile.m >= 64) {}
+
+  [[nodiscard]] constexpr int a_rows() const { return swaps_ab ? tile.n : tile.m; }
+  [[nodiscard]] constexpr int warpgroups() const { return consumer_warps / kWarpgroupWarps; }
+
+  bool swaps_ab;
+  DType x;
+  DType w;
+  Tile tile;
+  int acc_cols;   // of wgmma's result, which are the rows of B
+  int warp_rows;  // of A, that a warp fills: 16, or only its upper 8 if A has 32 rows
+  int consumer_warps;
+  int tiles_in_flight;  // 2 in a ping-pong kernel, where each warpgroup takes a whole tile
+
+  // It can take its tiles from a counter. A kernel for fewer rows is short, and its start must be
+  // too.
+  bool draws_tiles;
+};
+
+}  // namespace mirgemm::sm90

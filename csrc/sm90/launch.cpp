@@ -1,0 +1,221 @@
+#include "sm90/launch.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "config/cost.h"
+#include "cuda/launch.h"
+#include "sm90/epilogue/store.h"
+#include "sm90/layout.h"
+#include "sm90/params.h"
+#include "sm90/tensor_map.h"
+
+namespace mirgemm::sm90 {
+namespace {
+
+OperandForm form_of(const Operand& operand) {
+  return {.is_transposed = !operand.has_aligned_rows(), .is_batched = operand.batch_stride != 0};
+}
+
+// The rows in each of an operand's two boxes, or 0 if it has no use for that one.
+struct Boxes {
+  int whole = 0;
+  int edge = 0;
+};
+
+Boxes boxes_of(const Operand& operand, int tile_rows, int loaded_rows) {
+  const int64_t rows = operand.values.rows;
+  return {.whole = rows >= tile_rows ? loaded_rows : 0, .edge = static_cast<int>(rows % tile_rows)};
+}
+
+OperandMaps map_operand(const Operand& operand, int64_t matrices, const Kernel& kernel,
+                        Boxes boxes) {
+  const OperandForm form = form_of(operand);
+  const Matrix& matrix = operand.values;
+  MatrixStack stack{.first = form.is_transposed ? matrix.transposed() : matrix,
+                    .rounds_to_tf32 = kernel.rounds_to_tf32()};
+  if (form.is_batched) {
+    stack.count = matrices;
+    stack.pitch_bytes = operand.batch_bytes();
+  }
+  if (form.is_transposed) boxes = {.whole = kernel.tile.k};
+  const int row_bytes = std::min(kernel.tile.k * bytes_of(matrix.dtype), kSwizzleBytes);
+  OperandMaps maps{};
+  if (boxes.whole > 0) maps.whole = map_swizzled_tiles(stack, boxes.whole, row_bytes);
+  if (boxes.edge > 0) maps.edge = map_swizzled_tiles(stack, boxes.edge, row_bytes);
+  return maps;
+}
+
+OperandMaps map_x(const Problem& problem, const Candidate& candidate) {
+  const Kernel& kernel = candidate.kernel();
+  if (kernel.producer_quantizes()) return {};
+  const Operand x = kernel.quantizes() ? Operand{.values = problem.x_source.values} : problem.x;
+  const Boxes boxes = kernel.is_grouped() ? Boxes{.whole = kernel.tile.m, .edge = kernel.tile.m / 2}
+                                          : boxes_of(x, kernel.tile.m, candidate.loaded_tile().m);
+  return map_operand(x, problem.batches, kernel, boxes);
+}
+
+OperandMaps map_w(const Problem& problem, const Candidate& candidate) {
+  const Kernel& kernel = candidate.kernel();
+  if (kernel.aligns()) return {};
+  return map_operand(problem.w, kernel.is_grouped() ? problem.routing.experts : problem.batches,
+                     kernel, boxes_of(problem.w, kernel.tile.n, candidate.loaded_tile().n));
+}
+
+// For routed rows, this can only be likely.
+bool reads_w_once(const Problem& problem, const Plan& plan) {
+  const bool is_shared = problem.w.batch_stride == 0;
+  if (problem.routing.exists()) {
+    return !is_shared && plan.schedule.tiles_m <= std::ceil(likely_experts(problem));
+  }
+  return plan.schedule.tiles_m == 1 && (problem.batches == 1 || !is_shared);
+}
+
+std::optional<CUtensorMap> map_output(const Problem& problem, const Candidate& candidate) {
+  if (choose_store(problem, candidate) != Store::tma) return std::nullopt;
+  const Matrix y = output_matrix(problem);
+  MatrixStack stack{.first = y, .count = problem.batches};
+  if (stack.count > 1) stack.pitch_bytes = y.rows * y.pitch_bytes();
+  return map_swizzled_tiles(stack, layout_of(candidate).epilogue.store_rows, kSwizzleBytes);
+}
+
+struct XScales {
+  std::optional<CUtensorMap> map = std::nullopt;
+  bool is_plain = false;
+  ScaleOrder order = ScaleOrder::row_major;
+};
+
+// Whether each row has a float32 scale for each `cols` of its values.
+bool has_a_float_for(const ScaleGrid& grid, int cols) {
+  return grid.dtype == DType::f32 && grid.block_rows == 1 && grid.block_cols == cols;
+}
+
+// The scales of an operand that has some for each row, as a matrix.
+Matrix scales_of(const Operand& operand) {
+  const ScaleGrid& grid = operand.scale;
+  return {.data = grid.data,
+          .dtype = grid.dtype,
+          .rows = operand.values.rows,
+          .cols = ceil_div(operand.values.cols, grid.block_cols),
+          .row_stride = grid.row_stride,
+          .col_stride = grid.col_stride};
+}
+
+// TMA can fetch the scales of x if there is a float32 for each row and K step, in aligned rows or
+// in aligned columns. A box must start on a vector boundary, which in a column an expert may not.
+XScales x_scales_of(const Problem& problem, const Kernel& kernel) {
+  const Tile& tile = kernel.tile;
+  if (kernel.is_fine() || kernel.quantizes() || !has_a_float_for(problem.x.scale, tile.k))
+    return {};
+  const Matrix scales = scales_of(problem.x);
+  XScales x{.is_plain = true};
+  if (!kernel.swaps_ab() && scales.has_aligned_rows()) {
+    x.map = map_plain_tiles({.first = scales}, tile.m, kScaleTileSteps);
+  } else if (scales.row_stride == 1) {
+    x.order = ScaleOrder::step_major;
+    if (!kernel.swaps_ab() && scales.has_aligned_cols() && !problem.routing.exists()) {
+      x.map = map_plain_tiles({.first = scales.transposed()}, kScaleTileSteps, tile.m);
+    }
+  }
+  return x;
+}
+
+bool has_vectors(const Operand& x, const Kernel& kernel) {
+  if (!kernel.is_fine() || !x.scale.varies_along_k()) return false;
+  if (!has_a_float_for(x.scale, kernel.chunk_k())) return false;
+  const Matrix scales = scales_of(x);
+  return scales.has_aligned_rows() && scales.cols * bytes_of(scales.dtype) % kVectorBytes == 0;
+}
+
+StepWord step_word_of(const Operand& operand, const Tile& tile) {
+  constexpr int kWordBytes = 4;
+  const ScaleGrid& grid = operand.scale;
+  if (!grid.varies_along_k() || grid.divides) return StepWord::none;
+  if (grid.dtype == DType::f32 && grid.block_cols % tile.k == 0) return StepWord::one_f32;
+  const bool is_packed = grid.dtype == DType::e8m0 && grid.block_cols == tile.k / kWordBytes &&
+                         operand.values.cols % tile.k == 0 && grid.col_stride == 1 &&
+                         grid.row_stride % kWordBytes == 0 && is_aligned(grid.data, kWordBytes);
+  return is_packed ? StepWord::four_e8m0 : StepWord::none;
+}
+
+// About what memory could deliver between one kernel's last load and the next one's first. Where
+// several tiles take the same weights, memory has less to do and a prefetch mostly delays the
+// start.
+uint32_t prefetch_steps(const Plan& plan) {
+  constexpr int64_t kBytes = 6'000'000;
+  const Kernel& kernel = plan.candidate.kernel();
+  const int64_t bytes = kBytes / (int64_t{plan.schedule.tiles_m} * plan.candidate.sharing_blocks);
+  const int64_t step_bytes = plan.blocks * kernel.tile.n * kernel.tile.k * bytes_of(kernel.w);
+  return static_cast<uint32_t>((bytes + (step_bytes / 2)) / step_bytes);
+}
+
+// Drawing a tile takes some hundred cycles, which only a tile of several K steps hides.
+bool needs_tile_counter(const Problem& problem, const Plan& plan) {
+  constexpr int64_t kLeastSteps = 4;
+  const Candidate& candidate = plan.candidate;
+  const Kernel& kernel = candidate.kernel();
+  const bool can_draw = kernel.is_grouped() || layout_of(candidate).geometry.draws_tiles;
+  if (!plan.is_persistent || !can_draw) return false;
+  if (plan.stream_k.count(plan.schedule.count()) <= plan.blocks / candidate.cluster()) return false;
+  return plan.stream_k.parts > 1 || ceil_div(problem.k(), kernel.tile.k) >= kLeastSteps;
+}
+
+SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runtime& runtime) {
+  const Candidate& candidate = plan.candidate;
+  const Geometry& geometry = layout_of(candidate).geometry;
+  const auto steps = static_cast<uint32_t>(ceil_div(problem.k(), geometry.tile.k));
+  const TileOrder tiles(plan.schedule);
+  SchedulerParams params{.split = KSplit(steps, candidate.split_k),
+                         .tiles = tiles,
+                         .work = StreamKOrder(plan.stream_k, tiles.size(), steps),
+                         .routing = problem.routing};
+
+  // One allocation holds the workspace, the parts' counters and the tile counter, in that order.
+  const int64_t split_tiles = plan.stream_k.split_tiles * candidate.sharing_blocks;
+  const int64_t floats = split_tiles * plan.stream_k.parts * geometry.tile.m * geometry.tile.n;
+  const int64_t part_counters = split_tiles * geometry.warpgroups();
+  const bool is_dynamic = needs_tile_counter(problem, plan);
+  if (split_tiles == 0 && !is_dynamic) return params;
+  params.workspace = static_cast<float*>(runtime.scratch(
+      (floats * kFloatBytes) + ((part_counters + 1) * int64_t{sizeof(gpu::Counter)})));
+  params.part_counters = reinterpret_cast<gpu::Counter*>(params.workspace + floats);
+  if (is_dynamic) params.tile_counter = params.part_counters + part_counters;
+  return params;
+}
+
+}  // namespace
+
+void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
+  const Candidate& candidate = plan.candidate;
+  const Kernel& kernel = candidate.kernel();
+  const Tile& tile = kernel.tile;
+  const std::optional<CUtensorMap> y_map = map_output(problem, candidate);
+  const XScales x_scales = x_scales_of(problem, kernel);
+
+  const Params params{.maps = {.x = map_x(problem, candidate),
+                               .w = map_w(problem, candidate),
+                               .y = y_map.value_or(CUtensorMap{}),
+                               .x_scales = x_scales.map.value_or(CUtensorMap{})},
+                      .m = static_cast<uint32_t>(problem.m()),
+                      .n = static_cast<uint32_t>(problem.n()),
+                      .k = static_cast<uint32_t>(problem.k()),
+                      .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
+                      .scheduler = scheduler_params(problem, plan, runtime),
+                      .mainloop = {.x_has_map = x_scales.map.has_value(),
+                                   .x_is_plain = x_scales.is_plain,
+                                   .x_has_vectors = has_vectors(problem.x, kernel),
+                                   .x_order = x_scales.order,
+                                   .w_step_word = step_word_of(problem.w, tile)},
+                      .epilogue = {.has_map = y_map.has_value(), .y = problem.y},
+                      .producer = {.x_form = form_of(problem.x),
+                                   .w_form = form_of(problem.w),
+                                   .reads_w_once = reads_w_once(problem, plan),
+                                   .prefetch_steps = prefetch_steps(plan),
+                                   .x_source = problem.x_source,
+                                   .w = problem.w.values},
+                      .scales = gpu::Scales(problem)};
+  gpu::launch(plan, runtime, &params, /*starts_early=*/true);
+}
+
+}  // namespace mirgemm::sm90

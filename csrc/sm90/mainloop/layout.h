@@ -1,0 +1,49 @@
+// The sizes of a mainloop. Plain C++, so that the planner sees the same numbers as the kernel.
+#pragma once
+
+#include "sm90/geometry.h"
+
+namespace mirgemm::sm90 {
+
+// bf16x3: a K step of float32 values leaves rows of half the bytes in each of its terms.
+inline constexpr int kTermRowBytes = kSwizzleBytes / 2;
+inline constexpr int kTermStages = 2;
+
+struct MainloopLayout {
+  constexpr MainloopLayout(const Kernel& kernel, const Geometry& geometry)
+      : promotes(kernel.mainloop == MainloopKind::promoting || kernel.is_bf16x3() ||
+                 kernel.scaling == Scaling::k_loop),
+        rounds(promotes && geometry.acc_cols > kWidestRound ? 2 : 1),
+        burst_steps(burst_steps_of(kernel, geometry)),
+        orders_bursts(burst_steps > 1 && geometry.warpgroups() > 1 && kernel.scales_in_loop()),
+        helper_warps(kernel.is_bf16x3() ? kWarpgroupWarps : 0),
+        term_bytes(kernel.is_bf16x3() ? kTermStages * kBf16Terms * geometry.acc_cols * kTermRowBytes
+                                      : 0) {}
+
+  // Each K step goes into partial accumulators, which are then added to the tile's.
+  bool promotes;
+  int rounds;  // in which a step covers the tile's columns
+
+  int burst_steps;     // K steps whose wgmmas and promotions overlap
+  bool orders_bursts;  // the two warpgroups start their bursts in turn
+
+  int helper_warps;
+  int term_bytes;
+
+ private:
+  // A thread holds the tile's accumulators and one round's partial ones, in about 200 registers.
+  static constexpr int kWidestRound = 192;
+
+  // Bursts need registers for two sets of partial accumulators. Of the tiles that have them, these
+  // are the ones that gain.
+  static constexpr int burst_steps_of(const Kernel& kernel, const Geometry& geometry) {
+    if (kernel.swaps_ab() || kernel.mainloop != MainloopKind::promoting) return 1;
+    if (kernel.is_fine() || kernel.aligns() || kernel.is_grouped()) return 1;
+    if (geometry.warpgroups() == 1) return 4;
+    const int cols = geometry.acc_cols;
+    if (kernel.scales_in_loop()) return cols >= 96 && cols <= 136 ? 2 : 1;
+    return cols <= 96 ? 4 : 1;
+  }
+};
+
+}  // namespace mirgemm::sm90

@@ -1,0 +1,195 @@
+// The mainloop for two FP8 operands, with x as wgmma's operand A. Without block scales, it
+// also serves swap-AB tiles that have many rows of x.
+//
+// FP8 tensor cores keep only about 14 bits as they accumulate. So each pass of wgmmas starts from
+// zero, and is then promoted: multiplied by its block scales, and added to float32 accumulators. A
+// K step has a pass for each round of the tile's columns, and each chunk of K with scales of its
+// own.
+//
+// While one warpgroup promotes, the other has the tensor cores, and promotion alone takes nearly
+// all of that time. Everything else (barriers, scales, addresses) therefore happens while the
+// warpgroup's own wgmmas run. A narrow tile's pass is too short to hide all of that, but leaves
+// registers for a second set of partial accumulators. So it takes its steps in bursts.
+#pragma once
+
+#include "sm90/mainloop/base.cuh"
+#include "sm90/mainloop/burst_order.cuh"
+
+namespace mirgemm::sm90 {
+
+template <typename Producer, typename Scales, MainloopLayout kLayout>
+class PromotingMainloop : public MainloopBase<Scales> {
+  using Shape = typename Producer::Shape;
+  using Accumulators = typename Shape::Accumulators;
+
+ public:
+  // The scale is a promotion's third register operand.
+  static constexpr bool kIsBankSensitive = Scales::kExist;
+  static constexpr bool kCanSkip =
+      !Shape::kSwapAB && Shape::kConsumerWarps > kWarpgroupWarps && !kLayout.orders_bursts;
+
+  __device__ PromotingMainloop(const Params& params, Shared<Producer> stages,
+                               typename MainloopBase<Scales>::State& state, uint32_t warp)
+      : scales_(params, state.scales, warp), stages_(params, stages, warp), order_(warp) {}
+
+  // The compiler must know which accumulators share a scale, so there is a copy of the loop for
+  // each offset at which a tile can start in a segment.
+  __device__ __forceinline__ void run(Accumulators& acc, const WorkTile& tile) {
+    scales_.open();
+    uint32_t offset = 0;
+    if constexpr (Scales::kOffsets > 1) offset = scales_.offset();
+    run_at_offset<0, Scales::kOffsets>(acc, tile.k_steps(), offset);
+  }
+
+  // Passes over a tile that has no rows for this warpgroup, and leaves the tensor cores to the
+  // other.
+  __device__ void skip(const WorkTile& tile) {
+    scales_.open();
+    for_each_scale_tile(tile.k_steps(), [&](uint32_t& left, uint32_t stop) {
+#pragma unroll 1
+      do {
+        stages_.pass_over();
+      } while (--left > stop);
+    });
+  }
+
+ private:
+  static constexpr int kRounds = kLayout.rounds;
+  static constexpr int kRoundCols = Shape::kAccCols / kRounds;
+  static constexpr int kBurstSteps = kLayout.burst_steps;
+  static constexpr int kChunkK = Shape::kK / Scales::kChunks;
+  static constexpr int kPasses = Scales::kChunks * kRounds;
+
+  // A chunk is too short for the other warpgroup to hide its latency, so the next one runs while it
+  // is promoted. A scale for each of 128 columns leaves no registers for that.
+  static constexpr bool kOverlaps = Scales::kChunks > 1 && Scales::kSegments < 128;
+  static constexpr int kBuffers = kOverlaps ? 2 : 1;
+
+  using Partials = float[kRoundCols / 2];
+
+  __device__ static int first_col(int pass) { return pass % kRounds * kRoundCols; }
+
+  // A binary search among kCount offsets from kFirst on.
+  template <int kFirst, int kCount>
+  __device__ __forceinline__ void run_at_offset(Accumulators& acc, uint32_t steps,
+                                                uint32_t offset) {
+    if constexpr (kCount == 1) {
+      for_each_scale_tile(steps, [&](uint32_t& left, uint32_t stop) {
+        run_steps<kFirst * Scales::kSegmentRows / Scales::kOffsets>(acc, left, stop);
+      });
+    } else if (offset < kFirst + kCount / 2) {
+      run_at_offset<kFirst, kCount / 2>(acc, steps, offset);
+    } else {
+      run_at_offset<kFirst + kCount / 2, kCount / 2>(acc, steps, offset);
+    }
+  }
+
+  // Calls run(steps left, those left after this scale tile), which counts the first down to the
+  // second. The first scale tile is already open.
+  template <typename Run>
+  __device__ void for_each_scale_tile(uint32_t steps, Run run) {
+#pragma unroll 1
+    for (uint32_t left = steps;;) {
+      uint32_t stop = 0;
+      if constexpr (Scales::kExist) stop = left - min(left, Scales::kTileSteps);
+      run(left, stop);
+      scales_.close();
+      if (left == 0) return;
+      scales_.open();
+    }
+  }
+
+  // The tile starts at row kOffset of its first segment.
+  template <int kOffset>
+  __device__ void run_steps(Accumulators& acc, uint32_t& left, uint32_t stop) {
+    if constexpr (kBurstSteps > 1) {
+#pragma unroll 1
+      for (; left >= stop + kBurstSteps; left -= kBurstSteps) burst<kOffset>(acc);
+      if (left == stop) return;
+    }
+#pragma unroll 1
+    do {
+      step<kOffset>(acc);
+      // In a kernel with many loops, ptxas keeps their counters in ordinary registers, which makes
+      // an iteration cost more. Two steps in each halve that cost.
+      if constexpr (Scales::kOffsets > 1 && kBurstSteps == 1) {
+        if (--left == stop) break;
+        step<kOffset>(acc);
+      }
+    } while (--left > stop);
+  }
+
+  // Each step is promoted while the next one runs, with the same bits as one after the other. ptxas
+  // serializes wgmmas that are in flight across a loop's back edge, so the last is waited for.
+  template <int kOffset>
+  __device__ void burst(Accumulators& acc) {
+    static_assert(kPasses == 1);
+    uint32_t stages[2]{stages_.stage()};
+    Partials partials[2];
+    order_.take();
+    multiply(partials[0], 0);
+#pragma unroll
+    for (int i = 0; i < kBurstSteps; ++i) {
+      const int to_come = kBurstSteps - 1 - i;
+      scales_.begin_step();
+      scales_.begin_pass(0, 0);
+      stages_.move_to_next();
+      if (to_come > 0) {
+        stages[(i + 1) % 2] = stages_.stage();
+        multiply(partials[(i + 1) % 2], 0);
+      }
+      if (to_come == 1) order_.pass();
+      scales_.prepare_pass(true, true);
+      to_come > 0 ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
+      stages_.release(stages[i % 2]);
+#pragma unroll
+      for (int at = 0; at < Shape::kAccumulators; ++at) {
+        scales_.template promote<kOffset>(acc[at], ptx::once_done(partials[i % 2][at]), at, at);
+      }
+      scales_.end_step();
+    }
+  }
+
+  template <int kOffset>
+  __device__ void step(Accumulators& acc) {
+    const uint32_t stage = stages_.stage();
+    scales_.begin_step();
+    Partials partials[kBuffers];
+    multiply(partials[0], 0);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const bool is_last = pass == kPasses - 1;
+      scales_.begin_pass(pass / kRounds, first_col(pass));
+      if (is_last) stages_.move_to_next();
+      scales_.prepare_pass(pass == 0, is_last);
+      ptx::wgmma_wait(partials[pass % kBuffers]);
+      if (kOverlaps && !is_last) multiply(partials[(pass + 1) % kBuffers], pass + 1);
+      if (is_last) stages_.release(stage);
+#pragma unroll
+      for (int i = 0; i < kRoundCols / 2; ++i) {
+        const int at = first_col(pass) / 2 + i;
+        scales_.template promote<kOffset>(acc[at], partials[pass % kBuffers][i], at, i);
+      }
+      if (!kOverlaps && !is_last) multiply(partials[0], pass + 1);
+    }
+    scales_.end_step();
+  }
+
+  __device__ void multiply(Partials& partials, int pass) const {
+    const int first_k = pass / kRounds * kChunkK;
+    const ptx::TileDescriptor a = stages_.a().moved(first_k);
+    const ptx::TileDescriptor b = stages_.b().moved(first_col(pass) * Shape::kK + first_k);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < kChunkK; k += ptx::kWgmmaRowBytes) {
+      ptx::wgmma<kRoundCols, Shape::kAType, Shape::kBType>(partials, a.moved(k), b.moved(k), k > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  typename Scales::template Reader<kRoundCols> scales_;
+  StageReader<Producer> stages_;
+  BurstOrder<kLayout.orders_bursts> order_;
+};
+
+}  // namespace mirgemm::sm90

@@ -1,0 +1,149 @@
+// How a consumer thread reads block scales. none.cuh describes the interface.
+#pragma once
+
+#include <type_traits>
+
+#include "sm90/mainloop/scales/layout.h"
+#include "sm90/part.cuh"
+
+namespace mirgemm::sm90 {
+
+// A thread has two rows of x, and columns in every segment of w.
+template <typename Scales>
+class BlockScaleReader {
+  using Shape = typename Scales::Shape;
+
+ public:
+  __device__ BlockScaleReader(const Params& params, typename Scales::State& state, uint32_t warp)
+      : params_(params), state_(state), pipeline_(state.barriers) {
+    const bool by_rows = params.mainloop.x_order == ScaleOrder::row_major;
+    const uint32_t row_stride = by_rows ? kScaleTileSteps : 1;
+    step_stride_ = ptx::uniform(by_rows ? 1 : Shape::kM);
+    second_row_ = ptx::uniform(kAtomRows * row_stride);
+    // This is zero, but ptxas cannot tell. If it knew that all lanes read the same scales of w, it
+    // would move them to uniform registers, and stall on shared memory to do so.
+    first_w_ = ptx::pinned(ptx::lane_index()) / ptx::kWarpSize;
+    first_x_ = ptx::pinned((warp * kWarpRows + ptx::lane_index() / 4) * row_stride);
+  }
+
+  __device__ void open() {
+    pipeline_.consumer_wait();
+    next_x_ = state_.x + pipeline_.stage() * Scales::kXScales + first_x_;
+    next_w_ = state_.w + pipeline_.stage() * kScaleTileSteps + first_w_;
+  }
+
+  __device__ void close() { pipeline_.consumer_release(); }
+
+  // Which of the kOffsets the output tile starts at. A scale tile must be open.
+  __device__ uint32_t offset() const { return ptx::uniform(state_.offsets[pipeline_.stage()]); }
+
+  __device__ void begin_step() {
+    x_[0] = next_x_[0];
+    x_[1] = next_x_[second_row_];
+#pragma unroll
+    for (int segment = 0; segment < Scales::kSegments; ++segment) w_[segment] = (*next_w_)[segment];
+    next_x_ += step_stride_;
+    ++next_w_;
+  }
+
+  __device__ void end_step() {}
+  __device__ void begin_pass(int /*chunk*/, int /*first_col*/) {}
+
+  __device__ void prepare_pass(bool is_first, bool is_last) {
+    // ptxas would move the products in between the wgmmas, which would then wait for the scales to
+    // arrive from shared memory. In the last pass, the wait for the next stage prevents that.
+    if (!is_last) ptx::end_basic_block(params_.k);
+    if (!is_first) return;
+    // Volatile, or the compiler would put each product off until the promotion that needs it.
+#pragma unroll
+    for (int segment = 0; segment < Scales::kSegments; ++segment) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        asm volatile("mul.f32 %0, %1, %2;"
+                     : "=f"(products_[segment][half])
+                     : "f"(x_[half]), "f"(w_[segment]));
+      }
+    }
+  }
+
+  template <int kOffset>
+  __device__ void promote(float& acc, float partial, int at, int /*i*/) const {
+    acc += partial * products_[(kOffset + at * 2) / Scales::kSegmentRows][at / 2 % 2];
+  }
+
+ private:
+  const Params& params_;
+  typename Scales::State& state_;
+  PipelineState<kScaleStages> pipeline_;
+
+  // Where this thread's scales lie in a scale tile.
+  uint32_t first_w_;
+  uint32_t first_x_;
+  uint32_t second_row_;
+  uint32_t step_stride_;
+
+  const float* next_x_;
+  const typename Scales::StepOfW* next_w_;
+
+  // Of the current step.
+  float x_[2];
+  float w_[Scales::kSegments];
+  float products_[Scales::kSegments][2];
+};
+
+// With swap-AB, a warp's rows of w have one scale in a K step. With an FP8 x, these are its
+// products with the scales of the thread's rows of x.
+template <typename Shape>
+struct BlockStepScales {
+  static constexpr int kCount = is_fp8(Shape::kXType) ? Shape::kAccumulators / 2 : 1;
+
+  __device__ void promote(float& acc, float partial, int /*chunk*/, int i) const {
+    acc += partial * values[(i / 4 * 2 + i % 2) % kCount];
+  }
+
+  __device__ float2 of_weights(int /*chunk*/) const { return {values[0], values[0]}; }
+
+  float values[kCount]{};
+};
+
+template <typename Scales>
+class BlockStepReader {
+  using Shape = typename Scales::Shape;
+  using StepScales = BlockStepScales<Shape>;
+
+ public:
+  __device__ BlockStepReader(typename Scales::State& state, uint32_t warp)
+      : state_(state),
+        pipeline_(state.barriers),
+        segment_(warp / (Scales::kSegmentRows / Shape::kWarpRows)) {}
+
+  // `computed` is this step's scales of x, if they come from the producer.
+  __device__ StepScales read(uint32_t step, uint32_t steps, auto computed) {
+    StepScales scales;
+    if (step % kScaleTileSteps == 0) pipeline_.consumer_wait();
+    const uint32_t at = pipeline_.stage() * kScaleTileSteps + step % kScaleTileSteps;
+    const float w = state_.w[at][segment_];
+    scales.values[0] = w;
+    if constexpr (is_fp8(Shape::kXType)) {
+      const auto* pairs =
+          reinterpret_cast<const float2*>(computed_or(computed, state_.x + at * Shape::kM));
+#pragma unroll
+      for (int i = 0; i < StepScales::kCount; i += 2) {
+        const float2 x = pairs[i * 2 + ptx::lane_index() % 4];
+        scales.values[i] = x.x * w;
+        scales.values[i + 1] = x.y * w;
+      }
+    }
+    if (step % kScaleTileSteps == kScaleTileSteps - 1 || step + 1 == steps) {
+      pipeline_.consumer_release();
+    }
+    return scales;
+  }
+
+ private:
+  typename Scales::State& state_;
+  PipelineState<kScaleStages> pipeline_;
+  uint32_t segment_;
+};
+
+}  // namespace mirgemm::sm90

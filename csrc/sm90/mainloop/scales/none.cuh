@@ -1,0 +1,78 @@
+// For a mainloop that applies no scales. block.cuh and fine.cuh have the same interface, which is
+// described here.
+#pragma once
+
+#include "sm90/mainloop/scales/layout.h"
+#include "sm90/part.cuh"
+
+namespace mirgemm::sm90 {
+
+template <typename Shape>
+struct NoScales {
+  static constexpr bool kExist = false;
+  static constexpr int kLoaderRegisters = 40;  // that a thread of the scale warps needs
+  static constexpr int kChunks = 1;            // parts of a K step that have scales of their own
+  static constexpr int kSegments = 1;          // these three are as in ScaleLayout
+  static constexpr int kSegmentRows = 0;
+  static constexpr int kOffsets = 1;
+
+  struct State {};
+
+  __device__ static void init(State& /*state*/, uint32_t /*loader_threads*/) {}
+
+  // For the scale warps.
+  template <int kThreads>
+  struct Loader {
+    __device__ static void prefetch(const Params&, const WorkTile& /*first*/, uint32_t /*thread*/) {
+    }
+    __device__ Loader(const Params&, State&, uint32_t /*thread*/) {}
+    __device__ void load(const WorkTile&) {}
+  };
+
+  // For a consumer whose rows are x's, and that promotes kCols columns at a time. It keeps what the
+  // next promotions need in registers.
+  template <int kCols>
+  struct Reader {
+    __device__ Reader(const Params&, State&, uint32_t /*warp*/) {}
+
+    // Around the K steps of each scale tile.
+    __device__ void open() {}
+    __device__ void close() {}
+
+    // Around each K step.
+    __device__ void begin_step() {}
+    __device__ void end_step() {}
+
+    // In each pass of a step, while its wgmmas run: before the wait for the next stage, and after.
+    __device__ void begin_pass(int /*chunk*/, int /*first_col*/) {}
+    __device__ void prepare_pass(bool /*is_first*/, bool /*is_last*/) {}
+
+    // `at` counts a thread's accumulators, and `i` those of this pass. The tile starts kOffset rows
+    // into its first segment.
+    template <int kOffset>
+    __device__ void promote(float& acc, float partial, int /*at*/, int /*i*/) const {
+      acc += partial;
+    }
+  };
+
+  // The scales of one K step, for a consumer whose rows are w's, or whose tile has one segment.
+  struct StepScales {
+    __device__ void promote(float& acc, float partial, int /*chunk*/, int /*i*/) const {
+      acc += partial;
+    }
+
+    // Of the thread's two rows of w.
+    __device__ float2 of_weights(int /*chunk*/) const { return {}; }
+  };
+
+  struct StepReader {
+    __device__ StepReader(State&, uint32_t /*warp*/) {}
+
+    // For each of a work tile's steps in turn, counted from 0.
+    __device__ StepScales read(uint32_t /*step*/, uint32_t /*steps*/, auto /*x_scales*/) {
+      return {};
+    }
+  };
+};
+
+}  // namespace mirgemm::sm90

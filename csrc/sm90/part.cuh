@@ -1,0 +1,62 @@
+// What every part of a Hopper kernel is built on.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "core/work_tile.h"
+#include "ptx/warp.cuh"
+#include "sm90/geometry.h"
+#include "sm90/params.h"
+#include "sm90/pipeline.cuh"
+
+namespace mirgemm::sm90 {
+
+// A kernel's Geometry as a type.
+template <Geometry kGeometry>
+struct TileShape {
+  static constexpr bool kSwapAB = kGeometry.swaps_ab;
+  static constexpr DType kXType = kGeometry.x;
+  static constexpr DType kWType = kGeometry.w;
+  static constexpr DType kAType = kSwapAB ? kWType : kXType;
+  static constexpr DType kBType = kSwapAB ? kXType : kWType;
+  static constexpr int kM = kGeometry.tile.m;
+  static constexpr int kN = kGeometry.tile.n;
+  static constexpr int kK = kGeometry.tile.k;
+  static constexpr int kAccCols = kGeometry.acc_cols;
+  static constexpr int kWarpRows = kGeometry.warp_rows;
+  static constexpr int kConsumerWarps = kGeometry.consumer_warps;
+  static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
+  static constexpr int kTilesInFlight = kGeometry.tiles_in_flight;
+  static constexpr bool kDrawsTiles = kGeometry.draws_tiles;
+  static constexpr int kTileWarps = kConsumerWarps / kTilesInFlight;  // that share one tile
+
+  // A warp tile is a warp's part of one wgmma's result. A warpgroup that has a whole tile to itself
+  // covers it with two wgmmas of 64 rows.
+  static constexpr int kWarpTiles = kTilesInFlight;
+  static constexpr int kAccumulators = kWarpTiles * kAccCols / 2;  // of one thread
+
+  // Both are laid out as ptx::wgmma's.
+  using Accumulators = float[kAccumulators];
+  using WarpTile = float[kAccCols / 2];
+
+  __device__ static WarpTile& warp_tile(Accumulators& acc, int index) {
+    return reinterpret_cast<WarpTile*>(acc)[index];
+  }
+};
+
+// The shared memory of a producer or an epilogue. All parts' swizzled Buffers lie before their
+// States, so that aligning them wastes no bytes.
+template <typename Part>
+struct Shared {
+  typename Part::Buffers& buffers;
+  typename Part::State& state;
+};
+
+// Stands for the scales of x where the producer does not compute them.
+struct NotComputed {};
+
+__device__ inline const float* computed_or(NotComputed, const float* loaded) { return loaded; }
+__device__ inline const float* computed_or(const float* computed, const float*) { return computed; }
+
+}  // namespace mirgemm::sm90

@@ -1,0 +1,33 @@
+// The sizes of a producer. Plain C++, so that the planner sees the same numbers as the kernel.
+#pragma once
+
+#include "sm90/geometry.h"
+
+namespace mirgemm::sm90 {
+
+inline constexpr int kMostStages = 12;
+
+struct ProducerLayout {
+  constexpr explicit ProducerLayout(const Kernel& kernel)
+      : helper_warps(kernel.producer == ProducerKind::tma ? 0 : kWarpgroupWarps),
+        can_multicast(!kernel.is_grouped() && !kernel.aligns() && !kernel.quantizes() &&
+                      (!kernel.swaps_ab() || kernel.tile.m >= 128)),
+        takes_transposed(kernel.takes_transposed()),
+        has_step_scales(kernel.producer_quantizes() && kernel.scales_in_loop()),
+        stage_bytes((((kernel.tile.m * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *
+                     kernel.tile.k) +
+                    (kernel.aligns() ? kernel.tile.n * kVectorBytes : 0)),
+        scale_bytes(kernel.producer_quantizes()
+                        ? (kMostStages + 1 + helper_warps) * kernel.tile.m * kFloatBytes
+                        : 0) {}
+
+  int helper_warps;
+  bool can_multicast;  // operand B is large enough to share with a second block
+  bool takes_transposed;
+  bool has_step_scales;  // it computes a scale for each row of x in each K step
+  int stage_bytes;
+  int scale_bytes;  // for the scales that it computes
+  int stages = 0;   // as many as the other parts leave room for
+};
+
+}  // namespace mirgemm::sm90

@@ -1,0 +1,186 @@
+// The TMA producer: one thread keeps a pipeline of stages filled, each with a K step of x and w.
+//
+// A stage is full once its bytes have arrived. It is empty once every warp that reads it has
+// released it, in both blocks of a pair. Consumers wait one stage ahead, so a last stage follows
+// the last K step, and holds nothing.
+//
+// The other producers derive from this one, and leave one operand to their helper warps.
+#pragma once
+
+#include "ptx/grid_dependency.cuh"
+#include "sm90/producer/layout.h"
+#include "sm90/producer/operand_loader.cuh"
+
+namespace mirgemm::sm90 {
+
+enum class TmaLoads : uint8_t { both, only_x, only_w };
+
+template <typename Scheduler, ProducerLayout kLayout, TmaLoads kLoads = TmaLoads::both>
+class TmaProducer {
+ public:
+  using Shape = typename Scheduler::Shape;
+
+  static constexpr int kStages = kLayout.stages;
+  static constexpr int kHelperWarps = kLayout.helper_warps;
+  static constexpr bool kTakesTransposed = kLayout.takes_transposed;
+
+  // For StageReader. One lane can release a stage for its warp, unless the warp's threads read what
+  // other threads wrote: only a lane's own arrival orders its reads before the next write.
+  static constexpr bool kEveryLaneReleases = false;
+  static constexpr bool kReadersFence = false;  // between thread writes and their wgmmas
+
+  // A tile of x is this many panels of 128-byte rows, side by side along K.
+  static constexpr int kXPanels = Shape::kK * bytes_of(Shape::kXType) / kSwizzleBytes;
+  static constexpr int kXPanelBytes = Shape::kM * kSwizzleBytes;
+  static constexpr int kWRowBytes = Shape::kK * bytes_of(Shape::kWType);
+  static_assert(kWRowBytes == kSwizzleBytes || (kWRowBytes == kSwizzleBytes / 2 && kXPanels == 1));
+
+  struct Stage {
+    uint8_t x[kXPanels][kXPanelBytes];
+    uint8_t w[Shape::kN * kWRowBytes];
+  };
+
+  using Buffers = Stage[kStages];
+
+  struct State {
+    PipelineBarriers<kStages> barriers;
+  };
+
+  __device__ static void init(const Params& params, State& state, uint32_t reading_warps) {
+    state.barriers.init(1, reading_warps * params.sharing_blocks);
+  }
+
+  // The scales of x, where a producer computes them: of each row, and of each row in one stage.
+  __device__ static NotComputed row_scales(const auto& /*state*/) { return {}; }
+  __device__ static NotComputed step_scales(const auto& /*state*/, uint32_t /*stage*/) {
+    return {};
+  }
+
+  // Memory would idle from the last load of the kernel before until this one may load. So the first
+  // weights go to L2 meanwhile, which is safe even if that kernel is still writing them.
+  __device__ static void prefetch(const Params& params) {
+    if (!ptx::elect_one()) return;
+    if constexpr (Scheduler::kIsGrouped) {
+      // Which weights come first is not known yet, but their maps are.
+      for (const uint32_t rows : {Shape::kM / 2, Shape::kM}) {
+        Loaders(params, {.row_end = rows}).prefetch_maps();
+      }
+    } else {
+      const WorkTile tile = Scheduler::first_tile(params);
+      const Loaders loaders(params, tile);
+      loaders.prefetch_maps();
+      const uint32_t end = tile.k_begin + min(tile.k_steps(), params.producer.prefetch_steps);
+#pragma unroll 1
+      for (uint32_t step = tile.k_begin; step < end; ++step) loaders.w.prefetch(step * Shape::kK);
+    }
+  }
+
+  // For a whole warp, of which one thread stays. A scheduler that has a warp counts only that
+  // thread among its followers, so the others must leave before they read a tile.
+  template <typename Derived>
+  __device__ static void load(const Params& params, Shared<Derived> shared,
+                              typename Scheduler::State& work) {
+    constexpr bool kLeavesFirst = Scheduler::kWarps > 0;
+    if (kLeavesFirst && !ptx::elect_one()) return;
+    PipelineState pipeline(shared.state.barriers);
+    Scheduler scheduler(params, work);
+    WorkTile tile = scheduler.tile();
+    Loaders loaders(params, tile);
+    if (!kLeavesFirst && !ptx::elect_one()) return;
+    ptx::wait_for_earlier_kernels();
+
+    while (!scheduler.done()) {
+      const auto run = [&]<bool kMulticasts>(std::bool_constant<kMulticasts>) {
+        params.producer.reads_w_once
+            ? load_steps<kMulticasts, true>(shared.buffers, scheduler, loaders, tile, pipeline)
+            : load_steps<kMulticasts, false>(shared.buffers, scheduler, loaders, tile, pipeline);
+      };
+      loaders.x.multicasts() || loaders.w.multicasts() ? run(std::true_type{})
+                                                       : run(std::false_type{});
+      scheduler.next_alone();
+      if (!scheduler.done()) {
+        tile = scheduler.tile();
+        loaders = Loaders(params, tile);
+      }
+    }
+    // Any sooner, the next kernel's prefetch would compete with these loads instead of following
+    // them.
+    ptx::let_next_kernel_start();
+
+    pipeline.producer_acquire();
+    cuda::ptx::mbarrier_arrive(pipeline.full());
+
+    // A peer's consumers release our stages too, so the block must outlive their last arrival.
+    if (params.sharing_blocks == 1) return;
+    for (int stage = 0; stage < kStages; ++stage, pipeline.advance()) pipeline.producer_acquire();
+  }
+
+ private:
+  static constexpr bool kCanMulticast = kLayout.can_multicast;
+  static constexpr uint32_t kPanelWidth = kTakesTransposed ? panel_width(Shape::kWType) : 0;
+
+  // For one output tile.
+  struct Loaders {
+    __device__ Loaders(const Params& params, const OutputTile& tile)
+        : x(params.maps.x, params.producer.x_form, tile.batch, x_rows(params, tile), tile.row,
+            Shape::kSwapAB && is_paired(params)),
+          w(params.maps.w, params.producer.w_form, Scheduler::kIsGrouped ? tile.expert : tile.batch,
+            params.n, tile.col, !Shape::kSwapAB && is_paired(params)) {}
+
+    __device__ static bool is_paired(const Params& params) {
+      return kCanMulticast && params.sharing_blocks > 1;
+    }
+
+    // There cannot be a tensor map for each expert's edge. So an expert gets half a tile or a whole
+    // one, with whatever rows follow its own.
+    __device__ static uint32_t x_rows(const Params& params, const OutputTile& tile) {
+      if (!Scheduler::kIsGrouped) return params.m;
+      return tile.row + round_up(tile.row_end - tile.row, Shape::kM / 2);
+    }
+
+    __device__ void prefetch_maps() const {
+      x.prefetch_map();
+      w.prefetch_map();
+    }
+
+    std::conditional_t<kLoads == TmaLoads::only_w, NoLoader,
+                       OperandLoader<Shape::kM, kSwizzleBytes, kPanelWidth>>
+        x;
+    std::conditional_t<kLoads == TmaLoads::only_x, NoLoader,
+                       OperandLoader<Shape::kN, kWRowBytes, kPanelWidth>>
+        w;
+  };
+
+  // One thread among busy warps takes about eight cycles for an instruction and forty for a branch,
+  // and a small tile's K step lasts only 250. So every choice is made outside this loop.
+  template <bool kMulticasts, bool kReadsWOnce>
+  __device__ static void load_steps(Buffers& stages, const Scheduler& scheduler,
+                                    const Loaders& loaders, const WorkTile& tile,
+                                    PipelineState<kStages>& pipeline) {
+    namespace cp = cuda::ptx;
+    constexpr ptx::LoadMode kXMode{.to_pair = kMulticasts && Shape::kSwapAB};
+    constexpr ptx::LoadMode kWMode{.to_pair = kMulticasts && !Shape::kSwapAB,
+                                   .is_once = kReadsWOnce};
+#pragma unroll 1
+    for (uint32_t step = tile.k_begin; step < tile.k_end; ++step) {
+      Stage& stage = stages[pipeline.stage()];
+      const uint32_t k = step * Shape::kK;
+      pipeline.producer_acquire();
+      scheduler.on_load(tile, step);
+      cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared,
+                                    pipeline.full(),
+                                    loaders.x.bytes() * kXPanels + loaders.w.bytes());
+      loaders.w.template load<kWMode>(stage.w, k, pipeline.full());
+#pragma unroll
+      for (int panel = 0; panel < kXPanels; ++panel) {
+        loaders.x.template load<kXMode>(stage.x[panel], k + panel * (Shape::kK / kXPanels),
+                                        pipeline.full());
+      }
+      // Three stages do not cover the latency of memory, so w is fetched into L2 further ahead.
+      if (kStages == 3 && step + 2 < tile.k_end) loaders.w.prefetch(k + 2 * Shape::kK);
+      pipeline.advance();
+    }
+  }
+};
+
+}  // namespace mirgemm::sm90

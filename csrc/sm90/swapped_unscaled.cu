@@ -1,7 +1,0 @@
-#include "sm90/gemm.cuh"
-
-namespace mirgemm::sm90 {
-
-template struct Unit<Family::sm90_swap_ab, Scaling::none>;
-
-}  // namespace mirgemm::sm90
