@@ -18,7 +18,8 @@ struct Candidate {
   // operand that they share, or up to 8 that split the K of one tile. Both are launch parameters.
   int sharing_blocks = 1;
   int split_k = 1;
-  bool is_stream_k = false;  // the tiles of the last wave are cut along K
+  bool is_stream_k = false;    // the tiles of the last wave are cut along K
+  bool reduces_apart = false;  // and a second kernel adds up their parts
 
   [[nodiscard]] constexpr const Kernel& kernel() const { return kKernels[kernel_id]; }
 
@@ -39,10 +40,12 @@ struct Candidate {
   }
 
   // The kernel's name. On Hopper its cluster follows: "_c2" for a pair, "_s3" for K split three
-  // ways, and "_c1" for neither. With stream-K, "_k" takes the place of "_c".
+  // ways, and "_c1" for neither. With stream-K, "_k" takes the place of "_c", or "_r" if a second
+  // kernel adds up the parts.
   [[nodiscard]] std::string name() const {
     if (!kernel().is_hopper()) return name_of(kernel());
-    const char* unsplit = is_stream_k ? "_k" : "_c";
+    const char* cut = reduces_apart ? "_r" : "_k";
+    const char* unsplit = is_stream_k ? cut : "_c";
     return name_of(kernel()) + (split_k > 1 ? "_s" : unsplit) + std::to_string(cluster());
   }
 };

@@ -41,6 +41,19 @@ struct StreamK {
     return {.split_tiles = last, .parts = 2, .first_steps = steps - end_steps};
   }
 
+  // The same if a second kernel adds up the parts. All SMs share that work, so a tile may have as
+  // many parts as there is room for.
+  static constexpr StreamK reduced_apart(int64_t tiles, int64_t wave_tiles, int64_t steps) {
+    constexpr int64_t kLeastSteps = 4;
+    const int64_t last = tiles % wave_tiles;
+    const int64_t parts = last == 0 ? 0 : std::min(wave_tiles / last, steps / kLeastSteps);
+    if (parts < 2) return {};
+    const int64_t first_steps = ceil_div(steps, parts);
+    return {.split_tiles = last,
+            .parts = static_cast<int>(ceil_div(steps, first_steps)),
+            .first_steps = first_steps};
+  }
+
   // The work tiles that `tiles` become.
   [[nodiscard]] constexpr int64_t count(int64_t tiles) const {
     return tiles + (split_tiles * (parts - 1));

@@ -93,7 +93,8 @@ Finding find_split(const Rehearsal& call) {
     split.reason =
         words("To spread the last wave over the ", call.device.processors,
               " SMs, stream-K cuts each of its ", cut.split_tiles * candidate.sharing_blocks,
-              " tiles into ", cut.parts, " parts.");
+              " tiles into ", cut.parts, " parts",
+              candidate.reduces_apart ? ", which a second kernel adds up." : ".");
   } else if (candidate.sharing_blocks > 1) {
     const Names names = names_in(call.problem);
     split.reason = words("Blocks work in pairs, which share their loads of ",

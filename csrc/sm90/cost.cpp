@@ -108,6 +108,7 @@ MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
 MIRGEMM_FITTED(kFixupCycles, 7500);
 MIRGEMM_FITTED(kFixupFloatCycles, 0.07);
 MIRGEMM_FITTED(kWorkspaceFloatCycles, 0.002);
+MIRGEMM_FITTED(kReductionKernelCycles, 4000);
 // A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.
 MIRGEMM_FITTED(kFreshWaveCycles, 8000);
 // How much longer a K step takes with two blocks on an SM.
@@ -265,8 +266,11 @@ double fixup_cycles(const Plan& plan) {
   const Tile& tile = plan.candidate.kernel().tile;
   const int64_t blocks = cut.split_tiles * plan.candidate.sharing_blocks;
   const bool end_together = blocks * cut.parts <= plan.blocks;
-  const int moves = cut.parts > 2 ? cut.parts + 1 : (end_together ? 2 : 1);
   const double written = end_together ? real(blocks * cut.parts) : 0;
+  if (plan.candidate.reduces_apart) {
+    return kReductionKernelCycles + (kWorkspaceFloatCycles * written * tile.m * tile.n);
+  }
+  const int moves = cut.parts > 2 ? cut.parts + 1 : (end_together ? 2 : 1);
   return kFixupCycles +
          (((kFixupFloatCycles * moves) + (kWorkspaceFloatCycles * written)) * tile.m * tile.n);
 }

@@ -121,8 +121,8 @@ Plan plan_for(const Candidate& candidate, const Problem& problem, const DeviceIn
     const int wave_tiles = device.resident_clusters.at(candidate.cluster());
     const int64_t tiles = plan.blocks / candidate.cluster();
     if (candidate.is_stream_k) {
-      plan.stream_k =
-          StreamK::of(tiles, wave_tiles, ceil_div(problem.k(), candidate.kernel().tile.k));
+      const auto cut = candidate.reduces_apart ? StreamK::reduced_apart : StreamK::of;
+      plan.stream_k = cut(tiles, wave_tiles, ceil_div(problem.k(), candidate.kernel().tile.k));
     }
     plan.blocks = std::min<int64_t>(plan.stream_k.count(tiles), wave_tiles) * candidate.cluster();
   }
@@ -144,6 +144,9 @@ class HopperBackend final : public Backend {
       for (Candidate candidate : std::vector(list)) {
         candidate.is_stream_k = true;
         list.push_back(candidate);
+        // The second kernel applies no scales.
+        if (alone.kernel().scaling == Scaling::none)
+          list.emplace_back(candidate).reduces_apart = true;
       }
     }
     return list;

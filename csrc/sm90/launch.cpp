@@ -9,6 +9,7 @@
 #include "sm90/epilogue/store.h"
 #include "sm90/layout.h"
 #include "sm90/params.h"
+#include "sm90/reduce_parts.h"
 #include "sm90/tensor_map.h"
 
 namespace mirgemm::sm90 {
@@ -179,8 +180,9 @@ SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runti
   if (split_tiles == 0 && !is_dynamic) return params;
   params.workspace = static_cast<float*>(runtime.scratch(
       (floats * kFloatBytes) + ((part_counters + 1) * int64_t{sizeof(gpu::Counter)})));
-  params.part_counters = reinterpret_cast<gpu::Counter*>(params.workspace + floats);
-  if (is_dynamic) params.tile_counter = params.part_counters + part_counters;
+  auto* const counters = reinterpret_cast<gpu::Counter*>(params.workspace + floats);
+  if (!candidate.reduces_apart) params.part_counters = counters;
+  if (is_dynamic) params.tile_counter = counters + part_counters;
   return params;
 }
 
@@ -216,6 +218,9 @@ void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
                                    .w = problem.w.values},
                       .scales = gpu::Scales(problem)};
   gpu::launch(plan, runtime, &params, /*starts_early=*/true);
+  if (candidate.reduces_apart && plan.stream_k.parts > 1) {
+    reduce_parts(problem, plan, params.scheduler, runtime);
+  }
 }
 
 }  // namespace mirgemm::sm90

@@ -35,7 +35,7 @@ struct SchedulerParams {
   gpu::Counter* tile_counter = nullptr;  // null if blocks take their tiles in a fixed order
   Routing routing;
   // For stream-K: a counter, and accumulators for each part, for each warpgroup of each split tile.
-  gpu::Counter* part_counters = nullptr;
+  gpu::Counter* part_counters = nullptr;  // null if a second kernel adds up the parts
   float* workspace = nullptr;
 };
 

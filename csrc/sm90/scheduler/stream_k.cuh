@@ -4,7 +4,8 @@
 // The parts of a tile meet in a workspace in global memory, a warpgroup at a time. Each part writes
 // its accumulators there and increments a counter, and whichever comes last adds up all parts and
 // finishes the tile. So no block ever waits for another. The parts are added in the order of K,
-// whichever came last, so the bits always repeat.
+// whichever came last, so the bits always repeat. One block would be slow to read dozens of parts,
+// so the launch may instead leave them to reduce_parts.cu.
 #pragma once
 
 #include "ptx/fence.cuh"
@@ -40,10 +41,15 @@ class StreamKScheduler : public PersistentScheduler<Shape> {
     const uint32_t block_tile = (item.tile - work.whole_tiles()) * params_.sharing_blocks +
                                 cuda::ptx::get_sreg_cluster_ctarank();
     const uint32_t meeting = block_tile * kWarpgroups + warpgroup;
-    gpu::Counter& arrivals = params_.scheduler.part_counters[meeting];
     float4* const first_part = reinterpret_cast<float4*>(params_.scheduler.workspace) +
                                meeting * parts * kPartVectors + threadIdx.x % kWarpgroupThreads;
 
+    if (is_float(Shape::kWType) && params_.scheduler.part_counters == nullptr) {
+      write</*kFlip=*/false>(acc, first_part + item.part * kPartVectors);
+      return false;
+    }
+
+    gpu::Counter& arrivals = params_.scheduler.part_counters[meeting];
     // The longer of two parts mostly finds the other there already, and need not write its own.
     const bool may_keep_own = parts == 2;
     bool is_last = may_keep_own && item.part == 0 &&
