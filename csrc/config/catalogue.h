@@ -63,12 +63,12 @@ constexpr Kernel quantizing(Kernel kernel) {
   return kernel;
 }
 
-// Each part of a split tile would have to find its rows' amax anew.
-constexpr Kernel quantizing(Scaling scaling, Shape shape, DType x) {
-  Kernel kernel = plain(scaling, shape);
-  kernel.x = x;
+// It quantizes a tile's whole rows of x, and keeps them in shared memory.
+constexpr Kernel resident(Kernel kernel) {
+  kernel.scheduler = SchedulerKind::persistent;
+  kernel.producer = ProducerKind::tma_for_w;
   kernel.mainloop = MainloopKind::quantizing;
-  return without_stream_k(kernel);
+  return kernel;
 }
 
 constexpr Kernel grouped(Kernel kernel) {
@@ -148,9 +148,10 @@ inline constexpr std::array kNarrowShapes{
 inline constexpr Shape kHalfShape{.m = 16, .n = 32, .blocks_per_sm = 2};
 
 // These leave no registers for partial accumulators, and so cannot scale in the K loop.
-inline constexpr std::array kWideShapes{Shape{.m = 192, .n = 128}, Shape{.m = 208, .n = 128},
-                                        Shape{.m = 256, .n = 128}, Shape{.m = 96, .n = 192},
-                                        Shape{.m = 128, .n = 192}, Shape{.m = 192, .n = 192}};
+inline constexpr std::array kWideShapes{Shape{.m = 176, .n = 128}, Shape{.m = 192, .n = 128},
+                                        Shape{.m = 208, .n = 128}, Shape{.m = 256, .n = 128},
+                                        Shape{.m = 96, .n = 192},  Shape{.m = 128, .n = 192},
+                                        Shape{.m = 192, .n = 192}};
 
 // With many rows of an FP8 x, these need fewer multiplications than the finest grain.
 inline constexpr std::array kCoarserGrains{Grain{.w_rows = 32, .cols = 32},
@@ -168,6 +169,7 @@ constexpr void list_hopper_fp8(auto add) {
   }
   // With swap-AB, the rows of x need not be padded to a multiple of 128.
   for (const int m : {80, 96, 112, 128, 144, 160, 192}) add(swap_ab(epilogue, {.m = m, .n = 128}));
+  for (const int m : {80, 112, 160}) add(swap_ab(k_loop, {.m = m, .n = 128}));
   for (const int n : {256, 224, 192, 176, 144, 136, 128, 112}) {
     add(fast(plain(epilogue, {.m = 128, .n = n})));
   }
@@ -183,10 +185,9 @@ constexpr void list_hopper_fp8(auto add) {
 constexpr void list_hopper_quantizing(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     add(quantizing(swap_ab(scaling, {.m = 16, .n = 64})));
-    for (const DType x : {bf16, f16}) {
-      for (const int n : {64, 128}) add(quantizing(scaling, {.m = 64, .n = n}, x));
-      add(quantizing(scaling, {.m = 128, .n = 128}, x));
-    }
+    add(resident(swap_ab(scaling, {.m = 16, .n = 64})));
+    for (const int m : {16, 32, 64}) add(resident(swap_ab(scaling, {.m = m, .n = 128})));
+    for (const int m : {32, 48}) add(resident(swap_ab(scaling, {.m = m, .n = 192})));
   }
 }
 
@@ -195,7 +196,8 @@ constexpr void list_hopper_weight_only(auto add) {
     for (const Scaling scaling : {epilogue, k_loop}) {
       for (const Shape shape : kNarrowShapes) add(swap_ab(scaling, shape, {.x = x}));
       add(swap_ab(scaling, kHalfShape, {.x = x}));
-      for (const int m : {64, 80, 96, 112, 128, 160}) {
+      for (const int m : {80, 96, 128}) add(swap_ab(scaling, {.m = m, .n = 64}, {.x = x}));
+      for (const int m : {64, 80, 96, 112, 128, 144, 160}) {
         add(swap_ab(scaling, {.m = m, .n = 128}, {.x = x}));
       }
       for (const int m : {32, 64}) add(swap_ab(scaling, {.m = m, .n = 192}, {.x = x}));
@@ -250,7 +252,7 @@ constexpr void list_hopper_unaligned(auto add) {
 constexpr void list_hopper_grouped(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     for (const int n : {256, 128}) add(grouped(plain(scaling, {.m = 128, .n = n})));
-    for (const int m : {16, 64}) add(grouped(swap_ab(scaling, {.m = m, .n = 64})));
+    for (const int m : {16, 32, 64}) add(grouped(swap_ab(scaling, {.m = m, .n = 64})));
     for (const DType x : {bf16, f16}) {
       add(grouped(swap_ab(scaling, {.m = 16, .n = 64}, {.x = x})));
       for (const int m : {64, 128}) add(grouped(swap_ab(scaling, {.m = m, .n = 128}, {.x = x})));

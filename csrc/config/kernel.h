@@ -38,12 +38,13 @@ enum class ProducerKind : uint8_t {
   tma,         // loads both operands
   quantizing,  // TMA loads w, and four warps make FP8 of a few rows of a float x
   unaligned,   // TMA loads x, and four warps load a w whose rows start at any byte
+  tma_for_w,   // loads only w, as the mainloop keeps x
 };
 
 enum class MainloopKind : uint8_t {
   promoting,    // FP8 operands; partial accumulators are added up in float32
   mixed_input,  // a 16-bit x; w is converted in registers
-  quantizing,   // a 16-bit x, which is quantized in registers
+  quantizing,   // the same as promoting, after it has made FP8 of a tile's whole rows of x
   direct,       // the tensor cores accumulate all of K
   pingpong,     // the same, but two warpgroups take whole tiles in turn
   bf16x3,       // float32 operands, as three bfloat16 terms each; portable kernels have it too
@@ -100,7 +101,7 @@ struct Kernel {
   [[nodiscard]] constexpr bool is_pingpong() const { return mainloop == MainloopKind::pingpong; }
   [[nodiscard]] constexpr bool is_bf16x3() const { return mainloop == MainloopKind::bf16x3; }
 
-  // It does the work of act_quant. If its mainloop does, `x` is the type before that.
+  // It does the work of act_quant.
   [[nodiscard]] constexpr bool quantizes() const {
     return producer_quantizes() || mainloop_quantizes();
   }

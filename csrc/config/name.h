@@ -51,14 +51,14 @@ inline std::string name_of(const Kernel& kernel) {
   if (kernel.scaling == Scaling::none) {
     append(kernel.rounds_to_tf32() ? "tf32" : name_of(kernel.w));
   } else if (kernel.uses_tensor_cores()) {
-    append(kernel.producer_quantizes() ? "float" : name_of(kernel.x));
+    append(kernel.quantizes() ? "float" : name_of(kernel.x));
     append(name_of(kernel.w));
     append(name_of(kernel.scaling));
   }
   if (kernel.is_fine()) {
     append("by" + std::to_string(kernel.grain.w_rows) + 'x' + std::to_string(kernel.grain.cols));
   }
-  if (kernel.mainloop_quantizes()) append("quantizing");
+  if (kernel.mainloop_quantizes()) append("resident");
   if (kernel.is_fast()) append("fast");
   if (kernel.is_pingpong()) append("pingpong");
   if (kernel.aligns()) append("unaligned");

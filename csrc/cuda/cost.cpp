@@ -61,7 +61,8 @@ double widening_cycles(const Kernel& kernel, const Problem& problem, const Devic
 }
 
 double x_bytes(const Kernel& kernel, const Problem& problem) {
-  const DType dtype = kernel.mainloop_quantizes() ? kernel.x : problem.x.values.dtype;
+  const DType dtype =
+      (kernel.mainloop_quantizes() ? problem.x_source.values : problem.x.values).dtype;
   return real(problem.m() * problem.k()) * real(problem.batches) * bytes_of(dtype);
 }
 

@@ -75,6 +75,12 @@ __device__ inline void signal_warpgroup(uint32_t other_group) {
   asm volatile("bar.arrive %0, 256;" ::"r"(kFirstPairBarrier + other_group) : "memory");
 }
 
+// __syncthreads for the kThreads of all consumer warpgroups.
+template <int kThreads>
+__device__ inline void sync_consumers() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kFirstPairBarrier + 2), "n"(kThreads) : "memory");
+}
+
 template <int kRegisters>
 __device__ inline void shrink_registers_to() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

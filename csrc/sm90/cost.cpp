@@ -33,6 +33,11 @@ MIRGEMM_FITTED(kPingPongColumnCycles, 4.03);
 
 MIRGEMM_FITTED(kSwapABStepCycles, 138);
 MIRGEMM_FITTED(kSwapABColumnCycles, 3);
+MIRGEMM_FITTED(kSwapABScaledStepCycles, 170);
+MIRGEMM_FITTED(kSwapABScaledColumnCycles, 4);
+MIRGEMM_FITTED(kSwapABThreeStepCycles, 170);
+MIRGEMM_FITTED(kSwapABThreeColumnCycles, 4.5);
+MIRGEMM_FITTED(kSwapABThreeScaledColumnCycles, 5.5);
 MIRGEMM_FITTED(kSwapABWideStepCycles, 30);
 MIRGEMM_FITTED(kSwapABWideColumnCycles, 4.2);
 MIRGEMM_FITTED(kSwapABLoneStepCycles, 205);
@@ -60,13 +65,12 @@ MIRGEMM_FITTED(kMixedThreeScaledColumnCycles, 6.29);
 MIRGEMM_FITTED(kMixedThreeOperandStepCycles, 1233);
 MIRGEMM_FITTED(kMixedThreeOperandColumnCycles, 6.8);
 
-// The quantizing mainloop, and what a row's amax adds to a step: from a stage, or fetched again.
-MIRGEMM_FITTED(kQuantizingLoneStepCycles, 380);
-MIRGEMM_FITTED(kQuantizingStepCycles, 560);
-MIRGEMM_FITTED(kQuantizingColumnCycles, 1);
-MIRGEMM_FITTED(kGroupAmaxCycles, 200);
-MIRGEMM_FITTED(kStagedAmaxCycles, 100);
-MIRGEMM_FITTED(kFetchedAmaxCycles, 350);
+// The quantizing mainloop: the time for a warp to take its rows, and for each run of a lane's. The
+// latter is for the warp itself, and for each one on its scheduler.
+MIRGEMM_FITTED(kResidentRowsCycles, 500);
+MIRGEMM_FITTED(kResidentRunCycles, 50);
+MIRGEMM_FITTED(kResidentWarpRunCycles, 70);
+MIRGEMM_FITTED(kResidentGroupRunCycles, 15);
 
 // What fine-grained scales add, for each column of each warpgroup, and most for each chunk too.
 MIRGEMM_FITTED(kFineOperandColumnCycles, 0.15);
@@ -146,10 +150,12 @@ Pace pace_of(const Kernel& kernel, const Layout& layout) {
   if (kernel.is_fast()) return {kFastStepCycles, kFastColumnCycles};
   const bool is_scaled = kernel.scales_in_loop();
   const bool is_lone = layout.geometry.warpgroups() == 1;
-  if (kernel.mainloop_quantizes()) {
-    return {is_lone ? kQuantizingLoneStepCycles : kQuantizingStepCycles, kQuantizingColumnCycles};
-  }
   if (kernel.swaps_ab()) {
+    if (layout.geometry.warpgroups() > 2) {
+      return {kSwapABThreeStepCycles,
+              is_scaled ? kSwapABThreeScaledColumnCycles : kSwapABThreeColumnCycles};
+    }
+    if (!is_lone && is_scaled) return {kSwapABScaledStepCycles, kSwapABScaledColumnCycles};
     if (kernel.tile.m > 128) return {kSwapABWideStepCycles, kSwapABWideColumnCycles};
     if (!is_lone) return {kSwapABStepCycles, kSwapABColumnCycles};
     if (is_scaled) return {kSwapABLoneScaledStepCycles, kSwapABLoneScaledColumnCycles};
@@ -174,26 +180,29 @@ double fine_cycles(const Kernel& kernel, const Geometry& geometry) {
                                   : kFineBlockChunkCycles * (chunks - 1) * columns;
 }
 
-// What finding the scales adds to a step of the quantizing mainloop, on average.
-double amax_cycles(const Layout& layout, const Problem& problem) {
-  if (problem.x_source.mode == ActQuant::group) return kGroupAmaxCycles;
-  if (problem.x_source.mode != ActQuant::token) return 0;
-  const double steps = real(ceil_div(problem.k(), layout.geometry.tile.k));
-  const double staged_share = std::min(layout.producer.stages / steps, 1.0);
-  return layout.geometry.warpgroups() *
-         std::lerp(double{kFetchedAmaxCycles}, double{kStagedAmaxCycles}, staged_share);
+// For the quantizing mainloop to take a tile's rows of x.
+double resident_cycles(const Layout& layout, const Problem& problem) {
+  const Geometry& geometry = layout.geometry;
+  const int lanes = layout.mainloop.row_lanes;
+  const int64_t warps =
+      ceil_div(std::min<int64_t>(problem.m(), geometry.tile.m) * lanes, kWarpThreads);
+  const double runs = real(ceil_div(problem.k(), lanes * kVectorBytes));
+  const bool has_groups = problem.x_source.mode == ActQuant::group;
+  return (real(ceil_div(warps, geometry.consumer_warps)) *
+          (kResidentRowsCycles + (runs * kResidentRunCycles))) +
+         (real(ceil_div(warps, kWarpgroupWarps)) * runs *
+          (kResidentWarpRunCycles + (has_groups ? kResidentGroupRunCycles : 0.0)));
 }
 
 double fp8_step_cycles(const Kernel& kernel, const Layout& layout, const Problem& problem) {
   const Geometry& geometry = layout.geometry;
   const Pace pace = pace_of(kernel, layout);
   double cycles = pace.fixed_cycles + (pace.column_cycles * geometry.acc_cols);
-  if (kernel.mainloop_quantizes()) return cycles + amax_cycles(layout, problem);
   if (!is_fp8(kernel.x)) {
     cycles =
         std::max(cycles, 2 * kTensorColumnCycles * geometry.acc_cols * geometry.consumer_warps);
   }
-  if (kernel.quantizes() && problem.x_source.mode == ActQuant::group) {
+  if (kernel.producer_quantizes() && problem.x_source.mode == ActQuant::group) {
     cycles = std::max(cycles, kGroupQuantizeStepCycles +
                                   (kGroupQuantizeFourRowsCycles * real(ceil_div(problem.m(), 4))));
   }
@@ -217,7 +226,8 @@ double float_step_cycles(const Kernel& kernel, const Layout& layout, const Probl
 double loaded_bytes(const Candidate& candidate, const Problem& problem) {
   const Kernel& kernel = candidate.kernel();
   const Tile tile = candidate.loaded_tile();
-  const int64_t x_bytes = std::min<int64_t>(problem.m(), tile.m) * bytes_of(kernel.x);
+  const int x_rows = kernel.mainloop_quantizes() ? 0 : tile.m;
+  const int64_t x_bytes = std::min<int64_t>(problem.m(), x_rows) * bytes_of(kernel.x);
   return real((x_bytes + (tile.n * bytes_of(kernel.w))) * tile.k);
 }
 
@@ -302,6 +312,11 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
   }
 
   cost.between_waves_cycles = cost.epilogue_cycles;
+  if (kernel.mainloop_quantizes()) {
+    cost.wave_tiles = plan.blocks;
+    cost.prologue_cycles = resident_cycles(layout, problem);
+    if (plan.blocks % plan.schedule.tiles_m != 0) cost.between_waves_cycles += cost.prologue_cycles;
+  }
   if (kernel.is_pingpong()) {
     const double hidden = real(ceil_div(problem.k(), kernel.tile.k)) * cost.step_cycles;
     cost.between_waves_cycles = std::max(cost.epilogue_cycles - hidden, 0.0);

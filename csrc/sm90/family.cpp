@@ -28,7 +28,6 @@ bool can_widen_x(const Kernel& kernel, const Problem& problem) {
 }
 
 DType loaded_x_type(const Kernel& kernel, const Problem& problem) {
-  if (kernel.mainloop_quantizes()) return problem.x_source.values.dtype;
   return can_widen_x(kernel, problem) ? kernel.x : problem.x.values.dtype;
 }
 
@@ -47,7 +46,8 @@ const char* tma_obstacle(const Kernel& kernel, const Operand& operand, int box_r
   return fills_panels ? nullptr : "the tile does not divide into transposed panels";
 }
 
-const char* quantizer_obstacle(const Kernel& kernel, const Problem& problem) {
+const char* quantizer_obstacle(const Candidate& candidate, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
   if (problem.x_source.mode == ActQuant::none) return "x is not to be quantized";
   if (problem.accum == Accum::invariant) return kNotInvariant;
   if (kernel.producer_quantizes()) {
@@ -57,8 +57,10 @@ const char* quantizer_obstacle(const Kernel& kernel, const Problem& problem) {
     if (kernel.scales_in_loop() && problem.x_source.mode != ActQuant::group) {
       return "quantizes only in groups";
     }
-    const Operand source{.values = problem.x_source.values};
-    if (const char* reason = tma_obstacle(kernel, source, kernel.tile.m)) return reason;
+    if (problem.x_source.values.dtype == DType::f32) return "quantizes only a 16-bit x";
+    if (problem.k() > int64_t{layout_of(candidate).mainloop.resident_steps} * kernel.tile.k) {
+      return "has no room for whole rows of x";
+    }
   }
   if (!problem.x_source.values.has_aligned_rows() || problem.k() % kVectorBytes != 0) {
     return "quantizes only aligned rows of x, with K a multiple of 16";
@@ -89,7 +91,7 @@ const char* producer_obstacle(const Candidate& candidate, const Problem& problem
     return reason;
   }
   if (const char* reason = tma_obstacle(kernel, problem.x, box.m)) return reason;
-  return kernel.quantizes() ? quantizer_obstacle(kernel, problem) : nullptr;
+  return kernel.quantizes() ? quantizer_obstacle(candidate, problem) : nullptr;
 }
 
 const char* mainloop_obstacle(const Candidate& candidate, const Problem& problem) {
@@ -118,7 +120,12 @@ Plan plan_for(const Candidate& candidate, const Problem& problem, const DeviceIn
   Plan plan = gpu::cover_with_tiles(candidate, problem);
   plan.is_persistent = candidate.split_k == 1;
   if (plan.is_persistent) {
-    const int wave_tiles = device.resident_clusters.at(candidate.cluster());
+    int64_t wave_tiles = device.resident_clusters.at(candidate.cluster());
+    if (candidate.kernel().mainloop_quantizes() && plan.schedule.tiles_m <= wave_tiles) {
+      // In whole columns of tiles, so that all of a block's tiles have the same rows.
+      plan.schedule.raster_height = plan.schedule.tiles_m;
+      wave_tiles -= wave_tiles % plan.schedule.tiles_m;
+    }
     const int64_t tiles = plan.blocks / candidate.cluster();
     if (candidate.is_stream_k) {
       const auto cut = candidate.reduces_apart ? StreamK::reduced_apart : StreamK::of;

@@ -145,9 +145,11 @@ class Gemm {
     }
   }
 
-  // The last tile of a matrix or an expert often has no rows for the second warpgroup.
-  __device__ static bool has_rows(const OutputTile& tile, uint32_t warp) {
-    if constexpr (!Mainloop::kCanSkip) return true;
+  // The last tile of a matrix or an expert often has no rows for the second warpgroup. Finding
+  // a tile takes some hundred cycles, and a consumer has no other need to.
+  __device__ static bool has_rows(const Params& params, const Scheduler& scheduler, uint32_t warp) {
+    if (!Mainloop::kCanSkip || !params.scheduler.has_short_tiles) return true;
+    const OutputTile tile = scheduler.tile();
     return ptx::uniform(tile.row + warp / kWarpgroupWarps * ptx::kWgmmaRows < tile.row_end);
   }
 
@@ -155,14 +157,17 @@ class Gemm {
   __device__ __forceinline__ static void consume(const Params& params, SharedStorage& shared,
                                                  uint32_t warp) {
     constexpr bool kIsPingPong = Shape::kTilesInFlight > 1;
-    Mainloop mainloop(params, shared.of_producer(), shared.mainloop, warp);
     Epilogue epilogue(params, shared.of_epilogue(), warp);
     Scheduler scheduler(params, shared.scheduler);
     if (kIsPingPong && warp >= Shape::kTileWarps) scheduler.next();
-    for (; !scheduler.done(); scheduler.next()) {
+    // The mainloop waits for its first stage as it is made. What comes before that is free, whereas
+    // afterwards each first use of a parameter or of code would keep the tensor cores waiting.
+    WorkTile tile = scheduler.tile();
+    bool is_wanted = has_rows(params, scheduler, warp);
+    Mainloop mainloop(params, shared.of_producer(), shared.mainloop, warp);
+    while (!scheduler.done()) {
       typename Shape::Accumulators acc{};
-      const WorkTile tile = scheduler.tile();
-      if (has_rows(tile, warp)) {
+      if (is_wanted) {
         mainloop.run(acc, tile);
         scheduler.template fix_up<Mainloop::kIsBankSensitive>(acc, warp)
             ? epilogue.run(acc, mainloop.row_scales())
@@ -171,10 +176,11 @@ class Gemm {
         mainloop.skip(tile);
         epilogue.skip();
       }
-      if constexpr (kIsPingPong) {
-        scheduler.next();
-        if (scheduler.done()) break;
-      }
+      scheduler.next();
+      if (kIsPingPong && !scheduler.done()) scheduler.next();
+      if (scheduler.done()) break;
+      tile = scheduler.tile();
+      is_wanted = has_rows(params, scheduler, warp);
     }
     epilogue.drain();
   }

@@ -45,7 +45,7 @@ struct Geometry {
         warp_rows(std::min(a_rows() / kWarpgroupWarps, kWarpRows)),
         consumer_warps(a_rows() / warp_rows),
         tiles_in_flight(kernel.is_pingpong() ? 2 : 1),
-        draws_tiles(tile.m >= 64) {}
+        draws_tiles(tile.m >= 64 && !kernel.mainloop_quantizes()) {}
 
   [[nodiscard]] constexpr int a_rows() const { return swaps_ab ? tile.n : tile.m; }
   [[nodiscard]] constexpr int warpgroups() const { return consumer_warps / kWarpgroupWarps; }
@@ -60,7 +60,7 @@ struct Geometry {
   int tiles_in_flight;  // 2 in a ping-pong kernel, where each warpgroup takes a whole tile
 
   // It can take its tiles from a counter. A kernel for fewer rows is short, and its start must be
-  // too.
+  // too. One that keeps its rows of x must stay with them.
   bool draws_tiles;
 };
 

@@ -54,7 +54,8 @@ struct Parts {
   using Producer = Picked<kKernel.producer,  //
                           TmaProducer<Scheduler, kLayout.producer>,
                           QuantizingProducer<Scheduler, kLayout.producer>,
-                          UnalignedProducer<Scheduler, kLayout.producer>>;
+                          UnalignedProducer<Scheduler, kLayout.producer>,
+                          TmaProducer<Scheduler, kLayout.producer, TmaLoads::only_w>>;
 
   using Scales = std::conditional_t<
       !kKernel.scales_in_loop(), NoScales<Shape>,
@@ -65,10 +66,10 @@ struct Parts {
                           std::conditional_t<Shape::kSwapAB && (Scales::kExist || Shape::kM <= 128),
                                              SwapABPromotingMainloop<Producer, Scales>,
                                              PromotingMainloop<Producer, Scales, kLayout.mainloop>>,
-                          MixedInputMainloop<Producer, Scales, kKernel.scaling>,  //
-                          QuantizingMainloop<Producer, Scales>,                   //
-                          DirectMainloop<Producer, InOrder>,                      //
-                          DirectMainloop<Producer, PingPong>,                     //
+                          MixedInputMainloop<Producer, Scales, kKernel.scaling>,   //
+                          QuantizingMainloop<Producer, Scales, kLayout.mainloop>,  //
+                          DirectMainloop<Producer, InOrder>,                       //
+                          DirectMainloop<Producer, PingPong>,                      //
                           Bf16x3Mainloop<Producer>>;
 
   using Op =

@@ -50,8 +50,8 @@ OperandMaps map_operand(const Operand& operand, int64_t matrices, const Kernel& 
 
 OperandMaps map_x(const Problem& problem, const Candidate& candidate) {
   const Kernel& kernel = candidate.kernel();
-  if (kernel.producer_quantizes()) return {};
-  const Operand x = kernel.quantizes() ? Operand{.values = problem.x_source.values} : problem.x;
+  if (kernel.quantizes()) return {};
+  const Operand& x = problem.x;
   const Boxes boxes = kernel.is_grouped() ? Boxes{.whole = kernel.tile.m, .edge = kernel.tile.m / 2}
                                           : boxes_of(x, kernel.tile.m, candidate.loaded_tile().m);
   return map_operand(x, problem.batches, kernel, boxes);
@@ -162,6 +162,11 @@ bool needs_tile_counter(const Problem& problem, const Plan& plan) {
   return plan.stream_k.parts > 1 || ceil_div(problem.k(), kernel.tile.k) >= kLeastSteps;
 }
 
+bool has_short_tiles(const Problem& problem, const Candidate& candidate) {
+  const int64_t spare_rows = round_up(problem.m(), candidate.cluster_tile().m) - problem.m();
+  return problem.routing.exists() || spare_rows >= int64_t{kWarpgroupWarps} * kWarpRows;
+}
+
 SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const Candidate& candidate = plan.candidate;
   const Geometry& geometry = layout_of(candidate).geometry;
@@ -170,6 +175,7 @@ SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runti
   SchedulerParams params{.split = KSplit(steps, candidate.split_k),
                          .tiles = tiles,
                          .work = StreamKOrder(plan.stream_k, tiles.size(), steps),
+                         .has_short_tiles = has_short_tiles(problem, candidate),
                          .routing = problem.routing};
 
   // One allocation holds the workspace, the parts' counters and the tile counter, in that order.

@@ -50,7 +50,7 @@ struct Layout {
 
   [[nodiscard]] constexpr int fixed_bytes() const {
     constexpr int kBarrierBytes = 512;  // with the tile scheduler's state
-    return producer.scale_bytes + scales.bytes + mainloop.term_bytes +
+    return producer.scale_bytes + scales.bytes + mainloop.term_bytes + mainloop.resident_bytes +
            EpilogueLayout::operand_bytes(geometry) + kBarrierBytes;
   }
 

@@ -32,6 +32,7 @@ struct SchedulerParams {
   KSplit split;
   TileOrder<> tiles;
   StreamKOrder work;
+  bool has_short_tiles;                  // that leave a warpgroup without rows
   gpu::Counter* tile_counter = nullptr;  // null if blocks take their tiles in a fixed order
   Routing routing;
   // For stream-K: a counter, and accumulators for each part, for each warpgroup of each split tile.

@@ -39,15 +39,13 @@ class RowMajorEpilogue {
     if (kIsPingPong && warp >= Shape::kTileWarps) pipeline_.advance();
   }
 
-  // `computed` is NotComputed, or the scales of the thread's two rows.
-  __device__ void run(typename Shape::Accumulators& acc, auto computed) {
+  __device__ void run(typename Shape::Accumulators& acc, NotComputed /*x_scales*/) {
     pipeline_.consumer_wait();
     const Operands& operands = shared_.state.stages[pipeline_.stage()];
     const OutputTile tile = operands.tile;
 #pragma unroll
     for (int i = 0; i < Shape::kWarpTiles; ++i) {
-      if constexpr (Op::kHasOperands)
-        apply(Shape::warp_tile(acc, i), operands, first_row(i), computed);
+      if constexpr (Op::kHasOperands) apply(Shape::warp_tile(acc, i), operands, first_row(i));
     }
     pipeline_.consumer_release();
     if (kIsPingPong) pipeline_.advance();
@@ -109,25 +107,18 @@ class RowMajorEpilogue {
     }
   }
 
-  template <typename Computed>
-  __device__ void apply(WarpTile& acc, const Operands& operands, uint32_t first_row,
-                        Computed computed) const {
-    constexpr bool kIsComputed = !std::is_same_v<Computed, NotComputed>;
+  __device__ void apply(WarpTile& acc, const Operands& operands, uint32_t first_row) const {
     const gpu::Scales& scales = params_.scales;
     const auto x_scales = [&]() -> float2 {
-      if constexpr (kIsComputed) {
-        return computed;
-      } else {
-        const float* rows = operands.x_scales + first_row + ptx::lane_index() / 4;
-        return {rows[0], rows[kAtomRows]};
-      }
+      const float* rows = operands.x_scales + first_row + ptx::lane_index() / 4;
+      return {rows[0], rows[kAtomRows]};
     };
     if (scales.w_epilogue.varies_by_row()) {
       const float2 x = x_scales();
       for_each(acc, operands.w_scales, [&](float& value, float w, int half) {
         value = Op::scale(value, w, half == 0 ? x.x : x.y);
       });
-    } else if (kIsComputed || scales.w_epilogue.is_given() || scales.x_epilogue.is_given()) {
+    } else if (scales.w_epilogue.is_given() || scales.x_epilogue.is_given()) {
       const float2 x = x_scales();
       const float w = operands.w_scales[0];
 #pragma unroll

@@ -9,6 +9,9 @@ namespace mirgemm::sm90 {
 inline constexpr int kTermRowBytes = kSwizzleBytes / 2;
 inline constexpr int kTermStages = 2;
 
+// Quantizing: this many lanes cover a K step of one row, with a vector of codes each.
+inline constexpr int kStepLanes = kSwizzleBytes / kVectorBytes;
+
 struct MainloopLayout {
   constexpr MainloopLayout(const Kernel& kernel, const Geometry& geometry)
       : promotes(kernel.mainloop == MainloopKind::promoting || kernel.is_bf16x3() ||
@@ -18,7 +21,13 @@ struct MainloopLayout {
         orders_bursts(burst_steps > 1 && geometry.warpgroups() > 1 && kernel.scales_in_loop()),
         helper_warps(kernel.is_bf16x3() ? kWarpgroupWarps : 0),
         term_bytes(kernel.is_bf16x3() ? kTermStages * kBf16Terms * geometry.acc_cols * kTermRowBytes
-                                      : 0) {}
+                                      : 0),
+        row_lanes(geometry.consumer_warps * kWarpThreads >= 2 * kStepLanes * kernel.tile.m
+                      ? 2 * kStepLanes
+                      : kStepLanes),
+        resident_steps(kernel.mainloop_quantizes() ? lane_steps(geometry) * row_lanes / kStepLanes
+                                                   : 0),
+        resident_bytes(resident_steps * kernel.tile.m * (kSwizzleBytes + kFloatBytes)) {}
 
   // Each K step goes into partial accumulators, which are then added to the tile's.
   bool promotes;
@@ -30,9 +39,20 @@ struct MainloopLayout {
   int helper_warps;
   int term_bytes;
 
+  // Of a quantizing mainloop: the lanes that share a row of x, and the K steps that it can keep.
+  int row_lanes;
+  int resident_steps;
+  int resident_bytes;  // with their scales
+
  private:
   // A thread holds the tile's accumulators and one round's partial ones, in about 200 registers.
   static constexpr int kWidestRound = 192;
+
+  // A lane holds its part of a whole row of x, in eight registers for each of these steps. Three
+  // warpgroups have fewer registers, and a tall tile less shared memory.
+  static constexpr int lane_steps(const Geometry& geometry) {
+    return geometry.warpgroups() > 2 || geometry.tile.m > 32 ? 12 : 16;
+  }
 
   // Bursts need registers for two sets of partial accumulators. Of the tiles that have them, these
   // are the ones that gain.

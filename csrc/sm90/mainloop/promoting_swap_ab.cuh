@@ -20,6 +20,32 @@ __device__ inline void promote_step(float (&acc)[kCount], float (&partials)[kChu
   }
 }
 
+// Adds the current stage's w times a K step of x to the accumulators, and moves on to the next
+// stage. The step's scales are read while its wgmmas run.
+template <int kChunks, typename Producer, int kCount>
+__device__ inline void multiply_and_promote(float (&acc)[kCount], StageReader<Producer>& stages,
+                                            ptx::TileDescriptor x, auto read_scales) {
+  using Shape = typename Producer::Shape;
+  constexpr int kStepWgmmas = Shape::kK / ptx::kWgmmaRowBytes;
+  constexpr int kChunkWgmmas = kStepWgmmas / kChunks;
+
+  const uint32_t stage = stages.stage();
+  float partials[kChunks][kCount];
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < kStepWgmmas; ++i) {
+    ptx::wgmma<Shape::kM, Shape::kAType, Shape::kBType>(partials[i / kChunkWgmmas],
+                                                        stages.a().moved(i * ptx::kWgmmaRowBytes),
+                                                        stages.x_slice(x, i), i % kChunkWgmmas > 0);
+  }
+  ptx::wgmma_commit();
+  const auto scales = read_scales();
+  stages.move_to_next();
+  ptx::wgmma_wait<0>();
+  stages.release(stage);
+  promote_step(acc, partials, scales);
+}
+
 template <typename Producer, typename Scales>
 class SwapABPromotingMainloop : public MainloopBase<Scales> {
   using Shape = typename Producer::Shape;
@@ -36,30 +62,15 @@ class SwapABPromotingMainloop : public MainloopBase<Scales> {
     const uint32_t steps = tile.k_steps();
 #pragma unroll 1
     for (uint32_t step = 0; step < steps; ++step) {
-      const uint32_t stage = stages_.stage();
-      Accumulators partials[Scales::kChunks];
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < kStepWgmmas; ++i) {
-        ptx::wgmma<Shape::kM, Shape::kAType, Shape::kBType>(
-            partials[i / kChunkWgmmas], stages_.a().moved(i * ptx::kWgmmaRowBytes),
-            stages_.x_slice(stages_.b(), i), i % kChunkWgmmas > 0);
-      }
-      ptx::wgmma_commit();
-      const auto scales = scales_.read(step, steps, stages_.x_scales(stage));
-      stages_.move_to_next();
-      ptx::wgmma_wait<0>();
-      stages_.release(stage);
-      promote_step(acc, partials, scales);
+      multiply_and_promote<Scales::kChunks>(acc, stages_, stages_.b(), [&] {
+        return scales_.read(step, steps, stages_.x_scales(stages_.stage()));
+      });
     }
   }
 
   __device__ auto row_scales() const { return stages_.row_scales(); }
 
  private:
-  static constexpr int kStepWgmmas = Shape::kK / ptx::kWgmmaRowBytes;
-  static constexpr int kChunkWgmmas = kStepWgmmas / Scales::kChunks;
-
   StageReader<Producer> stages_;
   typename Scales::StepReader scales_;
 };

@@ -9,12 +9,13 @@ inline constexpr int kMostStages = 12;
 
 struct ProducerLayout {
   constexpr explicit ProducerLayout(const Kernel& kernel)
-      : helper_warps(kernel.producer == ProducerKind::tma ? 0 : kWarpgroupWarps),
+      : helper_warps(kernel.producer_quantizes() || kernel.aligns() ? kWarpgroupWarps : 0),
+        x_rows(kernel.producer == ProducerKind::tma_for_w ? 0 : kernel.tile.m),
         can_multicast(!kernel.is_grouped() && !kernel.aligns() && !kernel.quantizes() &&
                       (!kernel.swaps_ab() || kernel.tile.m >= 128)),
         takes_transposed(kernel.takes_transposed()),
         has_step_scales(kernel.producer_quantizes() && kernel.scales_in_loop()),
-        stage_bytes((((kernel.tile.m * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *
+        stage_bytes((((x_rows * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *
                      kernel.tile.k) +
                     (kernel.aligns() ? kernel.tile.n * kVectorBytes : 0)),
         scale_bytes(kernel.producer_quantizes()
@@ -22,6 +23,7 @@ struct ProducerLayout {
                         : 0) {}
 
   int helper_warps;
+  int x_rows;          // in a stage
   bool can_multicast;  // operand B is large enough to share with a second block
   bool takes_transposed;
   bool has_step_scales;  // it computes a scale for each row of x in each K step

@@ -32,14 +32,15 @@ class StageReader {
     return Shape::kSwapAB ? shared.buffers[0].x[0] : shared.buffers[0].w;
   }
 
-  // A ping-pong warpgroup waits for its turn first, and then for its first stage.
+  // It waits for the first stage, unless the mainloop has something to do first: to wait for its
+  // turn in ping-pong, or to make x.
   __device__ StageReader(const Params& params, Shared<Producer> shared, uint32_t warp)
       : state_(shared.state),
         next_(shared.state.barriers),
-        x_(describe(shared.buffers[0].x[0] + (Shape::kSwapAB ? 0 : own_rows(warp)))),
+        x_(describe(own_x(shared, warp))),
         w_(describe(shared.buffers[0].w + (Shape::kSwapAB ? own_rows(warp) : 0))),
         first_empty_(barrier_to_signal(params, shared.state)) {
-    if (!kIsPingPong) move_to_next();
+    if (!kIsPingPong && Producer::kStagesHoldX) move_to_next();
   }
 
   __device__ uint32_t stage() const { return stage_; }
@@ -62,16 +63,6 @@ class StageReader {
     if (Producer::kReadersFence) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     stage_ = next_.stage();
     next_.advance();
-  }
-
-  // Calls visit(stage) for the current stage and those after it, as they become full, and stays
-  // where it is. `count` is from 1 to all of them.
-  __device__ void look_ahead(uint32_t count, auto visit) const {
-#pragma unroll 1
-    for (StageReader ahead = *this;; ahead.move_to_next()) {
-      visit(ahead.stage());
-      if (--count == 0) return;
-    }
   }
 
   // Releases the current stage unread, and moves to the next.
@@ -103,6 +94,14 @@ class StageReader {
 
   __device__ static uint32_t own_rows(uint32_t warp) {
     return kIsPingPong ? 0 : warp / kWarpgroupWarps * ptx::kWgmmaRows * kSwizzleBytes;
+  }
+
+  __device__ static const uint8_t* own_x(Shared<Producer> shared, uint32_t warp) {
+    if constexpr (Producer::kStagesHoldX) {
+      return shared.buffers[0].x[0] + (Shape::kSwapAB ? 0 : own_rows(warp));
+    } else {
+      return shared.buffers[0].w;  // never used
+    }
   }
 
   // Both blocks of a pair write to a stage, so both must hear that it is free: lane i tells block

@@ -35,10 +35,18 @@ class TmaProducer {
   static constexpr int kWRowBytes = Shape::kK * bytes_of(Shape::kWType);
   static_assert(kWRowBytes == kSwizzleBytes || (kWRowBytes == kSwizzleBytes / 2 && kXPanels == 1));
 
-  struct Stage {
+  static constexpr bool kStagesHoldX = kLayout.x_rows > 0;
+
+  struct StageOfBoth {
     uint8_t x[kXPanels][kXPanelBytes];
     uint8_t w[Shape::kN * kWRowBytes];
   };
+
+  struct StageOfW {
+    uint8_t w[Shape::kN * kWRowBytes];
+  };
+
+  using Stage = std::conditional_t<kStagesHoldX, StageOfBoth, StageOfW>;
 
   using Buffers = Stage[kStages];
 
@@ -158,7 +166,7 @@ class TmaProducer {
                                     const Loaders& loaders, const WorkTile& tile,
                                     PipelineState<kStages>& pipeline) {
     namespace cp = cuda::ptx;
-    constexpr ptx::LoadMode kXMode{.to_pair = kMulticasts && Shape::kSwapAB};
+    [[maybe_unused]] constexpr ptx::LoadMode kXMode{.to_pair = kMulticasts && Shape::kSwapAB};
     constexpr ptx::LoadMode kWMode{.to_pair = kMulticasts && !Shape::kSwapAB,
                                    .is_once = kReadsWOnce};
 #pragma unroll 1
@@ -171,10 +179,12 @@ class TmaProducer {
                                     pipeline.full(),
                                     loaders.x.bytes() * kXPanels + loaders.w.bytes());
       loaders.w.template load<kWMode>(stage.w, k, pipeline.full());
+      if constexpr (kStagesHoldX) {
 #pragma unroll
-      for (int panel = 0; panel < kXPanels; ++panel) {
-        loaders.x.template load<kXMode>(stage.x[panel], k + panel * (Shape::kK / kXPanels),
-                                        pipeline.full());
+        for (int panel = 0; panel < kXPanels; ++panel) {
+          loaders.x.template load<kXMode>(stage.x[panel], k + panel * (Shape::kK / kXPanels),
+                                          pipeline.full());
+        }
       }
       // Three stages do not cover the latency of memory, so w is fetched into L2 further ahead.
       if (kStages == 3 && step + 2 < tile.k_end) loaders.w.prefetch(k + 2 * Shape::kK);

@@ -33,7 +33,8 @@ class StreamKScheduler : public PersistentScheduler<Shape> {
   template <bool kIsBankSensitive>
   __device__ bool fix_up(Accumulators& acc, uint32_t warp) const {
     const StreamKOrder& work = params_.scheduler.work;
-    if (index_ < work.whole_tiles()) return true;
+    if (index_ < work.whole_tiles()) [[likely]]
+      return true;
 
     const StreamKOrder::Item item = work[index_];
     const uint32_t parts = work.parts();

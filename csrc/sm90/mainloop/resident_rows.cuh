@@ -1,0 +1,118 @@
+// A tile's whole rows of x in shared memory, as FP8, and how the consumer warps make them.
+//
+// Eight or sixteen lanes share a row, and each takes runs of 16 values, one in every K step or
+// every other. A lane has all of its loads in flight at once, and keeps them in registers until the
+// scales are known. So x is read only once, and its latency is paid only once.
+#pragma once
+
+#include "cuda/packet.cuh"
+#include "sm90/mainloop/layout.h"
+#include "sm90/part.cuh"
+
+namespace mirgemm::sm90 {
+
+template <typename Shape, MainloopLayout kLayout, bool kHasGroups>
+class ResidentRows {
+ public:
+  uint8_t codes[kLayout.resident_steps][Shape::kM * kSwizzleBytes];
+  float scales[kLayout.resident_steps][Shape::kM];  // without groups, only the first step's
+
+  // For all consumer warps. Rows beyond x may stay as they are, as they reach no stored output.
+  __device__ __forceinline__ void fill(const Params& params, uint32_t first_row, uint32_t warp) {
+    const uint32_t rows = min(params.m - first_row, Shape::kM);
+#pragma unroll 1
+    for (uint32_t top = warp * kWarpRows; top < rows; top += Shape::kConsumerWarps * kWarpRows) {
+      const uint32_t row = top + ptx::lane_index() / kRowLanes;
+      const Matrix& x = params.producer.x_source.values;
+      const uint8_t* source = x.row_data(first_row + min(row, rows - 1));
+      x.dtype == DType::bf16 ? fill_row<DType::bf16>(params, source, row)
+                             : fill_row<DType::f16>(params, source, row);
+    }
+  }
+
+ private:
+  static constexpr int kRowLanes = kLayout.row_lanes;
+  static constexpr int kWarpRows = ptx::kWarpSize / kRowLanes;
+  static constexpr int kRunSize = kVectorBytes;
+  static constexpr int kRunSteps = kRowLanes / kStepLanes;  // from one of a lane's runs to the next
+  static constexpr int kRuns = kLayout.resident_steps / kRunSteps;
+
+  __device__ static uint32_t step_lane() { return ptx::lane_index() % kStepLanes; }
+  __device__ static uint32_t step_of(uint32_t run) {
+    return run * kRunSteps + ptx::lane_index() % kRowLanes / kStepLanes;
+  }
+  __device__ static uint32_t k_of(int run) {
+    return step_of(run) * Shape::kK + step_lane() * kRunSize;
+  }
+
+  // Calls visit(run) for those that any lane has.
+  __device__ __forceinline__ static void for_each_run(const Params& params, auto visit) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (run > 0 && run * kRunSteps >= params.k_steps()) break;
+      visit(run);
+    }
+  }
+
+  template <int kLanes>
+  __device__ static float largest_among(float value) {
+#pragma unroll
+    for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+      value = fmaxf(value, __shfl_xor_sync(ptx::kAllLanes, value, distance));
+    }
+    return value;
+  }
+
+  template <DType kFrom>
+  __device__ __forceinline__ void fill_row(const Params& params, const uint8_t* source,
+                                           uint32_t row) {
+    using Run = gpu::Packet<kFrom, kRunSize>;
+    __builtin_assume(__isGlobal(source));
+    Run runs[kRuns];
+    for_each_run(params, [&](int run) {
+      runs[run] =
+          k_of(run) < params.k ? reinterpret_cast<const Run*>(source)[k_of(run) / kRunSize] : Run{};
+    });
+    const auto encode = [&](int run, float inverse) {
+      // A given scale of 0 has an infinite inverse, which would make NaN of the zeros beyond K.
+      if (!kHasGroups && k_of(run) >= params.k) inverse = 0;
+      using Encoded = gpu::Packet<Shape::kXType, kRunSize>;
+      *reinterpret_cast<Encoded*>(codes[step_of(run)] +
+                                  swizzled_offset(row, step_lane() * kRunSize)) =
+          runs[run].template quantized<Shape::kXType>(inverse);
+    };
+
+    const XSource& x = params.producer.x_source;
+    if constexpr (kHasGroups) {
+      // Dividing is slow, so the lanes of a step take turns: lane i does it for runs i and i + 8.
+      float inverses[ceil_div(kRuns, kStepLanes)]{};
+      for_each_run(params, [&](int run) {
+        const float amax = largest_among<kStepLanes>(runs[run].amax());
+        if (step_lane() == run % kStepLanes) inverses[run / kStepLanes] = amax;
+      });
+      for_each_run(params, [&](int run) {
+        float& own = inverses[run / kStepLanes];
+        if (run % kStepLanes == 0) {
+          const float scale = x.rule.scale(own);
+          if (run + step_lane() < kRuns) scales[step_of(run + step_lane())][row] = scale;
+          own = 1.0F / scale;
+        }
+        encode(run, __shfl_sync(ptx::kAllLanes, own, run % kStepLanes, kStepLanes));
+      });
+    } else {
+      float scale;
+      if (x.mode == ActQuant::given) {
+        scale = params.scales.x_epilogue.at(/*expert=*/0, /*row=*/0);
+      } else {
+        float amax = 0;
+        for_each_run(params, [&](int run) { amax = fmaxf(amax, runs[run].amax()); });
+        scale = x.rule.scale(largest_among<kRowLanes>(amax));
+      }
+      if (ptx::lane_index() % kRowLanes == 0) scales[0][row] = scale;
+      const float inverse = 1.0F / scale;
+      for_each_run(params, [&](int run) { encode(run, inverse); });
+    }
+  }
+};
+
+}  // namespace mirgemm::sm90
