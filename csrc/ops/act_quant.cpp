@@ -46,8 +46,8 @@ void describe_quantized_x(Call& call, const Fp8MmArguments& args, Problem& probl
   }
 }
 
-void quantize_x(Call& call, Problem& problem) {
-  Operand& x = problem.x;
+Operand quantize_x(Call& call, const Problem& problem) {
+  Operand x = problem.x;
   const int64_t rows = x.values.rows;
 
   // One allocation holds the values and then the scales.
@@ -70,7 +70,7 @@ void quantize_x(Call& call, Problem& problem) {
 
   x.values.data = values;
   if (!is_given) x.scale.data = scales;
-  problem.x_source = {};
+  return x;
 }
 
 }  // namespace mirgemm::ops

@@ -10,7 +10,7 @@ namespace mirgemm::ops {
 // Sets the problem's x_source, and describes the x that will be made from it.
 void describe_quantized_x(Call& call, const Fp8MmArguments& args, Problem& problem);
 
-// Starts to make that x in scratch memory, and leaves the problem without a source.
-void quantize_x(Call& call, Problem& problem);
+// Starts to make that x in scratch memory.
+Operand quantize_x(Call& call, const Problem& problem);
 
 }  // namespace mirgemm::ops

@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpu/fused.h"
 #include "cpu/launch.h"
 #include "cuda/copy.h"
 #include "cuda/device.h"
 #include "ops/error.h"
 #include "plan/memo.h"
+#include "quantize/fused.h"
 #include "quantize/quantize.h"
 
 namespace mirgemm::ops {
@@ -100,6 +102,10 @@ Matrix Call::matrix(const Tensor& tensor) {
   return view_as_matrix(dense_copy(tensor, kVectorBytes)).value_or(Matrix{});
 }
 
+Matrix Call::matrix_if_given(const std::optional<Tensor>& tensor) {
+  return tensor ? matrix(*tensor) : Matrix{};
+}
+
 Plan Call::plan(const Problem& problem) const {
   const plan::Shortlist& forced = forced_kernels();
   if (forced.pattern().empty()) return plan::choose_or_recall(problem, device_);
@@ -125,6 +131,28 @@ void Call::run(const DequantizeProblem& problem) {
     gpu::dequantize(problem, device_, *this);
   }
 }
+
+template <typename Pass>
+void Call::run(const Pass& pass, const Output& y) {
+  if (!device_.is_cuda) {
+    cpu::evaluate(pass, y, *this);
+  } else if constexpr (kWithCuda) {
+    gpu::evaluate(pass, y, device_, *this);
+  }
+}
+
+template <typename Pass>
+bool Call::try_run(const Pass& pass, const Fp8Output& out) {
+  if constexpr (kWithCuda) {
+    if (device_.is_cuda) return gpu::try_quantize(pass, out, device_, *this);
+  }
+  return false;
+}
+
+template void Call::run(const Gating&, const Output&);
+template void Call::run(const Normalization&, const Output&);
+template bool Call::try_run(const Gating&, const Fp8Output&);
+template bool Call::try_run(const Normalization&, const Fp8Output&);
 
 void* Call::scratch(int64_t bytes) {
   const Shape shape{ceil_div<int64_t>(bytes, sizeof(float))};

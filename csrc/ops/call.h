@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/device.h"
+#include "core/fused.h"
 #include "core/problem.h"
 #include "core/quantization.h"
 #include "core/runtime.h"
@@ -40,12 +41,19 @@ class Call final : public Runtime {
 
   // The tensor as [rows, last size], copied if its leading dimensions do not merge.
   Matrix matrix(const Tensor& tensor);
+  Matrix matrix_if_given(const std::optional<Tensor>& tensor);
 
   [[nodiscard]] Plan plan(const Problem& problem) const;
 
   void run(const Problem& problem, const Plan& plan);
   void run(const QuantizeProblem& problem);
   void run(const DequantizeProblem& problem);
+
+  // These take a Gating or a Normalization. The second says whether one kernel could do it all.
+  template <typename Pass>
+  void run(const Pass& pass, const Output& y);
+  template <typename Pass>
+  bool try_run(const Pass& pass, const Fp8Output& out);
 
   void* scratch(int64_t bytes) override;
   [[nodiscard]] void* stream() const override;

@@ -53,6 +53,24 @@ void check_same_device(std::string_view name, const std::optional<Tensor>& tenso
   }
 }
 
+void check_elementwise(std::string_view name, const std::optional<Tensor>& tensor, ShapeView shape,
+                       std::string_view first_name, const Tensor& first) {
+  if (!tensor) return;
+  check_same_device(name, tensor, first_name, first);
+  check_dtype(name, tensor->scalar_type(), kFloatTypes);
+  if (!std::ranges::equal(shape_of(*tensor), shape)) {
+    fail(name, " must have shape ", to_text(shape), ", got ", to_text(shape_of(*tensor)));
+  }
+}
+
+Activation parse_activation(std::string_view name) {
+  if (name == "none") return Activation::none;
+  if (name == "silu") return Activation::silu;
+  if (name == "gelu") return Activation::gelu;
+  if (name == "gelu_tanh") return Activation::gelu_tanh;
+  fail(R"(activation must be "none", "silu", "gelu" or "gelu_tanh", got ")", name, '"');
+}
+
 void check_block(std::string_view name, const Block& block, std::string_view values_name,
                  const Tensor& values) {
   if (!block) return;

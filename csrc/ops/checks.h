@@ -5,6 +5,7 @@
 #include <optional>
 #include <string_view>
 
+#include "core/activation.h"
 #include "ops/tensor.h"
 
 namespace mirgemm::ops {
@@ -33,6 +34,12 @@ void check_rows_and_columns(std::string_view name, const Tensor& tensor);
 
 void check_same_device(std::string_view name, const std::optional<Tensor>& tensor,
                        std::string_view first_name, const Tensor& first);
+
+// An optional float operand that has one element for each of a result's.
+void check_elementwise(std::string_view name, const std::optional<Tensor>& tensor, ShapeView shape,
+                       std::string_view first_name, const Tensor& first);
+
+Activation parse_activation(std::string_view name);
 
 // Two positive sizes that `values` can be cut by.
 void check_block(std::string_view name, const Block& block, std::string_view values_name,

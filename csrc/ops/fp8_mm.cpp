@@ -2,6 +2,7 @@
 
 #include "ops/act_quant.h"
 #include "ops/offsets.h"
+#include "ops/products.h"
 #include "ops/scales.h"
 
 namespace mirgemm::ops {
@@ -15,22 +16,6 @@ Matrix with_aligned_rows(Call& call, const Tensor& x) {
   return call.matrix(call.dense_copy(x, kVectorBytes));
 }
 
-void widen_x(Call& call, Problem& problem) {
-  const Operand& x = problem.x;
-  Matrix wide{.dtype = DType::bf16,
-              .rows = problem.m(),
-              .cols = problem.k(),
-              .row_stride = problem.k(),
-              .col_stride = 1};
-  void* data = call.scratch(wide.rows * wide.pitch_bytes());
-  call.run(DequantizeProblem{.q = x.values,
-                             .groups = groups_of(x),
-                             .scale = x.scale,
-                             .y = {.data = data, .dtype = wide.dtype}});
-  wide.data = data;
-  problem.x = {.values = wide};
-}
-
 Bias bias_of(const Fp8MmArguments& args) {
   if (!args.bias) return {};
   return {.data = address_of(*args.bias),
@@ -41,10 +26,7 @@ Bias bias_of(const Fp8MmArguments& args) {
 
 Tensor multiply(const Fp8MmArguments& args) {
   Call call(args.x);
-  const ShapeView x_shape = shape_of(args.x);
-  Shape y_shape(x_shape.begin(), x_shape.end());
-  y_shape.back() = args.w.size(args.w.dim() - 2);
-  Tensor y = allocate(args.x, y_shape, args.output_dtype());
+  Tensor y = allocate(args.x, args.output_shape(), args.output_dtype());
   if (y.numel() == 0) return y;
   if (args.offsets && args.offsets->numel() == 0) {
     fill(y, 0);  // without experts, every row is past the last
@@ -52,10 +34,7 @@ Tensor multiply(const Fp8MmArguments& args) {
   }
   Problem problem = prepare_product(call, args);
   problem.y.data = y.mutable_data_ptr();
-  const Plan plan = call.plan(problem);
-  if (plan::quantizes_first(problem, plan)) quantize_x(call, problem);
-  if (plan::widens_first(problem, plan)) widen_x(call, problem);
-  call.run(problem, plan);
+  run_products(call, {&problem, 1});
   return y;
 }
 
@@ -63,21 +42,24 @@ Tensor multiply(const Fp8MmArguments& args) {
 
 Problem prepare_product(Call& call, const Fp8MmArguments& args) {
   Problem problem;
-  problem.w = view_as_matrices(args.w).value_or(Operand{});
-  problem.bias = bias_of(args);
   problem.y.dtype = args.output_dtype();
   problem.accum = args.accum;
   if (args.offsets) problem.routing = routing_of(*args.offsets);
-  if (problem.k() == 0) {
+  if (shape_of(args.x).back() == 0) {
     problem.x.values = {.rows = row_count(shape_of(args.x)), .col_stride = 1};
-    return problem;
-  }
-  if (args.act_quant == ActQuant::none) {
+  } else if (args.act_quant == ActQuant::none) {
     problem.x = {.values = with_aligned_rows(call, args.x),
                  .scale = scale_grid(call, args.x, args.x_scale, args.x_block)};
   } else {
     describe_quantized_x(call, args, problem);
   }
+  return with_weight_of(call, args, problem);
+}
+
+Problem with_weight_of(Call& call, const Fp8MmArguments& args, Problem problem) {
+  problem.w = view_as_matrices(args.w).value_or(Operand{});
+  problem.bias = bias_of(args);
+  if (problem.k() == 0) return problem;
   problem.w.scale = args.offsets ? expert_scale_grid(args.w, args.w_scale, args.w_block)
                                  : scale_grid(call, args.w, args.w_scale, args.w_block);
   problem.w.scale.divides = args.w_scale_divides;

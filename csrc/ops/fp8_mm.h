@@ -11,6 +11,9 @@ namespace mirgemm::ops {
 // Where x must be copied first, this starts that work.
 Problem prepare_product(Call& call, const Fp8MmArguments& args);
 
+// A prepared product, with the weight and bias of arguments that differ from its own only in those.
+Problem with_weight_of(Call& call, const Fp8MmArguments& args, Problem problem);
+
 void fp8_mm_op(Stack stack);
 void fp8_grouped_mm_op(Stack stack);
 

@@ -13,7 +13,6 @@ constexpr DTypeSet kActivationTypes{[](DType dtype) { return is_fp8(dtype) || is
                                     "float8_e4m3fn, float8_e5m2, bfloat16, float16 or float32"};
 
 constexpr ScaleNames kXNames{.values = "x", .scale = "x_scale", .block = "x_block"};
-constexpr ScaleNames kWNames{.values = "w", .scale = "w_scale", .block = "w_block"};
 
 ActQuant parse_act_quant(std::string_view name) {
   if (name == "none") return ActQuant::none;
@@ -31,10 +30,10 @@ Accum parse_accum(std::string_view name) {
   fail(R"(accum must be "precise", "fast" or "invariant", got ")", name, '"');
 }
 
-void check_dense_shapes(const Tensor& x, const Tensor& w) {
-  if (w.dim() != 2) fail("w must be 2-D, [N, K], got shape ", to_text(shape_of(w)));
+void check_dense_shapes(const Tensor& x, std::string_view w_name, const Tensor& w) {
+  if (w.dim() != 2) fail(w_name, " must be 2-D, [N, K], got shape ", to_text(shape_of(w)));
   check_rows_and_columns("x", x);
-  check_rows_and_columns("w", w);
+  check_rows_and_columns(w_name, w);
 }
 
 void check_grouped_shapes(const Tensor& x, const Tensor& w, const Tensor& offsets) {
@@ -48,35 +47,36 @@ void check_grouped_shapes(const Tensor& x, const Tensor& w, const Tensor& offset
 }
 
 void check_operands(const Fp8MmArguments& args) {
+  const WeightNames& names = args.names;
   check_given("x", args.x);
-  check_given("w", args.w);
+  check_given(names.w, args.w);
   if (args.offsets) check_given("offsets", *args.offsets);
-  check_same_device("w", args.w, "x", args.x);
+  check_same_device(names.w, args.w, "x", args.x);
   check_same_device("offsets", args.offsets, "x", args.x);
   check_same_device("x_scale", args.x_scale, "x", args.x);
-  check_same_device("w_scale", args.w_scale, "x", args.x);
-  check_same_device("bias", args.bias, "x", args.x);
+  check_same_device(names.w_scale, args.w_scale, "x", args.x);
+  check_same_device(names.bias, args.bias, "x", args.x);
 
   check_dtype("x", args.x.scalar_type(), kActivationTypes);
-  check_dtype("w", args.w.scalar_type(), kFp8Types);
+  check_dtype(names.w, args.w.scalar_type(), kFp8Types);
   if (args.out_dtype) check_dtype("out_dtype", *args.out_dtype, kFloatTypes);
 
   if (args.offsets) {
     check_grouped_shapes(args.x, args.w, *args.offsets);
   } else {
-    check_dense_shapes(args.x, args.w);
+    check_dense_shapes(args.x, names.w, args.w);
   }
   const ShapeView w_shape = shape_of(args.w);
   if (shape_of(args.x).back() != w_shape.back()) {
-    fail("x must have shape [", args.offsets ? "T" : "...", ", ", w_shape.back(),
-         "] for w of shape ", to_text(w_shape), ", got ", to_text(shape_of(args.x)));
+    fail("x must have shape [", args.offsets ? "T" : "...", ", ", w_shape.back(), "] for ", names.w,
+         " of shape ", to_text(w_shape), ", got ", to_text(shape_of(args.x)));
   }
 
   if (!args.bias) return;
-  check_dtype("bias", args.bias->scalar_type(), kFloatTypes);
+  check_dtype(names.bias, args.bias->scalar_type(), kFloatTypes);
   const ShapeView w_rows = w_shape.first(w_shape.size() - 1);
   if (!std::ranges::equal(shape_of(*args.bias), w_rows)) {
-    fail("bias must have shape ", to_text(w_rows), ", got ", to_text(shape_of(*args.bias)));
+    fail(names.bias, " must have shape ", to_text(w_rows), ", got ", to_text(shape_of(*args.bias)));
   }
 }
 
@@ -91,7 +91,7 @@ void check_mode(const Fp8MmArguments& args) {
     fail(R"(act_quant must be "none" for an FP8 x, got ")", name, '"');
   }
   if (mode != ActQuant::none && dtype_of(args.w) == DType::e5m2) {
-    fail(R"(act_quant must be "none" for a float8_e5m2 w, got ")", name,
+    fail(R"(act_quant must be "none" for a float8_e5m2 )", args.names.w, R"(, got ")", name,
          R"(", an e4m3 recipe; use weight-only (act_quant="none"), or call quantize on x first)");
   }
   if (mode == ActQuant::none || mode == ActQuant::given) {
@@ -149,14 +149,17 @@ void check_float_x_scale(const Fp8MmArguments& args) {
 
 }  // namespace
 
-Fp8MmArguments::Fp8MmArguments(Stack& stack, bool has_offsets)
-    : x(stack.pop<Tensor>()),
-      w(stack.pop<Tensor>()),
-      offsets(has_offsets ? std::optional(stack.pop<Tensor>()) : std::nullopt),
-      x_scale(stack.pop<std::optional<Tensor>>()),
-      w_scale(stack.pop<std::optional<Tensor>>()),
-      bias(stack.pop<std::optional<Tensor>>()),
-      x_block(stack.pop<Block>()),
+Fp8Tensors Fp8Tensors::pop(Stack& stack, bool has_offsets) {
+  return {.x = stack.pop<Tensor>(),
+          .w = stack.pop<Tensor>(),
+          .offsets = has_offsets ? std::optional(stack.pop<Tensor>()) : std::nullopt,
+          .x_scale = stack.pop<std::optional<Tensor>>(),
+          .w_scale = stack.pop<std::optional<Tensor>>(),
+          .bias = stack.pop<std::optional<Tensor>>()};
+}
+
+Fp8Options::Fp8Options(Stack& stack)
+    : x_block(stack.pop<Block>()),
       w_block(stack.pop<Block>()),
       w_scale_divides(stack.pop<bool>()),
       act_quant_name(stack.pop<std::string>()),
@@ -170,13 +173,21 @@ void Fp8MmArguments::check() {
   act_quant = parse_act_quant(act_quant_name);
   accum = parse_accum(accum_name);
   check_mode(*this);
-  check_scale(kWNames, w, w_scale, w_block, /*of_experts=*/offsets.has_value());
-  if (w_scale_divides && !w_scale) fail("w_scale_divides=True needs w_scale, got None");
+  check_scale({.values = names.w, .scale = names.w_scale, .block = "w_block"}, w, w_scale, w_block,
+              /*of_experts=*/offsets.has_value());
+  if (w_scale_divides && !w_scale) fail("w_scale_divides=True needs ", names.w_scale, ", got None");
   if (is_fp8(dtype_of(x))) {
     check_fp8_x_scale(*this);
   } else {
     check_float_x_scale(*this);
   }
+}
+
+Shape Fp8MmArguments::output_shape() const {
+  const ShapeView x_shape = shape_of(x);
+  Shape shape(x_shape.begin(), x_shape.end());
+  shape.back() = w.size(w.dim() - 2);
+  return shape;
 }
 
 DType Fp8MmArguments::output_dtype() const {

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "core/problem.h"
 #include "ops/checks.h"
@@ -10,21 +11,29 @@
 
 namespace mirgemm::ops {
 
-struct Fp8MmArguments {
-  explicit Fp8MmArguments(Stack& stack, bool has_offsets = false);
+// What messages call a weight and its companions, as some operators take several.
+struct WeightNames {
+  std::string w = "w";
+  std::string w_scale = "w_scale";
+  std::string bias = "bias";
+};
 
-  // Throws unless the call is legal. Sets `act_quant` and `accum`.
-  void check();
+// This struct and the next are in schema order, which is the order in which they leave the stack.
+struct Fp8Tensors {
+  static Fp8Tensors pop(Stack& stack, bool has_offsets = false);
 
-  [[nodiscard]] DType output_dtype() const;
-
-  // In schema order, which is the order in which they leave the stack.
   Tensor x;
   Tensor w;
-  std::optional<Tensor> offsets;  // in fp8_grouped_mm, and only there
+  std::optional<Tensor> offsets = std::nullopt;  // in fp8_grouped_mm, and only there
   std::optional<Tensor> x_scale;
   std::optional<Tensor> w_scale;
   std::optional<Tensor> bias;
+  WeightNames names{};
+};
+
+struct Fp8Options {
+  explicit Fp8Options(Stack& stack);
+
   Block x_block;
   Block w_block;
   bool w_scale_divides;
@@ -33,6 +42,19 @@ struct Fp8MmArguments {
   std::optional<double> act_amax_limit;
   std::optional<ScalarType> out_dtype;
   std::string accum_name;
+};
+
+struct Fp8MmArguments : Fp8Tensors, Fp8Options {
+  explicit Fp8MmArguments(Stack& stack, bool has_offsets = false)
+      : Fp8Tensors(Fp8Tensors::pop(stack, has_offsets)), Fp8Options(stack) {}
+  Fp8MmArguments(Fp8Tensors tensors, Fp8Options options)
+      : Fp8Tensors(std::move(tensors)), Fp8Options(std::move(options)) {}
+
+  // Throws unless the call is legal. Sets `act_quant` and `accum`.
+  void check();
+
+  [[nodiscard]] Shape output_shape() const;
+  [[nodiscard]] DType output_dtype() const;
 
   ActQuant act_quant = ActQuant::none;
   Accum accum = Accum::precise;

@@ -2,18 +2,29 @@
 #include <torch/csrc/stable/library.h>
 
 #include "ops/fp8_mm.h"
+#include "ops/fused_mm.h"
+#include "ops/fused_quantize.h"
 #include "ops/introspection.h"
+#include "ops/multi_mm.h"
 #include "ops/quantize.h"
 #include "ops/tiled_mm.h"
 
+#define MIRGEMM_FP8_SCALES "Tensor? x_scale=None, Tensor? w_scale=None, Tensor? bias=None"
 #define MIRGEMM_FP8_OPTIONS                                                   \
-  "Tensor? x_scale=None, Tensor? w_scale=None, Tensor? bias=None, *, "        \
   "int[]? x_block=None, int[]? w_block=None, bool w_scale_divides=False, "    \
   "str act_quant=\"none\", bool act_pow2=False, float? act_amax_limit=None, " \
   "ScalarType? out_dtype=None, str accum=\"precise\""
 
-#define MIRGEMM_FP8_MM_PARAMETERS "Tensor x, Tensor w, " MIRGEMM_FP8_OPTIONS
-#define MIRGEMM_FP8_GROUPED_MM_PARAMETERS "Tensor x, Tensor w, Tensor offsets, " MIRGEMM_FP8_OPTIONS
+#define MIRGEMM_FP8_MM_PARAMETERS \
+  "Tensor x, Tensor w, " MIRGEMM_FP8_SCALES ", *, " MIRGEMM_FP8_OPTIONS
+#define MIRGEMM_FP8_GROUPED_MM_PARAMETERS \
+  "Tensor x, Tensor w, Tensor offsets, " MIRGEMM_FP8_SCALES ", *, " MIRGEMM_FP8_OPTIONS
+
+#define MIRGEMM_FUSED_MM_TENSORS            \
+  "Tensor x, Tensor w, " MIRGEMM_FP8_SCALES \
+  ", Tensor? up=None, Tensor? up_scale=None, Tensor? up_bias=None, Tensor? residual=None"
+#define MIRGEMM_FUSED_MM_OPTIONS "str activation=\"none\", bool merged=False, " MIRGEMM_FP8_OPTIONS
+#define MIRGEMM_FP8_RESULT_OPTIONS "int[]? block=None, bool pow2=False, float? amax_limit=None"
 
 #define MIRGEMM_TILED_MM_PARAMETERS \
   "Tensor a, Tensor b, *, str precision=\"fp32\", ScalarType? out_dtype=None"
@@ -37,6 +48,23 @@ void define_operators(Library& library) {
       "dequantize(Tensor q, Tensor? scale=None, int[]? block=None, *, ScalarType? dtype=None) "
       "-> Tensor");
   library.def("tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ") -> Tensor");
+  // A schema cannot give a list of tensors a default.
+  library.def(
+      "fp8_multi_mm(Tensor x, Tensor[] w, Tensor? x_scale, Tensor?[] w_scale, Tensor?[] bias, "
+      "*, " MIRGEMM_FP8_OPTIONS ") -> Tensor[]");
+  library.def("fp8_fused_mm(" MIRGEMM_FUSED_MM_TENSORS ", *, " MIRGEMM_FUSED_MM_OPTIONS
+              ") -> Tensor");
+  library.def("fp8_fused_mm_quantize(" MIRGEMM_FUSED_MM_TENSORS
+              ", Tensor? out_scale=None, *, " MIRGEMM_FUSED_MM_OPTIONS
+              ", int[]? out_block=None, bool out_pow2=False, float? out_amax_limit=None) -> "
+              "(Tensor, Tensor)");
+  library.def(
+      "norm_quantize(Tensor x, Tensor? weight=None, Tensor? bias=None, Tensor? residual=None, "
+      "Tensor? scale=None, *, str norm=\"rms\", float eps=1e-06, float "
+      "weight_offset=0.0, " MIRGEMM_FP8_RESULT_OPTIONS ") -> (Tensor, Tensor, Tensor)");
+  library.def(
+      "gated_quantize(Tensor gate, Tensor? up=None, Tensor? scale=None, *, str "
+      "activation=\"silu\", " MIRGEMM_FP8_RESULT_OPTIONS ") -> (Tensor, Tensor)");
   library.def(
       "_quantize_gated(Tensor gate, Tensor x, int[]? block, bool pow2, float? amax_limit) -> "
       "(Tensor, Tensor)");
@@ -49,6 +77,11 @@ void register_kernels(Library& library) {
   library.impl("quantize", boxed<quantize_op>);
   library.impl("dequantize", boxed<dequantize_op>);
   library.impl("tiled_mm", boxed<tiled_mm_op>);
+  library.impl("fp8_multi_mm", boxed<fp8_multi_mm_op>);
+  library.impl("fp8_fused_mm", boxed<fp8_fused_mm_op>);
+  library.impl("fp8_fused_mm_quantize", boxed<fp8_fused_mm_quantize_op>);
+  library.impl("norm_quantize", boxed<norm_quantize_op>);
+  library.impl("gated_quantize", boxed<gated_quantize_op>);
 }
 
 // A build without CUDA registers these too, so that it can say how to rebuild.

@@ -2,28 +2,11 @@
 
 #include <algorithm>
 
-#include "ops/call.h"
-#include "ops/checks.h"
 #include "ops/error.h"
 #include "ops/scales.h"
 
 namespace mirgemm::ops {
 namespace {
-
-// quantize's arguments after x.
-struct QuantizeOptions {
-  Block block;
-  std::optional<Tensor> scale = std::nullopt;
-  bool per_tensor = false;
-  std::optional<ScalarType> dtype = std::nullopt;
-  bool pow2;
-  std::optional<double> amax_limit;
-};
-
-struct Quantized {
-  Tensor q;
-  Tensor scale;  // computed, or the given one itself
-};
 
 void check_quantize(const Tensor& x, const QuantizeOptions& options) {
   check_given("x", x);
@@ -47,14 +30,6 @@ void check_quantize(const Tensor& x, const QuantizeOptions& options) {
   check_scale({.values = "x", .scale = "scale", .block = "block"}, x, options.scale, options.block);
 }
 
-Shape computed_scale_shape(ShapeView shape, const QuantizeOptions& options) {
-  if (options.block) return grid_shape(shape, *options.block);
-  if (options.per_tensor) return {};
-  Shape rows(shape.begin(), shape.end());
-  rows.back() = 1;
-  return rows;
-}
-
 Groups computed_groups(const Tensor& x, const QuantizeOptions& options) {
   if (!options.block) return groups_of(x, options.per_tensor ? kTensorBlock : kRowBlock, true);
   return groups_of(x, block_size(*options.block, shape_of(x).back()), false);
@@ -64,31 +39,15 @@ Quantized quantize(const Tensor& x, const QuantizeOptions& options,
                    const std::optional<Tensor>& gate = std::nullopt) {
   Call call(x);
   const ShapeView shape = shape_of(x);
-  const ScaleRule rule = scale_rule(options.dtype ? dtype_of(*options.dtype) : DType::e4m3,
-                                    options.pow2, options.amax_limit);
-  Quantized result{.q = allocate(x, shape, rule.dtype),
-                   .scale = options.scale
-                                ? *options.scale
-                                : allocate(x, computed_scale_shape(shape, options), DType::f32)};
+  Quantized result{.q = allocate(x, shape, options.rule().dtype),
+                   .scale = options.scale ? *options.scale
+                                          : allocate(x, options.scale_shape(shape), DType::f32)};
   if (x.numel() == 0) {
-    if (!options.scale) fill(result.scale, rule.scale(0));
+    if (!options.scale) fill(result.scale, options.rule().scale(0));
     return result;
   }
-
-  QuantizeProblem problem;
-  problem.x = call.matrix(x);
-  if (gate) problem.gate = call.matrix(*gate);
-  problem.rule = rule;
-  problem.q = static_cast<uint8_t*>(result.q.mutable_data_ptr());
-  problem.q_row_stride = shape.back();
-  if (options.scale) {
-    problem.given = scale_grid(call, x, options.scale, options.block);
-    problem.groups = groups_of(x, problem.given, options.block);
-  } else {
-    problem.groups = computed_groups(x, options);
-    problem.computed = {.data = static_cast<float*>(result.scale.mutable_data_ptr()),
-                        .row_stride = problem.groups.grid_cols()};
-  }
+  QuantizeProblem problem = describe_quantize(call, x, options, result);
+  problem.gate = call.matrix_if_given(gate);
   call.run(problem);
   return result;
 }
@@ -99,6 +58,37 @@ ScaleRule scale_rule(DType dtype, bool pow2, std::optional<double> amax_limit) {
   return {.dtype = dtype,
           .pow2 = pow2,
           .amax_limit = static_cast<float>(amax_limit.value_or(INFINITY))};
+}
+
+ScaleRule QuantizeOptions::rule() const {
+  return scale_rule(dtype ? dtype_of(*dtype) : DType::e4m3, pow2, amax_limit);
+}
+
+Shape QuantizeOptions::scale_shape(ShapeView shape) const {
+  if (scale) return {shape_of(*scale).begin(), shape_of(*scale).end()};
+  if (block) return grid_shape(shape, *block);
+  if (per_tensor) return {};
+  Shape rows(shape.begin(), shape.end());
+  rows.back() = 1;
+  return rows;
+}
+
+QuantizeProblem describe_quantize(Call& call, const Tensor& x, const QuantizeOptions& options,
+                                  const Quantized& result) {
+  QuantizeProblem problem;
+  problem.x = call.matrix(x);
+  problem.rule = options.rule();
+  problem.q = static_cast<uint8_t*>(result.q.mutable_data_ptr());
+  problem.q_row_stride = problem.x.cols;
+  if (options.scale) {
+    problem.given = scale_grid(call, x, options.scale, options.block);
+    problem.groups = groups_of(x, problem.given, options.block);
+  } else {
+    problem.groups = computed_groups(x, options);
+    problem.computed = {.data = static_cast<float*>(result.scale.mutable_data_ptr()),
+                        .row_stride = problem.groups.grid_cols()};
+  }
+  return problem;
 }
 
 void quantize_op(Stack stack) {

@@ -13,6 +13,13 @@ from mirgemm._checkpoint import (
     save_checkpoint,
 )
 from mirgemm._explain import explain
+from mirgemm._fused_ops import (
+    fp8_fused_mm,
+    fp8_fused_mm_quantize,
+    fp8_multi_mm,
+    gated_quantize,
+    norm_quantize,
+)
 from mirgemm._ops import dequantize, fp8_grouped_mm, fp8_mm, quantize, tiled_mm
 from mirgemm._plan import Plan
 from mirgemm._scaled_mm import scaled_mm
@@ -29,10 +36,15 @@ __all__ = [
     "dequantize",
     "enable_fp8_training",
     "explain",
+    "fp8_fused_mm",
+    "fp8_fused_mm_quantize",
     "fp8_grouped_mm",
     "fp8_mm",
+    "fp8_multi_mm",
     "from_pretrained",
+    "gated_quantize",
     "load_checkpoint",
+    "norm_quantize",
     "quantize",
     "quantize_model",
     "read_weight_formats",

@@ -12,7 +12,28 @@ def _product_flops(rows: Sequence[int], w: Sequence[int], *args: object, **kwarg
     return 2 * math.prod(rows[:-1]) * math.prod(w[-2:])
 
 
+def _multi_flops(
+    rows: Sequence[int], w: Sequence[Sequence[int]], *args: object, **kwargs: object
+) -> int:
+    return sum(_product_flops(rows, weight) for weight in w)
+
+
+def _fused_flops(
+    rows: Sequence[int],
+    w: Sequence[int],
+    x_scale: object = None,
+    w_scale: object = None,
+    bias: object = None,
+    up: object = None,
+    *args: object,
+    **kwargs: object,
+) -> int:
+    return _product_flops(rows, w) * (1 if up is None else 2)
+
+
 def register() -> None:
     # A formula sees only shapes, so rows past the last offset count too.
     grouped = ops.fp8_grouped_mm, ops._fp8_grouped_mm_grad_x
     register_flop_formula([ops.fp8_mm, ops._fp8_mm_grad_x, *grouped, ops.tiled_mm])(_product_flops)
+    register_flop_formula(ops.fp8_multi_mm)(_multi_flops)
+    register_flop_formula([ops.fp8_fused_mm, ops.fp8_fused_mm_quantize])(_fused_flops)

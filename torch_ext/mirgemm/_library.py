@@ -1,7 +1,7 @@
 """Loads the compiled library, which registers the operators with PyTorch."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ Operator: TypeAlias = _torch_private.Operator
 
 _LIBRARY = Path(__file__).with_name("_C.abi3.so")
 _OLDEST_TORCH = (2, 11)
+_SEQUENCES = list, tuple
 
 
 def _load() -> None:
@@ -61,3 +62,46 @@ def named_arguments(
     """All arguments of a call in schema order. The dispatcher omits those at their defaults."""
     defaults = _defaults(operator)
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+@functools.cache
+def tensor_lists(operator: Operator) -> tuple[str, ...]:
+    """The parameters that are lists of tensors. Element i of each belongs to result i."""
+    types = {entry.name: str(entry.type) for entry in _torch_private.schema_of(operator).arguments}
+    return tuple(name for name, kind in types.items() if "List" in kind and "Tensor" in kind)
+
+
+def flat_values(values: Iterable[object]) -> list[object]:
+    """The values, with each list replaced by its elements."""
+    flat: list[object] = []
+    for value in values:
+        if isinstance(value, _SEQUENCES):
+            flat += value
+        else:
+            flat.append(value)
+    return flat
+
+
+def flatten(operator: Operator, call: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives each element of a list of tensors a name of its own, such as ``w[0]``."""
+    flat = {}
+    for name, value in call.items():
+        if name in tensor_lists(operator):
+            flat |= {f"{name}[{index}]": element for index, element in enumerate(value)}
+        else:
+            flat[name] = value
+    return flat
+
+
+def parameter_of(flat_name: str) -> tuple[str, int | None]:
+    """The parameter that a name from ``flatten`` belongs to, and its index in that list."""
+    name, _, index = flat_name.partition("[")
+    return name, int(index[:-1]) if index else None
+
+
+def unflatten(operator: Operator, flat: Mapping[str, Any]) -> dict[str, Any]:
+    call: dict[str, Any] = {name: [] for name in tensor_lists(operator)}
+    for flat_name, value in flat.items():
+        name, index = parameter_of(flat_name)
+        call[name] = value if index is None else [*call[name], value]
+    return call

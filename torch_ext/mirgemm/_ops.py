@@ -21,6 +21,40 @@ _dequantize: Callable[..., Tensor] = ops.dequantize.default
 _tiled_mm: Callable[..., Tensor] = ops.tiled_mm.default
 
 
+def product_options(
+    x_block: Block | None,
+    w_block: Block | None,
+    w_scale_divides: bool,
+    act_quant: ActQuant,
+    act_pow2: bool,
+    act_amax_limit: float | None,
+    out_dtype: torch.dtype | None,
+    accum: Accum,
+) -> dict[str, object]:
+    """Those of fp8_mm's keyword arguments that do not have their defaults.
+
+    PyTorch parses each keyword anew. Passing all eight would add 3 microseconds to a call.
+    """
+    options: dict[str, object] = {}
+    if x_block is not None:
+        options["x_block"] = x_block
+    if w_block is not None:
+        options["w_block"] = w_block
+    if w_scale_divides:
+        options["w_scale_divides"] = w_scale_divides
+    if act_quant != "none":
+        options["act_quant"] = act_quant
+    if act_pow2:
+        options["act_pow2"] = act_pow2
+    if act_amax_limit is not None:
+        options["act_amax_limit"] = act_amax_limit
+    if out_dtype is not None:
+        options["out_dtype"] = out_dtype
+    if accum != "precise":
+        options["accum"] = accum
+    return options
+
+
 def fp8_mm(
     x: Tensor,
     w: Tensor,
@@ -62,24 +96,9 @@ def fp8_mm(
     Returns:
         A new contiguous tensor, ``[..., N]``.
     """
-    # PyTorch parses each keyword anew. Passing all eight would add 3 microseconds to a call.
-    options: dict[str, object] = {}
-    if x_block is not None:
-        options["x_block"] = x_block
-    if w_block is not None:
-        options["w_block"] = w_block
-    if w_scale_divides:
-        options["w_scale_divides"] = w_scale_divides
-    if act_quant != "none":
-        options["act_quant"] = act_quant
-    if act_pow2:
-        options["act_pow2"] = act_pow2
-    if act_amax_limit is not None:
-        options["act_amax_limit"] = act_amax_limit
-    if out_dtype is not None:
-        options["out_dtype"] = out_dtype
-    if accum != "precise":
-        options["accum"] = accum
+    options = product_options(
+        x_block, w_block, w_scale_divides, act_quant, act_pow2, act_amax_limit, out_dtype, accum
+    )
     return _fp8_mm(x, w, x_scale, w_scale, bias, **options)
 
 

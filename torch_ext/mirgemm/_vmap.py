@@ -7,11 +7,18 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from mirgemm._library import Operator, library, named_arguments, tensor_operators
+from mirgemm._library import (
+    Operator,
+    flatten,
+    library,
+    named_arguments,
+    tensor_operators,
+    unflatten,
+)
 
 Call: TypeAlias = dict[str, Any]
-# Takes a call whose mapped tensors have their samples first, and the names of those. Returns one
-# call that serves all samples, if there is one.
+# Takes a flat call whose mapped tensors have their samples first, and the names of those. Returns
+# one call that serves all samples, if there is one.
 Fold: TypeAlias = Callable[[Call, set[str]], Call | None]
 
 
@@ -40,6 +47,30 @@ def _fold_fp8_mm(call: Call, mapped: set[str]) -> Call | None:
     return _fold_rows(call, mapped, "x", "x_scale", "x_block")
 
 
+def _fold_alike(call: Call, mapped: set[str], first: str, second: str) -> Call | None:
+    """Folds samples into two tensors with the same rows, of which the second is optional."""
+    # A given scale comes back, and must keep its shape.
+    if call.get("scale") is not None or call.get("out_scale") is not None:
+        return None
+    if first not in mapped or not mapped <= {first, second} or call[first].dim() == 1:
+        return None
+    if call[second] is None or second in mapped:
+        return call
+    return call | {second: call[second].expand(call[first].shape[0], *call[second].shape)}
+
+
+def _fold_fused_mm(call: Call, mapped: set[str]) -> Call | None:
+    folded = _fold_fp8_mm(call, mapped - {"residual"})
+    return folded and _fold_alike(folded, mapped - {"x_scale"}, "x", "residual")
+
+
+def _fold_norm_quantize(call: Call, mapped: set[str]) -> Call | None:
+    # A weight or bias for each batch needs a 3-D x.
+    if any(call[name] is not None and call[name].dim() != 1 for name in ("weight", "bias")):
+        return None
+    return _fold_alike(call, mapped, "x", "residual")
+
+
 def _fold_quantize(call: Call, mapped: set[str]) -> Call | None:
     # A given scale comes back, and must keep its shape.
     if call["per_tensor"] or call["scale"] is not None:
@@ -63,6 +94,11 @@ def _fold_tiled_mm(call: Call, mapped: set[str]) -> Call | None:
 _FOLDS: Mapping[str, Fold] = {
     "fp8_mm": _fold_fp8_mm,
     "_fusing_fp8_mm": _fold_fp8_mm,
+    "fp8_multi_mm": _fold_fp8_mm,
+    "fp8_fused_mm": _fold_fused_mm,
+    "fp8_fused_mm_quantize": _fold_fused_mm,
+    "norm_quantize": _fold_norm_quantize,
+    "gated_quantize": partial(_fold_alike, first="gate", second="up"),
     "quantize": _fold_quantize,
     "dequantize": partial(_fold_rows, values="q", scale="scale", block="block"),
     "tiled_mm": _fold_tiled_mm,
@@ -74,23 +110,33 @@ def _one_by_one(operator: Operator, call: Call, mapped: set[str], count: int) ->
     if count == 0:  # a stand-in sample shows the results' shapes
         call = call | {name: call[name].new_empty(1, *call[name].shape[1:]) for name in mapped}
     samples = zip(*(call[name].unbind() for name in mapped), strict=True)
-    results = [operator(**call | dict(zip(mapped, sample, strict=True))) for sample in samples]
+    calls = (call | dict(zip(mapped, sample, strict=True)) for sample in samples)
+    results = [operator(**unflatten(operator, each)) for each in calls]
     if isinstance(results[0], Tensor):
         return torch.stack(results)[:count]
-    return tuple(torch.stack(parts)[:count] for parts in zip(*results, strict=True))
+    return type(results[0])(torch.stack(parts)[:count] for parts in zip(*results, strict=True))
+
+
+def _sample_dims(folded: object) -> object:
+    # Only norm_quantize's empty stand-in for a sum has no dimension for the samples.
+    if isinstance(folded, tuple):
+        return tuple(0 if result.dim() > 1 else None for result in folded)
+    return 0
 
 
 def _register(operator: Operator, fold: Fold | None) -> None:
     def rule(
         info: Any, dims: tuple[object, ...], *args: Any, **kwargs: object
-    ) -> tuple[object, int]:
-        call, mapped = named_arguments(operator, args, kwargs), set()
-        for name, dim in zip(call, dims, strict=False):
+    ) -> tuple[object, object]:
+        named = named_arguments(operator, args, kwargs)
+        call, mapped = flatten(operator, named), set()
+        for name, dim in flatten(operator, dict(zip(named, dims, strict=False))).items():
             if isinstance(dim, int):
                 call[name] = call[name].movedim(dim, 0)
                 mapped.add(name)
         if fold and (folded := fold(call, mapped)):
-            return operator(**folded), 0
+            results = operator(**unflatten(operator, folded))
+            return results, _sample_dims(results)
         return _one_by_one(operator, call, mapped, info.batch_size), 0
 
     torch.library.register_vmap(operator, rule, lib=library)

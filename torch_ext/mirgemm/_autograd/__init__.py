@@ -7,6 +7,7 @@ from mirgemm._library import tensor_operators
 
 _DERIVATIVES = {
     "fp8_mm": fp8_mm.OF_PRODUCT,
+    "fp8_multi_mm": fp8_mm.OF_PRODUCT,
     "_fp8_mm_grad_x": fp8_mm.OF_GRAD_X,
     "fp8_grouped_mm": fp8_mm.OF_GROUPED_PRODUCT,
     "_fp8_grouped_mm_grad_x": fp8_mm.OF_GRAD_X,

@@ -7,7 +7,7 @@ work under ``torch.func``.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,7 +17,15 @@ from mirgemm import _torch_private
 from mirgemm._autograd import forward_mode
 from mirgemm._autograd.refusal import refuse
 from mirgemm._fakes.checks import FLOAT_TYPES
-from mirgemm._library import Operator, library, named_arguments
+from mirgemm._library import (
+    Operator,
+    flat_values,
+    flatten,
+    library,
+    named_arguments,
+    parameter_of,
+    tensor_lists,
+)
 
 Call: TypeAlias = Mapping[str, Any]
 Results: TypeAlias = Tensor | tuple[Tensor, ...]
@@ -34,6 +42,8 @@ class Derivative:
 
     Each function takes the call's arguments, the incoming gradient or tangent, and the type to
     return. Of the call's tensors, it gets only those named in ``reads``: no other is kept alive.
+
+    An operator on lists of tensors counts as one call for each of its results.
     """
 
     backward: Callable[[Call, Tensor, TensorType], Tensor | None]
@@ -41,13 +51,18 @@ class Derivative:
     reads: tuple[str, ...] = ()
 
 
+def _reaches(name: str, result: int) -> bool:
+    return parameter_of(name)[1] in (None, result)
+
+
 class _Record:
-    """What is kept of a call to differentiate it. It holds no tensor."""
+    """What is kept of a call to differentiate it. It holds no tensor. Its names are flat."""
 
     def __init__(
         self, operator: Operator, call: Call, derivatives: Mapping[str, Derivative]
     ) -> None:
         self.name = operator.overloadpacket.__name__
+        self.lists = tensor_lists(operator)
         self.inputs = {
             name: TensorType(value.shape, value.dtype)
             for name, value in call.items()
@@ -55,19 +70,23 @@ class _Record:
         }
         self.options = {name: value for name, value in call.items() if name not in self.inputs}
         self.derivatives = {
-            name: derivatives[name]
+            name: derivatives[parameter]
             for name, kind in self.inputs.items()
-            if name in derivatives and kind.dtype in FLOAT_TYPES
+            if (parameter := parameter_of(name)[0]) in derivatives and kind.dtype in FLOAT_TYPES
         }
         self.saved = self.reads(self.inputs)
 
     def reads(self, varying: Iterable[str]) -> list[str]:
         """The tensors that the derivatives by these inputs need."""
         derivatives = [self.derivatives[name] for name in varying if name in self.derivatives]
-        return [name for name in self.inputs if any(name in each.reads for each in derivatives)]
+        read = {name for derivative in derivatives for name in derivative.reads}
+        return [name for name in self.inputs if parameter_of(name)[0] in read]
 
-    def call(self, saved: Sequence[Tensor]) -> Call:
-        return self.options | dict(zip(self.saved, saved, strict=True))
+    def call(self, saved: Sequence[Tensor], result: int) -> Call:
+        """The arguments that one result was made from."""
+        flat = self.options | dict(zip(self.saved, saved, strict=True))
+        own = {parameter_of(name)[0]: flat[name] for name in flat if _reaches(name, result)}
+        return dict.fromkeys(self.lists) | own
 
     def refusal(self, name: str, incoming: Tensor, result: TensorType) -> Tensor:
         message = (
@@ -75,6 +94,11 @@ class _Record:
             f"detach {name}, or make it under torch.no_grad()"
         )
         return refuse(incoming, result.shape, result.dtype, message)
+
+
+def _total(terms: Iterable[Tensor | None]) -> Tensor | None:
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], start=present[0]) if present else None
 
 
 def _is_wanted(node: Node) -> bool:
@@ -108,15 +132,17 @@ class MirgemmOperator(_torch_private.SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         record: _Record = ctx.record
-        call = record.call(ctx.saved_tensors)
-        grad = next((grad for grad in grads if grad is not None), None)
+        saved = ctx.saved_tensors
 
         def gradient(name: str, is_needed: bool, edge: tuple[Node, int]) -> Tensor | None:
-            if grad is None or not is_needed:
+            incoming = [(i, g) for i, g in enumerate(grads) if g is not None and _reaches(name, i)]
+            if not incoming or not is_needed:
                 return None
-            if name in record.derivatives:
-                return record.derivatives[name].backward(call, grad, record.inputs[name])
-            return record.refusal(name, grad, record.inputs[name]) if _is_wanted(edge[0]) else None
+            kind = record.inputs[name]
+            if name not in record.derivatives:
+                return record.refusal(name, incoming[0][1], kind) if _is_wanted(edge[0]) else None
+            backward = record.derivatives[name].backward
+            return _total(backward(record.call(saved, i), grad, kind) for i, grad in incoming)
 
         needs = ctx.needs_input_grad[2:]
         return None, None, *map(gradient, record.inputs, needs, ctx.next_functions)
@@ -125,18 +151,26 @@ class MirgemmOperator(_torch_private.SingleLevelFunction):
     def jvp(ctx: Any, *tangents: Tensor | None) -> Results:
         record: _Record = ctx.record
         forward_mode.note_tangents()
-        terms = []
+        given = {n: t for n, t in zip(record.inputs, tangents[2:], strict=True) if t is not None}
+
+        def of_result(index: int, result: TensorType) -> Tensor:
+            # With their own tangents, the saved tensors would give each term a tangent too.
+            primals = [_torch_private.unpack_dual(t, 0)[0] for t in ctx.saved_tensors]
+            call = record.call(primals, index)
+            total = _total(
+                record.derivatives[name].forward(call, tangent, result)
+                if name in record.derivatives
+                else record.refusal(name, tangent, result)
+                for name, tangent in given.items()
+                if _reaches(name, index)
+            )
+            if total is None:
+                return next(iter(given.values())).new_zeros(result.shape, dtype=result.dtype)
+            return total
+
         # Forward mode is off in here, and an outer jvp would take the result for a constant.
         with _torch_private.forward_grad_enabled(True):
-            # With their own tangents, the saved tensors would give each term a tangent too.
-            call = record.call([_torch_private.unpack_dual(t, 0)[0] for t in ctx.saved_tensors])
-            for name, tangent in zip(record.inputs, tangents[2:], strict=True):
-                if tangent is None:
-                    continue
-                if name not in record.derivatives:
-                    return tuple(record.refusal(name, tangent, result) for result in ctx.results)
-                terms.append(record.derivatives[name].forward(call, tangent, ctx.results[0]))
-            return sum(terms[1:], start=terms[0])
+            return tuple(of_result(index, result) for index, result in enumerate(ctx.results))
 
 
 def _may_differentiate(args: Sequence[object]) -> bool:
@@ -148,14 +182,16 @@ def _may_differentiate(args: Sequence[object]) -> bool:
 def register(operator: Operator, derivatives: Mapping[str, Derivative]) -> None:
     """Makes an operator differentiable in the given arguments, and refuse in all others."""
 
-    def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> Results:
+    has_lists = bool(tensor_lists(operator))
+
+    def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         def redispatch() -> Any:
             rest = keys & _torch_private.KEYS_BELOW_AUTOGRAD
             with _torch_private.below_autograd():
                 return operator.redispatch(rest, *args, **kwargs)
 
-        if not _may_differentiate(args):
-            return cast(Results, redispatch())
+        if not _may_differentiate(flat_values(args) if has_lists else args):
+            return redispatch()
         backward, forward = torch.is_grad_enabled(), _torch_private.is_forward_grad_enabled()
 
         def run() -> Any:
@@ -163,11 +199,13 @@ def register(operator: Operator, derivatives: Mapping[str, Derivative]) -> None:
             # It restores them afterwards.
             torch.set_grad_enabled(backward)
             _torch_private.set_forward_grad_enabled(forward)
-            return redispatch()
+            # Autograd does not look into a list.
+            return tuple(redispatch()) if has_lists else redispatch()
 
-        call = named_arguments(operator, args, kwargs)
+        call = flatten(operator, named_arguments(operator, args, kwargs))
         record = _Record(operator, call, derivatives)
         with _torch_private.allow_single_level_function():
-            return MirgemmOperator.apply(record, run, *map(call.get, record.inputs))
+            results = MirgemmOperator.apply(record, run, *map(call.get, record.inputs))
+        return list(results) if has_lists else results
 
     library.impl(operator, kernel, "Autograd", with_keyset=True)

@@ -17,7 +17,7 @@ from torch import is_grad_enabled
 from torch.overrides import has_torch_function, has_torch_function_unary
 
 from mirgemm._autograd import forward_mode
-from mirgemm._library import Operator
+from mirgemm._library import Operator, flat_values, tensor_lists
 from mirgemm._torch_private import (
     TRACING_KEYS,
     direct_call,
@@ -40,17 +40,21 @@ def _make_call(twin: Operator, ordinary: Callable[..., object]) -> Callable[...,
     # This entry does not search for __torch_function__ again, which pays for the checks below.
     direct = direct_call(twin)
     tensors = {entry.name for entry in schema_of(twin).arguments if "Tensor" in str(entry.type)}
+    has_lists = bool(tensor_lists(twin))
 
     # One flat function, as each helper would add a tenth of a microsecond.
     def call(self: object, /, *args: object, **kwargs: object) -> object:
         try:
+            values = flat_values((*args, *kwargs.values())) if has_lists else args
             # Tangents flow under no_grad too.
-            if dual_level() >= 0 or has_torch_function(args):
+            if dual_level() >= 0 or has_torch_function(values):
                 return ordinary(self, *args, **kwargs)
-            if forward_mode.was_traced and forward_mode.may_have_tangents(*args, *kwargs.values()):
+            if forward_mode.was_traced and forward_mode.may_have_tangents(
+                *values, *kwargs.values()
+            ):
                 return ordinary(self, *args, **kwargs)
             if with_grad := is_grad_enabled():
-                for value in args:
+                for value in values:
                     if value is not None and getattr(value, "requires_grad", False):
                         return ordinary(self, *args, **kwargs)
             if not kwargs:

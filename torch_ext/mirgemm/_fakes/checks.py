@@ -78,6 +78,20 @@ def check_same_device(name: str, tensor: Tensor | None, first_name: str, first: 
         fail(f"{name} must be on the device of {first_name}, {first.device}, got {tensor.device}")
 
 
+def check_elementwise(
+    name: str, tensor: Tensor | None, shape: Sequence[int], first_name: str, first: Tensor
+) -> None:
+    """An optional float operand has one element for each of a result's."""
+    if tensor is None:
+        return
+    check_same_device(name, tensor, first_name, first)
+    check_dtype(name, tensor.dtype, FLOAT_TYPES)
+    require(
+        same_shape(tensor.shape, shape),
+        lambda: f"{name} must have shape {list(shape)}, got {list(tensor.shape)}",
+    )
+
+
 def check_block(name: str, block: list[int] | None, values_name: str, values: Tensor) -> None:
     if block is None:
         return

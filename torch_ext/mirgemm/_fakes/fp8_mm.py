@@ -1,6 +1,6 @@
 """The fake kernels of fp8_mm and fp8_grouped_mm."""
 
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -9,23 +9,35 @@ from mirgemm._fakes import checks
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, SCALE_TYPES, ScaleNames, fail, require
 from mirgemm._ops import Accum, ActQuant
 
+
+class WeightNames(NamedTuple):
+    """What messages call a weight and its companions, as some operators take several."""
+
+    w: str
+    w_scale: str
+    bias: str
+
+
 _X_NAMES = ScaleNames("x", "x_scale", "x_block")
-_W_NAMES = ScaleNames("w", "w_scale", "w_block")
+_W_NAMES = WeightNames("w", "w_scale", "bias")
 
 
-def fake_fp8_mm(x: Tensor, w: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def fake_fp8_mm(
+    x: Tensor, w: Tensor, *args: Any, names: WeightNames = _W_NAMES, **kwargs: Any
+) -> Tensor:
     checks.check_given("x", x)
-    checks.check_given("w", w)
-    return _fake_product(x, w, None, *args, **kwargs)
+    checks.check_given(names.w, w)
+    return _fake_product(names, x, w, None, *args, **kwargs)
 
 
 def fake_fp8_grouped_mm(x: Tensor, w: Tensor, offsets: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     for name, tensor in ("x", x), ("w", w), ("offsets", offsets):
         checks.check_given(name, tensor)
-    return _fake_product(x, w, offsets, *args, **kwargs)
+    return _fake_product(_W_NAMES, x, w, offsets, *args, **kwargs)
 
 
 def _fake_product(
+    names: WeightNames,
     x: Tensor,
     w: Tensor,
     offsets: Tensor | None,
@@ -42,15 +54,22 @@ def _fake_product(
     out_dtype: torch.dtype | None = None,
     accum: str = "precise",
 ) -> Tensor:
-    others = {"w": w, "offsets": offsets, "x_scale": x_scale, "w_scale": w_scale, "bias": bias}
+    others = {
+        names.w: w,
+        "offsets": offsets,
+        "x_scale": x_scale,
+        names.w_scale: w_scale,
+        names.bias: bias,
+    }
     for name, tensor in others.items():
         checks.check_same_device(name, tensor, "x", x)
-    _check_operands(x, w, offsets, bias, out_dtype)
-    _check_mode(x, w, act_quant, accum)
+    _check_operands(names, x, w, offsets, bias, out_dtype)
+    _check_mode(x, names.w, w, act_quant, accum)
     _check_act_options(act_quant, act_pow2, act_amax_limit)
-    checks.check_scale(_W_NAMES, w, w_scale, w_block, of_experts=offsets is not None)
+    scale_names = ScaleNames(names.w, names.w_scale, "w_block")
+    checks.check_scale(scale_names, w, w_scale, w_block, of_experts=offsets is not None)
     if w_scale_divides and w_scale is None:
-        fail("w_scale_divides=True needs w_scale, got None")
+        fail(f"w_scale_divides=True needs {names.w_scale}, got None")
     if x.dtype in FP8_TYPES:
         _check_fp8_x_scale(x, x_scale, x_block)
     else:
@@ -62,15 +81,20 @@ def _fake_product(
 
 
 def _check_operands(
-    x: Tensor, w: Tensor, offsets: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype | None
+    names: WeightNames,
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
 ) -> None:
     checks.check_dtype("x", x.dtype, FP8_TYPES + FLOAT_TYPES)
-    checks.check_dtype("w", w.dtype, FP8_TYPES)
+    checks.check_dtype(names.w, w.dtype, FP8_TYPES)
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype, FLOAT_TYPES)
 
     if offsets is None:
-        _check_dense_shapes(x, w)
+        _check_dense_shapes(x, names.w, w)
     else:
         _check_grouped_shapes(x, w, offsets)
     *w_rows, k = w.shape
@@ -78,23 +102,23 @@ def _check_operands(
         x.shape[-1] == k,
         lambda: (
             f"x must have shape [{'...' if offsets is None else 'T'}, {k}] "
-            f"for w of shape {list(w.shape)}, got {list(x.shape)}"
+            f"for {names.w} of shape {list(w.shape)}, got {list(x.shape)}"
         ),
     )
 
     if bias is not None:
-        checks.check_dtype("bias", bias.dtype, FLOAT_TYPES)
+        checks.check_dtype(names.bias, bias.dtype, FLOAT_TYPES)
         require(
             checks.same_shape(bias.shape, w_rows),
-            lambda: f"bias must have shape {w_rows}, got {list(bias.shape)}",
+            lambda: f"{names.bias} must have shape {w_rows}, got {list(bias.shape)}",
         )
 
 
-def _check_dense_shapes(x: Tensor, w: Tensor) -> None:
+def _check_dense_shapes(x: Tensor, w_name: str, w: Tensor) -> None:
     if w.dim() != 2:
-        fail(f"w must be 2-D, [N, K], got shape {list(w.shape)}")
+        fail(f"{w_name} must be 2-D, [N, K], got shape {list(w.shape)}")
     checks.check_rows_and_columns("x", x)
-    checks.check_rows_and_columns("w", w)
+    checks.check_rows_and_columns(w_name, w)
 
 
 def _check_grouped_shapes(x: Tensor, w: Tensor, offsets: Tensor) -> None:
@@ -115,7 +139,7 @@ def _check_grouped_shapes(x: Tensor, w: Tensor, offsets: Tensor) -> None:
     )
 
 
-def _check_mode(x: Tensor, w: Tensor, act_quant: str, accum: str) -> None:
+def _check_mode(x: Tensor, w_name: str, w: Tensor, act_quant: str, accum: str) -> None:
     checks.check_choice("act_quant", act_quant, get_args(ActQuant))
     checks.check_choice("accum", accum, get_args(Accum))
     if accum == "invariant" and act_quant == "tensor":
@@ -127,8 +151,8 @@ def _check_mode(x: Tensor, w: Tensor, act_quant: str, accum: str) -> None:
         fail(f'act_quant must be "none" for an FP8 x, got "{act_quant}"')
     if act_quant != "none" and w.dtype == torch.float8_e5m2:
         fail(
-            f'act_quant must be "none" for a float8_e5m2 w, got "{act_quant}", an e4m3 recipe; '
-            'use weight-only (act_quant="none"), or call quantize on x first'
+            f'act_quant must be "none" for a float8_e5m2 {w_name}, got "{act_quant}", '
+            'an e4m3 recipe; use weight-only (act_quant="none"), or call quantize on x first'
         )
 
 
