@@ -7,6 +7,7 @@
 #include "ptx/grid_dependency.cuh"
 #include "ptx/warp.cuh"
 #include "quantize/quantize.h"
+#include "quantize/reduce.cuh"
 #include "quantize/share.cuh"
 
 namespace mirgemm::gpu {
@@ -43,24 +44,7 @@ __device__ float team_amax(const Packets<kX>& packets, uint32_t team_threads) {
   float amax = 0;
 #pragma unroll
   for (const auto& packet : packets) amax = fmaxf(amax, packet.amax());
-  if (team_threads < ptx::kWarpSize) {
-    for (uint32_t distance = team_threads / 2; distance > 0; distance /= 2) {
-      amax = fmaxf(amax, __shfl_xor_sync(ptx::kAllLanes, amax, distance));
-    }
-    return amax;
-  }
-
-  // Magnitudes order as their bits do.
-  uint32_t bits = __reduce_max_sync(ptx::kAllLanes, __float_as_uint(amax));
-  if (team_threads > ptx::kWarpSize) {
-    __shared__ uint32_t warp_bits[kMostTeamThreads / ptx::kWarpSize];
-    const uint32_t lane = ptx::lane_index();
-    if (lane == 0) warp_bits[threadIdx.x / ptx::kWarpSize] = bits;
-    __syncthreads();
-    bits = __reduce_max_sync(ptx::kAllLanes,
-                             lane < team_threads / ptx::kWarpSize ? warp_bits[lane] : 0);
-  }
-  return __uint_as_float(bits);
+  return team_threads <= ptx::kWarpSize ? lanes_max(amax, team_threads) : block_max(amax);
 }
 
 template <DType kQ, bool kPlain, DType kX>

@@ -1,0 +1,138 @@
+// activation(x) * up + residual on a GPU, rounded to a float type or quantized.
+//
+// The quantizing kernel reads each operand once, and holds float32 results in registers until it
+// knows their scale. A row's amax takes one __syncthreads, and with few rows a ClusterMax. Block
+// scales take only shuffles.
+#include "epilogue/activation.h"
+#include "epilogue/store.cuh"
+#include "ptx/grid_dependency.cuh"
+#include "quantize/cluster_max.cuh"
+#include "quantize/fused.h"
+#include "quantize/row_encoder.cuh"
+
+namespace mirgemm::gpu {
+namespace {
+
+constexpr int kEvaluateThreads = 256;
+
+// The intrinsics keep the compiler from contracting in some kernels and not in others.
+__device__ void multiply(Floats& values, const Floats& factors) {
+#pragma unroll
+  for (int j = 0; j < kPacketSize; ++j) values[j] = __fmul_rn(values[j], factors[j]);
+}
+
+__device__ void add(Floats& values, const FloatPacket& packet, DType dtype) {
+  Floats terms;
+  packet.decode(dtype, terms);
+#pragma unroll
+  for (int j = 0; j < kPacketSize; ++j) values[j] = __fadd_rn(values[j], terms[j]);
+}
+
+// A thread for each packet.
+__global__ void __launch_bounds__(kEvaluateThreads)
+    gating_kernel(const __grid_constant__ Gating gating, const Output y, uint32_t row_packets) {
+  ptx::let_next_kernel_start();
+  const uint64_t packet = (uint64_t{blockIdx.x} * kEvaluateThreads) + threadIdx.x;
+  const int64_t row = packet / row_packets;
+  const int64_t col = (packet - (row * row_packets)) * kPacketSize;
+  const auto count = static_cast<int>(gating.x.cols - col);
+  ptx::wait_for_earlier_kernels();
+  if (row >= gating.x.rows) return;
+
+  const FloatPacket x = FloatPacket::load(gating.x, row, col, count);
+  const FloatPacket up = FloatPacket::load(gating.up, row, col, count);
+  const FloatPacket residual = FloatPacket::load(gating.residual, row, col, count);
+  Floats values;
+  x.decode(gating.x.dtype, values);
+  epilogue::activate_all(gating.activation, values);
+  if (gating.up.data != nullptr) {
+    Floats factors;
+    up.decode(gating.up.dtype, factors);
+    multiply(values, factors);
+  }
+  if (gating.residual.data != nullptr) add(values, residual, gating.residual.dtype);
+  epilogue::round_and_store(y, (row * gating.x.cols) + col, values, count);
+}
+
+template <DType kX, int kPackets>
+__global__ void __launch_bounds__(kMostTeamThreads)
+    gated_quantize_kernel(const __grid_constant__ Gating gating,
+                          const __grid_constant__ Fp8Output out, const RowSplit split) {
+  __shared__ ClusterMax cluster_max;
+  ptx::let_next_kernel_start();
+  if (split.is_cluster) cluster_max.set_up(split.parts);
+  const RowShare share = split.share(blockIdx.x, threadIdx.x);
+  const bool has_up = gating.up.data != nullptr;
+  const Packet<kX>* x_row = packets_of_row<kX>(gating.x, share.row);
+  const Packet<kX>* up_row = packets_of_row<kX>(gating.up, share.row);
+  ptx::wait_for_earlier_kernels();
+
+  // Products have just written these, so what is read from memory must not push the rest from L2.
+  Packet<kX> x[kPackets]{};
+  Packet<kX> up[kPackets]{};
+#pragma unroll
+  for (int i = 0; i < kPackets; ++i) {
+    if (!share.has(i)) continue;
+    x[i] = Packet<kX>::template load_whole</*kLastUse=*/true>(x_row + share.packet(i));
+    if (has_up)
+      up[i] = Packet<kX>::template load_whole</*kLastUse=*/true>(up_row + share.packet(i));
+  }
+
+  Floats values[kPackets];
+#pragma unroll
+  for (int i = 0; i < kPackets; ++i) {
+    x[i].decode(values[i]);
+    epilogue::activate_all(gating.activation, values[i]);
+    if (has_up) {
+      Floats factors;
+      up[i].decode(factors);
+      multiply(values[i], factors);
+    }
+  }
+  // A residual is rare before a quantization, and gets no registers to be loaded into early.
+  if (gating.residual.data != nullptr) {
+#pragma unroll
+    for (int i = 0; i < kPackets; ++i) {
+      if (!share.has(i)) continue;
+      add(values[i], FloatPacket::load_aligned(gating.residual, share.row, share.packet(i)),
+          gating.residual.dtype);
+    }
+  }
+
+  encode_share(values, share, split, out, [&](float amax) {
+    amax = block_max(amax);
+    return split.is_cluster ? cluster_max.of(amax, share.part, split.parts) : amax;
+  });
+}
+
+template <DType kX>
+auto kernel_for(const RowSplit& split) {
+  return split.thread_packets == 1 ? gated_quantize_kernel<kX, 1>
+                                   : gated_quantize_kernel<kX, kPacketsPerThread>;
+}
+
+}  // namespace
+
+void evaluate(const Gating& gating, const Output& y, const DeviceInfo& device, Runtime& runtime) {
+  const int64_t row_packets = ceil_div(gating.x.cols, kPacketSize);
+  const LaunchShape shape{.blocks = ceil_div(gating.x.rows * row_packets, kEvaluateThreads),
+                          .threads = kEvaluateThreads,
+                          .starts_early = device.runs_sm90};
+  launch(gating_kernel, shape, runtime, gating, y, static_cast<uint32_t>(row_packets));
+}
+
+bool try_quantize(const Gating& gating, const Fp8Output& out, const DeviceInfo& device,
+                  Runtime& runtime) {
+  const Matrix& x = gating.x;
+  if (!are_16_bit_twins(x, gating.up) || !has_aligned_packets(gating.residual)) return false;
+  const bool needs_row_amax = out.block_cols == kWhole && out.given.data == nullptr;
+  const std::optional<RowSplit> split =
+      split_rows(x.rows, x.cols, out.block_cols,
+                 needs_row_amax ? RowReduction::amax : RowReduction::none, device);
+  if (!split) return false;
+  launch(x.dtype == DType::bf16 ? kernel_for<DType::bf16>(*split) : kernel_for<DType::f16>(*split),
+         launch_shape(*split, device), runtime, gating, out, *split);
+  return true;
+}
+
+}  // namespace mirgemm::gpu
