@@ -13,13 +13,7 @@ inline bool has_aligned_packets(const Matrix& matrix) {
   return matrix.data == nullptr || (matrix.col_stride == 1 && matrix.has_rows_on(kVectorBytes));
 }
 
-// In such a matrix.
-__device__ inline const uint8_t* packet_address(const Matrix& matrix, uint32_t row,
-                                                uint32_t packet) {
-  return matrix.row_data(row) + (size_t{packet} * kPacketSize * bytes_of(matrix.dtype));
-}
-
-// The same where the type is known.
+// In such a matrix, if its type is known.
 template <DType kType>
 __device__ inline const Packet<kType>* packets_of_row(const Matrix& matrix, uint32_t row) {
   const auto* data = static_cast<const uint8_t*>(matrix.data);
@@ -28,17 +22,14 @@ __device__ inline const Packet<kType>* packets_of_row(const Matrix& matrix, uint
 
 class FloatPacket {
  public:
-  // From a matrix with aligned packets. An absent one gives zeros, here and in load().
-  __device__ static FloatPacket load_aligned(const Matrix& matrix, uint32_t row, uint32_t packet) {
+  __device__ static FloatPacket load_aligned(const void* address, DType dtype) {
     FloatPacket result{};
-    if (matrix.data == nullptr) return result;
-    const auto* vectors = reinterpret_cast<const Narrow*>(packet_address(matrix, row, packet));
-    result.halves_[0] = vectors[0];
-    if (matrix.dtype == DType::f32) result.halves_[1] = vectors[1];
+    result.halves_[0] = static_cast<const Narrow*>(address)[0];
+    if (dtype == DType::f32) result.halves_[1] = static_cast<const Narrow*>(address)[1];
     return result;
   }
 
-  // Up to `count` elements of any matrix, and then zeros.
+  // Up to `count` elements of any matrix, and then zeros. An absent one has only zeros.
   __device__ static FloatPacket load(const Matrix& matrix, int64_t row, int64_t col, int count) {
     FloatPacket result{};
     if (matrix.data == nullptr) return result;
@@ -62,5 +53,29 @@ class FloatPacket {
 
   Narrow halves_[2];  // a 16-bit type fills the first
 };
+
+// The intrinsics keep the compiler from contracting these in some kernels and not in others.
+struct Times {
+  __device__ float operator()(float a, float b) const { return __fmul_rn(a, b); }
+};
+struct Plus {
+  __device__ float operator()(float a, float b) const { return __fadd_rn(a, b); }
+};
+
+// Each value becomes op(value, operand).
+template <DType kType, typename Op>
+__device__ inline void combine(Floats& values, const Packet<kType>& packet, Op op) {
+  Floats operands;
+  packet.decode(operands);
+#pragma unroll
+  for (int j = 0; j < kPacketSize; ++j) values[j] = op(values[j], operands[j]);
+}
+
+template <typename Op>
+__device__ inline void combine(Floats& values, const FloatPacket& packet, DType dtype, Op op) {
+  Floats operands;
+  packet.decode(dtype, operands);
+  combine(values, Packet<DType::f32>::encode(operands), op);
+}
 
 }  // namespace mirgemm::gpu

@@ -9,24 +9,12 @@
 #include "quantize/cluster_max.cuh"
 #include "quantize/fused.h"
 #include "quantize/row_encoder.cuh"
+#include "quantize/side_operand.cuh"
 
 namespace mirgemm::gpu {
 namespace {
 
 constexpr int kEvaluateThreads = 256;
-
-// The intrinsics keep the compiler from contracting in some kernels and not in others.
-__device__ void multiply(Floats& values, const Floats& factors) {
-#pragma unroll
-  for (int j = 0; j < kPacketSize; ++j) values[j] = __fmul_rn(values[j], factors[j]);
-}
-
-__device__ void add(Floats& values, const FloatPacket& packet, DType dtype) {
-  Floats terms;
-  packet.decode(dtype, terms);
-#pragma unroll
-  for (int j = 0; j < kPacketSize; ++j) values[j] = __fadd_rn(values[j], terms[j]);
-}
 
 // A thread for each packet.
 __global__ void __launch_bounds__(kEvaluateThreads)
@@ -45,12 +33,8 @@ __global__ void __launch_bounds__(kEvaluateThreads)
   Floats values;
   x.decode(gating.x.dtype, values);
   epilogue::activate_all(gating.activation, values);
-  if (gating.up.data != nullptr) {
-    Floats factors;
-    up.decode(gating.up.dtype, factors);
-    multiply(values, factors);
-  }
-  if (gating.residual.data != nullptr) add(values, residual, gating.residual.dtype);
+  if (gating.up.data != nullptr) combine(values, up, gating.up.dtype, Times{});
+  if (gating.residual.data != nullptr) combine(values, residual, gating.residual.dtype, Plus{});
   epilogue::round_and_store(y, (row * gating.x.cols) + col, values, count);
 }
 
@@ -65,6 +49,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   const bool has_up = gating.up.data != nullptr;
   const Packet<kX>* x_row = packets_of_row<kX>(gating.x, share.row);
   const Packet<kX>* up_row = packets_of_row<kX>(gating.up, share.row);
+  SideOperand<kPackets> residual(gating.residual, share.row, share);
   ptx::wait_for_earlier_kernels();
 
   // Products have just written these, so what is read from memory must not push the rest from L2.
@@ -77,27 +62,16 @@ __global__ void __launch_bounds__(kMostTeamThreads)
     if (has_up)
       up[i] = Packet<kX>::template load_whole</*kLastUse=*/true>(up_row + share.packet(i));
   }
+  residual.start_loading();
 
   Floats values[kPackets];
 #pragma unroll
   for (int i = 0; i < kPackets; ++i) {
     x[i].decode(values[i]);
     epilogue::activate_all(gating.activation, values[i]);
-    if (has_up) {
-      Floats factors;
-      up[i].decode(factors);
-      multiply(values[i], factors);
-    }
+    if (has_up) combine(values[i], up[i], Times{});
   }
-  // A residual is rare before a quantization, and gets no registers to be loaded into early.
-  if (gating.residual.data != nullptr) {
-#pragma unroll
-    for (int i = 0; i < kPackets; ++i) {
-      if (!share.has(i)) continue;
-      add(values[i], FloatPacket::load_aligned(gating.residual, share.row, share.packet(i)),
-          gating.residual.dtype);
-    }
-  }
+  residual.apply(values, Plus{});
 
   encode_share(values, share, split, out, [&](float amax) {
     amax = block_max(amax);

@@ -5,14 +5,13 @@
 // Each has shared memory of its own, so none needs a second barrier.
 #include "epilogue/store.cuh"
 #include "ptx/grid_dependency.cuh"
-#include "ptx/prefetch.cuh"
 #include "quantize/fused.h"
 #include "quantize/row_encoder.cuh"
+#include "quantize/side_operand.cuh"
 
 namespace mirgemm::gpu {
 namespace {
 
-// The arithmetic is spelled in intrinsics and fmaf, so that all kernels round alike.
 __device__ float sum_of(const Floats& values) {
   float sum = 0;
 #pragma unroll
@@ -38,30 +37,25 @@ __device__ float inverse_deviation(const Normalization& problem, float squares, 
   return rsqrtf(fmaf(squares, per_col, problem.eps));
 }
 
-// A packet of the weight and one of the bias.
-struct Affine {
-  FloatPacket weight;
-  FloatPacket bias;
+__device__ void scale(Floats& values, float factor) {
+#pragma unroll
+  for (float& value : values) value = Times{}(value, factor);
+}
 
-  __device__ void apply(const Normalization& problem, float inverse_deviation,
-                        Floats& values) const {
-    Floats operands;
-#pragma unroll
-    for (float& value : values) value = __fmul_rn(value, inverse_deviation);
-    if (problem.weight.data != nullptr) {
-      weight.decode(problem.weight.dtype, operands);
-#pragma unroll
-      for (int j = 0; j < kPacketSize; ++j) {
-        values[j] = __fmul_rn(values[j], operands[j] + problem.weight_offset);
-      }
-    }
-    if (problem.bias.data != nullptr) {
-      bias.decode(problem.bias.dtype, operands);
-#pragma unroll
-      for (int j = 0; j < kPacketSize; ++j) values[j] += operands[j];
-    }
+struct TimesWeight {
+  float offset;
+
+  __device__ float operator()(float value, float weight) const {
+    return Times{}(value, weight + offset);
   }
 };
+
+template <typename Op>
+__device__ void apply(Floats& values, const Matrix& operand, int64_t row, int64_t col, int count,
+                      Op op) {
+  if (operand.data == nullptr) return;
+  combine(values, FloatPacket::load(operand, row, col, count), operand.dtype, op);
+}
 
 // For any operands. It reads a row in each of its passes, mostly from the caches.
 __global__ void __launch_bounds__(kMostTeamThreads)
@@ -83,10 +77,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
 
   if (problem.residual.data != nullptr) {
     for_each_packet([&](Floats& values, int64_t col, int count) {
-      Floats terms;
-      FloatPacket::load(problem.residual, row, col, count).decode(problem.residual.dtype, terms);
-#pragma unroll
-      for (int j = 0; j < kPacketSize; ++j) values[j] += terms[j];
+      apply(values, problem.residual, row, col, count, Plus{});
       epilogue::round_and_store(problem.sum, (row * cols) + col, values, count);
     });
     // From here on, each thread reads back what it has written itself.
@@ -109,10 +100,10 @@ __global__ void __launch_bounds__(kMostTeamThreads)
 
   const uint32_t batch = blockIdx.x / problem.batch_rows;
   for_each_packet([&](Floats& values, int64_t col, int count) {
-    const Affine affine{.weight = FloatPacket::load(problem.weight, batch, col, count),
-                        .bias = FloatPacket::load(problem.bias, batch, col, count)};
     centre(values, mean, count);
-    affine.apply(problem, inverse, values);
+    scale(values, inverse);
+    apply(values, problem.weight, batch, col, count, TimesWeight{problem.weight_offset});
+    apply(values, problem.bias, batch, col, count, Plus{});
     epilogue::round_and_store(y, (row * cols) + col, values, count);
   });
 }
@@ -147,32 +138,22 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   const bool has_residual = problem.residual.data != nullptr;
   const Packet<kX>* x_row = packets_of_row<kX>(problem.x, share.row);
   const Packet<kX>* residual_row = packets_of_row<kX>(problem.residual, share.row);
-  const auto load_affine = [&](int i) {
-    return Affine{.weight = FloatPacket::load_aligned(problem.weight, batch, share.packet(i)),
-                  .bias = FloatPacket::load_aligned(problem.bias, batch, share.packet(i))};
-  };
-
-  // With few rows the weight is still in memory, and would arrive last. With many it is in the
-  // caches, and is loaded late, as registers are short.
-  constexpr bool kLoadsAffineFirst = kPackets == 1;
-  if (kLoadsAffineFirst && share.has(0)) {
-    for (const Matrix* operand : {&problem.weight, &problem.bias}) {
-      if (operand->data == nullptr) continue;
-      ptx::prefetch_to_l2(packet_address(*operand, batch, share.packet(0)));
-    }
-  }
+  SideOperand<kPackets> weight(problem.weight, batch, share);
+  SideOperand<kPackets> bias(problem.bias, batch, share);
+  weight.prefetch();
+  bias.prefetch();
   ptx::wait_for_earlier_kernels();
 
   Packet<kX> x[kPackets]{};
   Packet<kX> residual[kPackets]{};
-  Affine affine{};
 #pragma unroll
   for (int i = 0; i < kPackets; ++i) {
     if (!share.has(i)) continue;
     x[i] = x_row[share.packet(i)];
     if (has_residual) residual[i] = residual_row[share.packet(i)];
-    if (kLoadsAffineFirst) affine = load_affine(i);
   }
+  weight.start_loading();
+  bias.start_loading();
 
   auto* sum_row =
       static_cast<Packet<kX>*>(problem.sum.data) + (size_t{share.row} * share.row_packets);
@@ -196,11 +177,9 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   const float inverse = inverse_deviation(problem, sums[1].of(terms), launch.per_col);
 
 #pragma unroll
-  for (int i = 0; i < kPackets; ++i) {
-    if (!share.has(i)) continue;
-    if (!kLoadsAffineFirst) affine = load_affine(i);
-    affine.apply(problem, inverse, values[i]);
-  }
+  for (Floats& packet : values) scale(packet, inverse);
+  weight.apply(values, TimesWeight{problem.weight_offset});
+  bias.apply(values, Plus{});
   encode_share(values, share, launch.split, out, [](float amax) { return block_max(amax); });
 }
 

@@ -44,7 +44,8 @@ __device__ float team_amax(const Packets<kX>& packets, uint32_t team_threads) {
   float amax = 0;
 #pragma unroll
   for (const auto& packet : packets) amax = fmaxf(amax, packet.amax());
-  return team_threads <= ptx::kWarpSize ? lanes_max(amax, team_threads) : block_max(amax);
+  if (team_threads < ptx::kWarpSize) return lanes_max({amax}, team_threads);
+  return team_threads == ptx::kWarpSize ? warp_max(amax) : block_max(amax);
 }
 
 template <DType kQ, bool kPlain, DType kX>

@@ -13,16 +13,44 @@ __device__ inline float warp_max(float magnitude) {
   return __uint_as_float(__reduce_max_sync(ptx::kAllLanes, __float_as_uint(magnitude)));
 }
 
-// Within each run of `lanes` lanes, a power of two up to a warp.
-__device__ inline float lanes_max(float magnitude, uint32_t lanes) {
-  if (lanes == ptx::kWarpSize) return warp_max(magnitude);
+// Combines term i over each run of `lanes` lanes, a power of two from kTerms to a warp. A lane gets
+// the result for i = lane % kTerms.
+//
+// While a lane has several terms, each step trades half of them for its partner's other half, so
+// four terms take little more than one. Each is still combined in the order that one would be.
+template <int kTerms, typename Combine>
+__device__ inline float reduce_lanes(const float (&terms)[kTerms], uint32_t lanes,
+                                     Combine combine) {
+  float held[kTerms];
 #pragma unroll
-  for (uint32_t distance = 1; distance < ptx::kWarpSize / 2; distance *= 2) {
-    if (distance < lanes) {
-      magnitude = fmaxf(magnitude, __shfl_xor_sync(ptx::kAllLanes, magnitude, distance));
+  for (int i = 0; i < kTerms; ++i) held[i] = terms[i];
+#pragma unroll
+  for (int distance = 1; distance < kTerms; distance *= 2) {
+    const bool keeps_odd = (ptx::lane_index() & distance) != 0;
+#pragma unroll
+    for (int i = 0; i < kTerms / (2 * distance); ++i) {
+      const float even = held[2 * i];
+      const float odd = held[(2 * i) + 1];
+      held[i] = combine(keeps_odd ? odd : even,
+                        __shfl_xor_sync(ptx::kAllLanes, keeps_odd ? even : odd, distance));
     }
   }
-  return magnitude;
+#pragma unroll
+  for (int distance = kTerms; distance < ptx::kWarpSize; distance *= 2) {
+    if (distance >= lanes) break;
+    held[0] = combine(held[0], __shfl_xor_sync(ptx::kAllLanes, held[0], distance));
+  }
+  return held[0];
+}
+
+template <int kTerms>
+__device__ inline float lanes_max(const float (&magnitudes)[kTerms], uint32_t lanes) {
+  return reduce_lanes(magnitudes, lanes, [](float a, float b) { return fmaxf(a, b); });
+}
+
+template <int kTerms>
+__device__ inline float warp_sum(const float (&terms)[kTerms]) {
+  return reduce_lanes(terms, ptx::kWarpSize, [](float a, float b) { return a + b; });
 }
 
 // A kernel may call this once, as nothing guards its shared memory afterwards.
@@ -35,14 +63,6 @@ __device__ inline float block_max(float magnitude) {
   return warp_max(lane < blockDim.x / ptx::kWarpSize ? of_warp[lane] : 0);
 }
 
-__device__ inline float warp_sum(float term) {
-#pragma unroll
-  for (int distance = 1; distance < ptx::kWarpSize; distance *= 2) {
-    term += __shfl_xor_sync(ptx::kAllLanes, term, distance);
-  }
-  return term;
-}
-
 // Shared memory for one sum over a block.
 template <int kTerms>
 class BlockSum {
@@ -52,11 +72,8 @@ class BlockSum {
   __device__ float of(const float (&terms)[kTerms]) {
     const uint32_t lane = ptx::lane_index();
     const uint32_t warps = blockDim.x / ptx::kWarpSize;
-#pragma unroll
-    for (int i = 0; i < kTerms; ++i) {
-      const float run = warp_sum(terms[i]);
-      if (lane == 0) runs_[(i * warps) + (threadIdx.x / ptx::kWarpSize)] = run;
-    }
+    const float of_run = warp_sum(terms);
+    if (lane < kTerms) runs_[(lane * warps) + (threadIdx.x / ptx::kWarpSize)] = of_run;
     __syncthreads();
     float sum = 0;
 #pragma unroll
@@ -64,7 +81,7 @@ class BlockSum {
       const uint32_t run = (i * ptx::kWarpSize) + lane;
       if (run < kTerms * warps) sum += runs_[run];
     }
-    return warp_sum(sum);
+    return warp_sum({sum});
   }
 
  private:

@@ -42,14 +42,18 @@ __device__ inline void encode_share(const Floats (&values)[kPackets], const RowS
   };
 
   if (split.group_lanes != 0) {
-    const bool leads_group = (threadIdx.x & (split.group_lanes - 1)) == 0;
-    const int group_shift = __ffs(split.group_lanes) - 1;
-    float* scales = &out.scales.at_block(share.row, 0);
+    // Two divisions cost as much as encoding a packet, so neighbouring lanes share out their
+    // packets' scales.
+    const float scale = rule.scale(lanes_max(amaxes, split.group_lanes));
+    const float inverse = 1.0F / scale;
 #pragma unroll
     for (int i = 0; i < kPackets; ++i) {
-      const float scale = rule.scale(lanes_max(amaxes[i], split.group_lanes));
-      store(i, 1.0F / scale);
-      if (leads_group && share.has(i)) scales[share.packet(i) >> group_shift] = scale;
+      store(i, kPackets == 1 ? inverse : __shfl_sync(ptx::kAllLanes, inverse, i, kPackets));
+    }
+    const uint32_t member = threadIdx.x & (split.group_lanes - 1);
+    const uint32_t first_of_group = share.packet(member) - member;
+    if (member < kPackets && first_of_group < share.row_packets) {
+      out.scales.at_block(share.row, first_of_group >> (__ffs(split.group_lanes) - 1)) = scale;
     }
     return;
   }

@@ -71,15 +71,15 @@ constexpr int64_t cluster_size_for(int64_t rows, int64_t row_packets, const Devi
 }
 
 // Nothing if rows are not whole packets or do not fit in registers, or if the threads that would
-// share a scale are neither a whole row's nor a power of two within a warp.
+// share a scale are neither a whole row's nor 4, 8, 16 or 32.
 constexpr std::optional<RowSplit> split_rows(int64_t rows, int64_t cols, int32_t block_cols,
                                              RowReduction reduction, const DeviceInfo& device) {
   constexpr int kSize = Teams::kPieceSize;
   constexpr int64_t kUsualThreads = 128;
   const uint32_t group_lanes = block_cols == kWhole ? 0 : block_cols / kSize;
   const bool groups_fit =
-      block_cols == kWhole ||
-      (block_cols % kSize == 0 && std::has_single_bit(group_lanes) && group_lanes <= kWarpThreads);
+      block_cols == kWhole || (block_cols % kSize == 0 && std::has_single_bit(group_lanes) &&
+                               group_lanes >= kPacketsPerThread && group_lanes <= kWarpThreads);
   if (cols % kSize != 0 || !groups_fit) return std::nullopt;
 
   // While the GPU has a thread for each packet, latency counts. Beyond that, bytes in flight do.
