@@ -41,6 +41,7 @@ struct Plan {
 
 // The obstacle of a candidate whose order of summation suits only some sizes of M.
 inline constexpr const char* kNotInvariant = "invariant sums need a kernel that suits every M";
+inline constexpr const char* kOneWeight = "takes only one weight at a time";
 
 class Backend {
  public:

@@ -28,6 +28,7 @@ struct Candidate {
   // The part of y that a whole cluster makes. The blocks of a pair differ in wgmma's operand A.
   [[nodiscard]] constexpr Tile cluster_tile() const {
     Tile tile = kernel().tile;
+    tile.n = kernel().out_cols();
     (kernel().swaps_ab() ? tile.n : tile.m) *= sharing_blocks;
     return tile;
   }

@@ -76,6 +76,11 @@ constexpr Kernel grouped(Kernel kernel) {
   return kernel;
 }
 
+constexpr Kernel with_epilogue(EpilogueKind kind, Kernel kernel) {
+  kernel.epilogue = kind;
+  return kernel;
+}
+
 constexpr Kernel fast(Kernel kernel) {
   kernel.mainloop = MainloopKind::direct;
   return kernel;
@@ -191,6 +196,16 @@ constexpr void list_hopper_quantizing(auto add) {
   }
 }
 
+// For many rows. With few, a pass of its own costs little, and can quantize for the next product.
+constexpr void list_hopper_fused(auto add) {
+  for (const Scaling scaling : {epilogue, k_loop}) {
+    for (const EpilogueKind kind : {EpilogueKind::fused, EpilogueKind::gated}) {
+      for (const int n : {256, 128}) add(with_epilogue(kind, plain(scaling, {.m = 128, .n = n})));
+    }
+  }
+  add(with_epilogue(EpilogueKind::gated, plain(epilogue, {.m = 128, .n = 224})));
+}
+
 constexpr void list_hopper_weight_only(auto add) {
   for (const DType x : {bf16, f16}) {
     for (const Scaling scaling : {epilogue, k_loop}) {
@@ -289,6 +304,7 @@ constexpr void list_portable(auto add) {
 constexpr void list_all(auto add) {
   list_hopper_fp8(add);
   list_hopper_quantizing(add);
+  list_hopper_fused(add);
   list_hopper_weight_only(add);
   list_hopper_fine(add);
   list_hopper_unaligned(add);

@@ -50,6 +50,12 @@ enum class MainloopKind : uint8_t {
   bf16x3,       // float32 operands, as three bfloat16 terms each; portable kernels have it too
 };
 
+enum class EpilogueKind : uint8_t {
+  plain,  // scales and bias
+  fused,  // and then an activation, a residual, and perhaps quantization
+  gated,  // the same, where the tile's second half is from a weight that multiplies the first's
+};
+
 struct Tile {
   int m = 0;
   int n = 0;
@@ -78,6 +84,7 @@ struct Kernel {
   SchedulerKind scheduler = SchedulerKind::persistent;
   ProducerKind producer = ProducerKind::tma;
   MainloopKind mainloop = MainloopKind::promoting;
+  EpilogueKind epilogue = EpilogueKind::plain;
   int blocks_per_sm = 1;  // that it leaves shared memory and registers for
   Grain grain{};          // if its scales may change within a K step, or from row to row of w
 
@@ -100,6 +107,18 @@ struct Kernel {
   [[nodiscard]] constexpr bool aligns() const { return producer == ProducerKind::unaligned; }
   [[nodiscard]] constexpr bool is_pingpong() const { return mainloop == MainloopKind::pingpong; }
   [[nodiscard]] constexpr bool is_bf16x3() const { return mainloop == MainloopKind::bf16x3; }
+
+  [[nodiscard]] constexpr bool fuses() const { return epilogue != EpilogueKind::plain; }
+  [[nodiscard]] constexpr bool is_gated() const { return epilogue == EpilogueKind::gated; }
+
+  // The columns of y in a tile.
+  [[nodiscard]] constexpr int out_cols() const { return is_gated() ? tile.n / 2 : tile.n; }
+
+  // Its tiles may belong to different weights, which share x.
+  [[nodiscard]] constexpr bool takes_siblings() const {
+    return is_hopper() && is_fp8(w) && !is_grouped() && !aligns() && !is_fine() && !fuses() &&
+           !is_pingpong();
+  }
 
   // It does the work of act_quant.
   [[nodiscard]] constexpr bool quantizes() const {

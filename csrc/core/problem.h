@@ -1,8 +1,10 @@
 // One checked call of a product, as the planner and the kernels see it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
+#include "core/activation.h"
 #include "core/operand.h"
 #include "core/quantization.h"
 #include "core/routing.h"
@@ -25,6 +27,32 @@ struct XSource {
   bool operator==(const XSource&) const = default;
 };
 
+// A further weight that takes the same x, with a result of y's type.
+struct Sibling {
+  Operand w;
+  Bias bias;
+  Output y;
+
+  bool operator==(const Sibling&) const = default;
+};
+
+inline constexpr int kMostWeights = 3;  // in one launch
+
+// What follows the bias in a fused product: y = activation(y) * up + residual.
+struct Fusion {
+  Activation activation = Activation::none;
+  bool is_gated = false;  // the only sibling's product is `up`, and is not stored
+  Matrix residual;        // may have no data
+
+  // If y is e4m3, it gets a scale for each kFusedGroup columns of a row.
+  ScaleRule rule;
+  ScaleOutput y_scale;
+
+  bool operator==(const Fusion&) const = default;
+};
+
+inline constexpr int kFusedGroup = 128;
+
 // y[m, n] = sum over k of X[m, k] * W[n, k], plus bias[n].
 //
 // M and N are positive. K may be 0, and then neither operand has a scale.
@@ -40,6 +68,10 @@ struct XSource {
 //
 // While `x_source` has a mode, x has sizes and a form of scale, but no data except a given scale.
 // Only the planner and the kernels that quantize see such a problem.
+//
+// Only some kernels take siblings, so there may be no plan for them. With a fusion, the planner may
+// choose a kernel that does not fuse, which says that the caller is better off with a separate
+// pass.
 struct Problem {
   Operand x;
   XSource x_source;
@@ -50,12 +82,42 @@ struct Problem {
   Precision precision = Precision::fp32;
   int64_t batches = 1;
   Routing routing;
+  int weights = 1;  // w and its siblings
+  std::array<Sibling, kMostWeights - 1> siblings{};
+  Fusion fusion;
 
   [[nodiscard]] MIRGEMM_HD bool has_fp8_weights() const { return is_fp8(w.values.dtype); }
 
   [[nodiscard]] MIRGEMM_HD int64_t m() const { return x.values.rows; }
   [[nodiscard]] MIRGEMM_HD int64_t n() const { return w.values.rows; }
   [[nodiscard]] MIRGEMM_HD int64_t k() const { return w.values.cols; }
+
+  [[nodiscard]] Sibling weight(int index) const {
+    return index == 0 ? Sibling{.w = w, .bias = bias, .y = y} : siblings.at(index - 1);
+  }
+
+  // The product with one of the weights alone.
+  [[nodiscard]] Problem only(int index) const {
+    Problem alone = *this;
+    const Sibling own = weight(index);
+    alone.w = own.w;
+    alone.bias = own.bias;
+    alone.y = own.y;
+    alone.weights = 1;
+    return alone;
+  }
+
+  // The rows of all weights.
+  [[nodiscard]] int64_t total_n() const {
+    int64_t rows = n();
+    for (int index = 1; index < weights; ++index) rows += siblings.at(index - 1).w.values.rows;
+    return rows;
+  }
+
+  [[nodiscard]] bool is_fused() const {
+    return fusion.activation != Activation::none || fusion.is_gated ||
+           fusion.residual.data != nullptr || is_fp8(y.dtype);
+  }
 
   [[nodiscard]] MIRGEMM_HD bool scales_vary_along_k() const {
     return x.scale.varies_along_k() || w.scale.varies_along_k();

@@ -96,6 +96,8 @@ struct ScaleOutput {
   [[nodiscard]] MIRGEMM_HD float& at_block(int64_t grid_row, int64_t grid_col) const {
     return data[(grid_row * row_stride) + grid_col];
   }
+
+  bool operator==(const ScaleOutput&) const = default;
 };
 
 // q = encode_fp8(infinity_to_nan(x) * (1 / scale)). x is float, not empty, with any strides.

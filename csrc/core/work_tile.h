@@ -13,6 +13,7 @@ struct OutputTile {
   uint32_t col = 0;
   uint32_t batch = 0;
   uint32_t expert = 0;
+  uint32_t weight = 0;   // among those that share x, each of which has a y of its own
   uint32_t row_end = 0;  // of the matrix or the expert; 0 stands for no tile
 };
 

@@ -29,6 +29,7 @@ class CpuBackend final : public Backend {
                                      const DeviceInfo& device) const override {
     const Kernel& kernel = candidate.kernel();
     if (kernel.isa > device.isa) return "the processor lacks this instruction set";
+    if (problem.weights > 1) return kOneWeight;
     if (problem.accum == Accum::invariant && kernel.family == Family::cpu_dot) return kNotInvariant;
     return nullptr;
   }

@@ -26,6 +26,7 @@ MIRGEMM_FITTED(kQuantizeInMainloopCycles, 600);
 MIRGEMM_FITTED(kQuantizePassCycles, 2290);
 MIRGEMM_FITTED(kQuantizeGroupsCycles, 240);
 MIRGEMM_FITTED(kWidenPassCycles, 3000);
+MIRGEMM_FITTED(kFusionPassCycles, 2600);
 
 // What the busiest SM does, but for its last epilogue.
 double sm_cycles(const Plan& plan, const TileCost& cost, const Problem& problem) {
@@ -60,15 +61,25 @@ double widening_cycles(const Kernel& kernel, const Problem& problem, const Devic
   return kWidenPassCycles + (bytes / device.memory_bytes_per_cycle);
 }
 
+// Of a pass that does what the kernel does not fuse.
+double fusion_cycles(const Kernel& kernel, const Problem& problem, const DeviceInfo& device) {
+  if (kernel.fuses() || !problem.is_fused()) return 0;
+  const Matrix& residual = problem.fusion.residual;
+  const int read_bytes = (problem.weights * std::max(bytes_of(problem.y.dtype), 2)) +
+                         (residual.data != nullptr ? bytes_of(residual.dtype) : 0);
+  const double bytes = real(problem.m() * problem.n()) * (read_bytes + bytes_of(problem.y.dtype));
+  return kFusionPassCycles + (bytes / device.memory_bytes_per_cycle);
+}
+
 double x_bytes(const Kernel& kernel, const Problem& problem) {
   const DType dtype =
       (kernel.mainloop_quantizes() ? problem.x_source.values : problem.x.values).dtype;
   return real(problem.m() * problem.k()) * real(problem.batches) * bytes_of(dtype);
 }
 
-// Of one matrix.
+// Of one expert or batch.
 double w_bytes(const Problem& problem) {
-  return real(problem.n() * problem.k()) * bytes_of(problem.w.values.dtype);
+  return real(problem.total_n() * problem.k()) * bytes_of(problem.w.values.dtype);
 }
 
 double w_matrices_read(const Problem& problem) {
@@ -78,8 +89,8 @@ double w_matrices_read(const Problem& problem) {
 
 double memory_cycles(const Kernel& kernel, const TileCost& cost, const Problem& problem,
                      const DeviceInfo& device) {
-  const double y_bytes =
-      real(problem.m() * problem.n()) * real(problem.batches) * bytes_of(problem.y.dtype);
+  const double y_bytes = real(problem.m() * (kernel.is_gated() ? problem.n() : problem.total_n())) *
+                         real(problem.batches) * bytes_of(problem.y.dtype);
   const double bytes =
       x_bytes(kernel, problem) + (w_bytes(problem) * w_matrices_read(problem)) + y_bytes;
   return std::max(
@@ -98,7 +109,7 @@ void estimate(Plan& plan, const TileCost& cost, const Problem& problem, const De
       std::min(plan.blocks, int64_t{device.processors} * kernel.blocks_per_sm);
 
   plan.cycles = cost.launch_cycles + quantizing_cycles(kernel, problem, device) +
-                widening_cycles(kernel, problem, device) +
+                widening_cycles(kernel, problem, device) + fusion_cycles(kernel, problem, device) +
                 overlapped(plan.load.arithmetic, plan.load.memory) + cost.epilogue_cycles +
                 (l2_bytes / kL2BytesPerLostCycle) + (kStragglerCyclesPerBlock * real(first_blocks));
   if (kernel.blocks_per_sm > 1) {

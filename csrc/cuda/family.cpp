@@ -39,6 +39,9 @@ Plan cover_with_tiles(const Candidate& candidate, const Problem& problem) {
   Plan plan{
       .candidate = candidate,
       .schedule = TileSchedule::cover(problem.m(), problem.n(), tile.m, tile.n, problem.batches)};
+  for (int index = 1; index < problem.weights && !candidate.kernel().is_gated(); ++index) {
+    plan.schedule.tiles_n += ceil_div(problem.weight(index).w.values.rows, tile.n);
+  }
   int64_t clusters = plan.schedule.count();
   if (problem.routing.exists()) {
     plan.schedule.tiles_m = static_cast<uint32_t>(likely_tile_rows(problem, tile.m));

@@ -37,9 +37,6 @@ class ScaleReader {
         divides_(grid.divides) {}
 
 #ifdef __CUDACC__
-  __device__ bool is_given() const { return data_ != nullptr; }
-  __device__ bool varies_by_row() const { return row_bytes_ != 0; }
-
   // The scales that cover place_of(0), place_of(1), and so on. Rows beyond the matrix repeat its
   // last one, so that no read leaves the caller's tensor.
   template <int kCount, typename PlaceOf>
@@ -144,6 +141,17 @@ class ScaleReader {
   bool divides_;
 };
 
+// A bias is read like a row scale of w.
+inline ScaleReader bias_reader(const Bias& bias, int64_t n) {
+  return {{.data = bias.data,
+           .dtype = bias.dtype,
+           .block_rows = 1,
+           .row_stride = bias.stride,
+           .expert_stride = bias.expert_stride},
+          n,
+          /*absent=*/0.0F};
+}
+
 // Each operand's scale is in one of the two pairs, and stands for 1 in the other.
 struct Scales {
   explicit Scales(const Problem& problem)
@@ -151,18 +159,13 @@ struct Scales {
         w_loop(problem.w.scale.loop_part(), problem.n()),
         x_epilogue(problem.x.scale.epilogue_part(), problem.m()),
         w_epilogue(problem.w.scale.epilogue_part(), problem.n()),
-        bias({.data = problem.bias.data,
-              .dtype = problem.bias.dtype,
-              .block_rows = 1,
-              .row_stride = problem.bias.stride,
-              .expert_stride = problem.bias.expert_stride},
-             problem.n(), /*absent=*/0.0F) {}
+        bias(bias_reader(problem.bias, problem.n())) {}
 
   ScaleReader x_loop;
   ScaleReader w_loop;
   ScaleReader x_epilogue;
   ScaleReader w_epilogue;
-  ScaleReader bias;  // read like a row scale of w
+  ScaleReader bias;
 };
 
 }  // namespace mirgemm::gpu

@@ -69,20 +69,22 @@ MIRGEMM_HD float activate(float x) {
   }
 }
 
+template <Activation kActivation, typename Values>
+MIRGEMM_HD void activate_all(Values& values) {
+#ifdef __CUDA_ARCH__
+#pragma unroll  // or a long array would leave the registers
+#endif
+  for (float& value : values) value = activate<kActivation>(value);
+}
+
 // For an activation that is chosen at run time: one branch serves all the values of an array.
 template <typename Values>
 MIRGEMM_HD void activate_all(Activation activation, Values& values) {
   switch (activation) {
     case Activation::none: break;
-    case Activation::silu:
-      for (float& value : values) value = activate<Activation::silu>(value);
-      break;
-    case Activation::gelu:
-      for (float& value : values) value = activate<Activation::gelu>(value);
-      break;
-    case Activation::gelu_tanh:
-      for (float& value : values) value = activate<Activation::gelu_tanh>(value);
-      break;
+    case Activation::silu: activate_all<Activation::silu>(values); break;
+    case Activation::gelu: activate_all<Activation::gelu>(values); break;
+    case Activation::gelu_tanh: activate_all<Activation::gelu_tanh>(values); break;
   }
 }
 

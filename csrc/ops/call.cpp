@@ -107,9 +107,14 @@ Matrix Call::matrix_if_given(const std::optional<Tensor>& tensor) {
 }
 
 Plan Call::plan(const Problem& problem) const {
+  const std::optional<Plan> found = find_plan(problem);
+  return found ? *found : plan::choose(problem, device_, forced_kernels());  // which says why not
+}
+
+std::optional<Plan> Call::find_plan(const Problem& problem) const {
   const plan::Shortlist& forced = forced_kernels();
-  if (forced.pattern().empty()) return plan::choose_or_recall(problem, device_);
-  return plan::choose(problem, device_, forced);
+  if (forced.pattern().empty()) return plan::find_or_recall(problem, device_);
+  return plan::find(problem, device_, forced);
 }
 
 void Call::run(const Problem& problem, const Plan& plan) {

@@ -44,6 +44,8 @@ class Call final : public Runtime {
   Matrix matrix_if_given(const std::optional<Tensor>& tensor);
 
   [[nodiscard]] Plan plan(const Problem& problem) const;
+  // The same for a problem that no kernel may be able to run.
+  [[nodiscard]] std::optional<Plan> find_plan(const Problem& problem) const;
 
   void run(const Problem& problem, const Plan& plan);
   void run(const QuantizeProblem& problem);

@@ -1,5 +1,6 @@
 #include "ops/products.h"
 
+#include <algorithm>
 #include <array>
 
 #include "ops/act_quant.h"
@@ -16,11 +17,89 @@ Matrix dense_matrix(const void* data, DType dtype, int64_t rows, int64_t cols) {
           .col_stride = 1};
 }
 
+Problem joined(std::span<const Problem> problems) {
+  Problem joint = problems.front();
+  for (const Problem& other : problems.subspan(1))
+    joint.siblings.at(joint.weights++ - 1) = other.weight(0);
+  return joint;
+}
+
 Operand widened(Call& call, const Operand& x) {
   const int64_t bytes = x.values.rows * x.values.cols * bytes_of(DType::bf16);
   const Output wide{.data = call.scratch(bytes), .dtype = DType::bf16};
   call.run(DequantizeProblem{.q = x.values, .groups = groups_of(x), .scale = x.scale, .y = wide});
   return {.values = dense_matrix(wide.data, wide.dtype, x.values.rows, x.values.cols)};
+}
+
+// Launches products that share their x. Whatever has to be made from it is made once.
+class Launcher {
+ public:
+  explicit Launcher(Call& call) : call_(&call) {}
+
+  void run(Problem problem, const Plan& plan) {
+    if (plan::quantizes_first(problem, plan)) {
+      if (!quantized_) quantized_ = quantize_x(*call_, problem);
+      problem.x = *quantized_;
+      problem.x_source = {};
+    }
+    if (plan::widens_first(problem, plan)) {
+      if (!wide_) wide_ = widened(*call_, problem.x);
+      problem.x = *wide_;
+    }
+    call_->run(problem, plan);
+  }
+
+  // In one launch, if a kernel can take them all.
+  void run_together(std::span<const Problem> problems) {
+    if (problems.size() > 1) {
+      const Problem joint = joined(problems);
+      if (const std::optional<Plan> plan = call_->find_plan(joint)) return run(joint, *plan);
+    }
+    for (const Problem& problem : problems) run(problem, call_->plan(problem));
+  }
+
+ private:
+  Call* call_;
+  std::optional<Operand> quantized_;
+  std::optional<Operand> wide_;
+};
+
+// The rows of a weight from `first` on, if a block of its scale starts there.
+std::optional<Problem> rows_of(Problem problem, int64_t first, int64_t rows) {
+  const auto move = [](const void*& data, DType dtype, int64_t elements) {
+    if (data != nullptr) data = static_cast<const uint8_t*>(data) + (elements * bytes_of(dtype));
+  };
+  auto& [values, scale, batch_stride] = problem.w;
+  if (scale.block_rows != kWhole && first % scale.block_rows != 0) return std::nullopt;
+  move(values.data, values.dtype, first * values.row_stride);
+  move(scale.data, scale.dtype, first / scale.block_rows * scale.row_stride);
+  move(problem.bias.data, problem.bias.dtype, first * problem.bias.stride);
+  values.rows = rows;
+  return problem;
+}
+
+struct FusedLaunch {
+  Problem problem;  // its y has no address yet
+  Plan plan;
+};
+
+// A kernel whose epilogue does it all, if the planner finds that faster than a second pass.
+std::optional<FusedLaunch> plan_epilogue(const Call& call, const FusedProduct& product,
+                                         DType y_type) {
+  if (!call.device().runs_sm90) return std::nullopt;
+  const int64_t n = product.n();
+  const std::optional<Problem> gate = rows_of(product.gate, 0, n);
+  const std::optional<Problem> up = product.merged ? rows_of(product.gate, n, n) : product.up;
+  if (!gate || (product.merged && !up)) return std::nullopt;
+
+  Problem problem = up ? joined(std::array{*gate, *up}) : *gate;
+  problem.fusion.activation = product.activation;
+  problem.fusion.is_gated = up.has_value();
+  problem.fusion.residual = product.residual;
+  problem.y.dtype = y_type;
+  const std::optional<Plan> plan = call.find_plan(problem);
+  if (!plan || !plan->candidate.kernel().fuses()) return std::nullopt;
+  return FusedLaunch{.problem = problem, .plan = *plan};
 }
 
 // Gives a problem temporary memory for its output, unless it has some, and returns that output.
@@ -50,24 +129,18 @@ Gating run_unfinished(Call& call, const FusedProduct& product, void* gate_data) 
 }  // namespace
 
 void run_products(Call& call, std::span<const Problem> problems) {
-  std::optional<Operand> quantized;
-  std::optional<Operand> wide;
-  for (Problem problem : problems) {
-    const Plan plan = call.plan(problem);
-    if (plan::quantizes_first(problem, plan)) {
-      if (!quantized) quantized = quantize_x(call, problem);
-      problem.x = *quantized;
-      problem.x_source = {};
-    }
-    if (plan::widens_first(problem, plan)) {
-      if (!wide) wide = widened(call, problem.x);
-      problem.x = *wide;
-    }
-    call.run(problem, plan);
+  Launcher launcher(call);
+  for (size_t first = 0; first < problems.size(); first += kMostWeights) {
+    launcher.run_together(
+        problems.subspan(first, std::min<size_t>(kMostWeights, problems.size() - first)));
   }
 }
 
 void run_fused(Call& call, const FusedProduct& product, const Output& y) {
+  if (std::optional<FusedLaunch> fused = plan_epilogue(call, product, y.dtype)) {
+    fused->problem.y = y;
+    return Launcher(call).run(fused->problem, fused->plan);
+  }
   // Unless it is twice as wide, the first product goes to y, and is finished in place.
   const Gating gating = run_unfinished(call, product, product.merged ? nullptr : y.data);
   const bool is_finished = gating.activation == Activation::none && gating.up.data == nullptr &&
@@ -76,6 +149,25 @@ void run_fused(Call& call, const FusedProduct& product, const Output& y) {
 }
 
 void run_fused(Call& call, const FusedProduct& product, const Fp8Result& result) {
+  const Fp8Output out = result.output();
+  if (out.block_cols == kFusedGroup) {
+    if (std::optional<FusedLaunch> fused = plan_epilogue(call, product, DType::e4m3)) {
+      fused->problem.y.data = out.q;
+      fused->problem.fusion.rule = out.rule;
+      fused->problem.fusion.y_scale = out.scales;
+      return Launcher(call).run(fused->problem, fused->plan);
+    }
+  } else if (product.up || product.merged) {
+    // No tile holds a whole row, so its scale takes a second pass. A gated epilogue halves what
+    // that pass reads, which pays only if that is more than a launch's worth.
+    constexpr int64_t kLeastValues = 2'000'000;
+    const bool is_large = product.gate.m() * product.n() >= kLeastValues;
+    if (auto fused = is_large ? plan_epilogue(call, product, product.gate.y.dtype) : std::nullopt) {
+      const Matrix values = place_output(call, fused->problem);
+      Launcher(call).run(fused->problem, fused->plan);
+      return result.compute(call, Gating{.x = values, .up = {}, .residual = {}});
+    }
+  }
   result.compute(call, run_unfinished(call, product, nullptr));
 }
 

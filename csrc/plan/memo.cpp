@@ -18,11 +18,21 @@ void forget(const void*& address) {
   if (address != nullptr) address = stand_in_address(reinterpret_cast<uintptr_t>(address));
 }
 
+void forget(Operand& operand) {
+  forget(operand.values.data);
+  forget(operand.scale.data);
+}
+
 Problem without_addresses(Problem problem) {
-  for (Operand* operand : {&problem.x, &problem.w}) {
-    forget(operand->values.data);
-    forget(operand->scale.data);
+  forget(problem.x);
+  forget(problem.w);
+  for (Sibling& sibling : problem.siblings) {
+    forget(sibling.w);
+    forget(sibling.bias.data);
+    sibling.y.data = nullptr;
   }
+  forget(problem.fusion.residual.data);
+  problem.fusion.y_scale.data = nullptr;
   forget(problem.x_source.values.data);
   forget(problem.bias.data);
   problem.routing.offsets = nullptr;
@@ -45,14 +55,14 @@ struct HashOfSizes {
 
 }  // namespace
 
-Plan choose_or_recall(const Problem& problem, const DeviceInfo& device) {
-  constexpr size_t kMostAnswers = 2048;  // about a megabyte
-  thread_local std::unordered_map<Question, Plan, HashOfSizes> answers;
+std::optional<Plan> find_or_recall(const Problem& problem, const DeviceInfo& device) {
+  constexpr size_t kMostAnswers = 2048;  // a few megabytes
+  thread_local std::unordered_map<Question, std::optional<Plan>, HashOfSizes> answers;
 
   const Question question{.problem = without_addresses(problem), .device = device};
   if (const auto known = answers.find(question); known != answers.end()) return known->second;
   if (answers.size() == kMostAnswers) answers.clear();
-  const Plan plan = choose(question.problem, device, Shortlist::all());
+  const std::optional<Plan> plan = find(question.problem, device, Shortlist::all());
   answers.emplace(question, plan);
   return plan;
 }

@@ -5,7 +5,7 @@
 
 namespace mirgemm::plan {
 
-// choose() among all candidates, from this thread's recent answers if it has one.
-Plan choose_or_recall(const Problem& problem, const DeviceInfo& device);
+// find() among all candidates, from this thread's recent answers if it has one.
+std::optional<Plan> find_or_recall(const Problem& problem, const DeviceInfo& device);
 
 }  // namespace mirgemm::plan

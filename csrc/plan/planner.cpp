@@ -24,14 +24,11 @@ const char* obstacle(const Candidate& candidate, const Problem& problem, const D
   return candidate.backend->obstacle(candidate, problem, device);
 }
 
-Plan choose(const Problem& problem, const DeviceInfo& device, const Shortlist& shortlist) {
+std::optional<Plan> find(const Problem& problem, const DeviceInfo& device,
+                         const Shortlist& shortlist) {
   std::optional<Plan> best;
-  const char* last_obstacle = "no kernel has such a name";
   for (const Candidate& candidate : shortlist.candidates()) {
-    if (const char* reason = obstacle(candidate, problem, device)) {
-      last_obstacle = reason;
-      continue;
-    }
+    if (obstacle(candidate, problem, device) != nullptr) continue;
     if (best && problem.accum == Accum::invariant &&
         !sum_alike(candidate.kernel(), best->candidate.kernel())) {
       continue;
@@ -39,11 +36,16 @@ Plan choose(const Problem& problem, const DeviceInfo& device, const Shortlist& s
     const Plan plan = candidate.backend->lay_out(candidate, problem, device);
     if (!best || plan.cycles < best->cycles) best = plan;
   }
-  if (!best) {
-    throw std::runtime_error("mirgemm: no kernel that matches \"" + shortlist.pattern() +
-                             "\" can run this call: " + last_obstacle);
-  }
-  return *best;
+  return best;
+}
+
+Plan choose(const Problem& problem, const DeviceInfo& device, const Shortlist& shortlist) {
+  if (const std::optional<Plan> plan = find(problem, device, shortlist)) return *plan;
+  const auto& candidates = shortlist.candidates();
+  throw std::runtime_error("mirgemm: no kernel that matches \"" + shortlist.pattern() +
+                           "\" can run this call: " +
+                           (candidates.empty() ? "no kernel has such a name"
+                                               : obstacle(candidates.back(), problem, device)));
 }
 
 CpuIsa choose_isa(const DeviceInfo& device, const Shortlist& shortlist) {

@@ -2,6 +2,8 @@
 // here touches a device or the operands' data.
 #pragma once
 
+#include <optional>
+
 #include "config/backend.h"
 #include "plan/shortlist.h"
 
@@ -10,7 +12,11 @@ namespace mirgemm::plan {
 // Why the candidate cannot run the problem, or null if it can.
 const char* obstacle(const Candidate& candidate, const Problem& problem, const DeviceInfo& device);
 
-// The cheapest plan. It throws only if a shortlist leaves out every kernel that could run.
+// The cheapest plan, if any candidate can run the problem.
+std::optional<Plan> find(const Problem& problem, const DeviceInfo& device,
+                         const Shortlist& shortlist);
+
+// The same for one weight. It throws only if a shortlist leaves out every kernel that could run.
 Plan choose(const Problem& problem, const DeviceInfo& device, const Shortlist& shortlist);
 
 // The instruction set for quantize and dequantize on a CPU.

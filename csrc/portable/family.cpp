@@ -70,6 +70,7 @@ class PortableBackend final : public Backend {
   [[nodiscard]] const char* obstacle(const Candidate& candidate, const Problem& problem,
                                      const DeviceInfo& device) const override {
     const Kernel& kernel = candidate.kernel();
+    if (problem.weights > 1) return kOneWeight;
     if (kernel.uses_tensor_cores()) {
       if (const char* reason = mma_obstacle(kernel, problem)) return reason;
     }

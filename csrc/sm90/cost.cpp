@@ -96,6 +96,10 @@ MIRGEMM_FITTED(kEpilogueColumnCycles, 10.6);
 MIRGEMM_FITTED(kScaledEpilogueColumnCycles, 8.4);
 MIRGEMM_FITTED(kPingPongEpilogueColumnCycles, 16);
 MIRGEMM_FITTED(kSwapABEpilogueColumnCycles, 15.4);
+// What a fused epilogue adds for each column of y.
+MIRGEMM_FITTED(kActivationColumnCycles, 14);
+MIRGEMM_FITTED(kResidualColumnCycles, 8);
+MIRGEMM_FITTED(kFp8OutputColumnCycles, 3);
 MIRGEMM_FITTED(kThreadStoreCycles, 300);
 MIRGEMM_FITTED(kHalfOutputColumnCycles, 1.35);
 MIRGEMM_FITTED(kFloatOutputColumnCycles, 1.6);
@@ -246,7 +250,7 @@ double step_cycles(const Candidate& candidate, const Layout& layout, const Probl
 
 double store_cycles(const Candidate& candidate, const Geometry& geometry, const Problem& problem) {
   const Kernel& kernel = candidate.kernel();
-  const int columns = geometry.acc_cols;
+  const int columns = kernel.is_gated() ? geometry.out_cols : geometry.acc_cols;
   if (!problem.has_fp8_weights()) {
     const double wide =
         kernel.swaps_ab() ? kSwapABFloatOutputColumnCycles : kFloatOutputColumnCycles;
@@ -259,6 +263,15 @@ double store_cycles(const Candidate& candidate, const Geometry& geometry, const 
   const bool is_narrow = columns * bytes_of(problem.y.dtype) < kSwizzleBytes;
   return kEpilogueCycles + (is_narrow ? kThreadStoreCycles : 0.0) +
          ((is_scaled ? kScaledEpilogueColumnCycles : kEpilogueColumnCycles) * columns);
+}
+
+double fusion_cycles(const Kernel& kernel, const Problem& problem) {
+  if (!kernel.fuses()) return 0;
+  const Fusion& fusion = problem.fusion;
+  return kernel.out_cols() *
+         ((fusion.activation != Activation::none ? kActivationColumnCycles : 0.0) +
+          (fusion.residual.data != nullptr ? kResidualColumnCycles : 0.0) +
+          (is_fp8(problem.y.dtype) ? kFp8OutputColumnCycles : 0.0));
 }
 
 double reduction_cycles(const Candidate& candidate, const Geometry& geometry,
@@ -299,6 +312,7 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
   gpu::TileCost cost{.launch_cycles = kLaunchCycles,
                      .step_cycles = step_cycles(candidate, layout, problem),
                      .epilogue_cycles = store_cycles(candidate, layout.geometry, problem) +
+                                        fusion_cycles(kernel, problem) +
                                         reduction_cycles(candidate, layout.geometry, problem),
                      .fixup_cycles = fixup_cycles(plan),
                      .prefetched_cycles = kernel.is_grouped() ? 0.0 : kPrefetchedCycles,

@@ -5,6 +5,7 @@
 
 #include "cuda/family.h"
 #include "sm90/cost.h"
+#include "sm90/epilogue/store.h"
 #include "sm90/launch.h"
 #include "sm90/layout.h"
 
@@ -116,6 +117,38 @@ const char* mainloop_obstacle(const Candidate& candidate, const Problem& problem
   return nullptr;
 }
 
+const char* epilogue_obstacle(const Candidate& candidate, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
+  if (!kernel.fuses()) {
+    return problem.weights == 1 || kernel.takes_siblings() ? nullptr : kOneWeight;
+  }
+  const Fusion& fusion = problem.fusion;
+  if (!problem.is_fused()) return "takes only fused products";
+  if (kernel.is_gated() != fusion.is_gated) {
+    return kernel.is_gated() ? "takes only gated products" : "takes no gated products";
+  }
+  // Whether a call is fused depends on M, and changes its last bits.
+  if (problem.accum == Accum::invariant) return kNotInvariant;
+  if (is_fp8(problem.y.dtype) &&
+      (kernel.out_cols() % kFusedGroup != 0 || problem.n() % kFusedGroup != 0)) {
+    return "quantizes only whole groups of y";
+  }
+  if (choose_store(problem, candidate) != Store::tma) return "needs the rows of y aligned";
+  const Matrix& residual = fusion.residual;
+  const bool suits = bytes_of(residual.dtype) == 2 && residual.has_aligned_rows() &&
+                     residual.cols * 2 % kVectorBytes == 0;
+  return residual.data == nullptr || suits ? nullptr : "needs a 16-bit residual with aligned rows";
+}
+
+// For each weight alone.
+const char* weight_obstacle(const Candidate& candidate, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
+  const DType x = loaded_x_type(kernel, problem);
+  if (const char* reason = gpu::tensor_core_obstacle(kernel, problem, x)) return reason;
+  if (const char* reason = producer_obstacle(candidate, problem)) return reason;
+  return mainloop_obstacle(candidate, problem);
+}
+
 Plan plan_for(const Candidate& candidate, const Problem& problem, const DeviceInfo& device) {
   Plan plan = gpu::cover_with_tiles(candidate, problem);
   plan.is_persistent = candidate.split_k == 1;
@@ -172,12 +205,12 @@ class HopperBackend final : public Backend {
   [[nodiscard]] const char* obstacle(const Candidate& candidate, const Problem& problem,
                                      const DeviceInfo& device) const override {
     if (!device.runs_sm90) return "needs a Hopper GPU and a build for sm_90a";
-    const Kernel& kernel = candidate.kernel();
-    const DType x = loaded_x_type(kernel, problem);
-    if (const char* reason = gpu::tensor_core_obstacle(kernel, problem, x)) return reason;
+    if (const char* reason = weight_obstacle(candidate, problem)) return reason;
     if (const char* reason = scheduler_obstacle(candidate, problem, device)) return reason;
-    if (const char* reason = producer_obstacle(candidate, problem)) return reason;
-    if (const char* reason = mainloop_obstacle(candidate, problem)) return reason;
+    if (const char* reason = epilogue_obstacle(candidate, problem)) return reason;
+    for (int index = 1; index < problem.weights; ++index) {
+      if (const char* reason = weight_obstacle(candidate, problem.only(index))) return reason;
+    }
     const bool fits = layout_of(candidate).shared_bytes <= device.shared_bytes_per_block;
     return fits ? nullptr : "needs more shared memory";
   }

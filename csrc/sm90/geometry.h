@@ -42,6 +42,8 @@ struct Geometry {
         w(kernel.w),
         tile(kernel.tile),
         acc_cols(swaps_ab ? tile.m : tile.n),
+        out_cols(kernel.out_cols()),
+        takes_siblings(kernel.takes_siblings()),
         warp_rows(std::min(a_rows() / kWarpgroupWarps, kWarpRows)),
         consumer_warps(a_rows() / warp_rows),
         tiles_in_flight(kernel.is_pingpong() ? 2 : 1),
@@ -54,7 +56,9 @@ struct Geometry {
   DType x;
   DType w;
   Tile tile;
-  int acc_cols;   // of wgmma's result, which are the rows of B
+  int acc_cols;  // of wgmma's result, which are the rows of B
+  int out_cols;  // of y in a tile: tile.n, or half of it if the other half is a gate's `up`
+  bool takes_siblings;
   int warp_rows;  // of A, that a warp fills: 16, or only its upper 8 if A has 32 rows
   int consumer_warps;
   int tiles_in_flight;  // 2 in a ping-pong kernel, where each warpgroup takes a whole tile

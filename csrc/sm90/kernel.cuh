@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "epilogue/scale_bias.h"
+#include "sm90/epilogue/fusion.cuh"
 #include "sm90/epilogue/row_major.cuh"
 #include "sm90/epilogue/swap_ab.cuh"
 #include "sm90/gemm.cuh"
@@ -75,9 +76,11 @@ struct Parts {
   using Op =
       std::conditional_t<kKernel.scaling == Scaling::none, epilogue::Identity, epilogue::ScaleBias>;
 
+  using Fusion = std::conditional_t<kKernel.fuses(), RowMajorFusion<Shape>, NoFusion>;
+
   using Epilogue = std::conditional_t<
       Shape::kSwapAB, SwapABEpilogue<Scheduler, Op, kLayout.epilogue, Mainloop::kIsBankSensitive>,
-      RowMajorEpilogue<Scheduler, Op, kLayout.epilogue, Mainloop::kIsBankSensitive>>;
+      RowMajorEpilogue<Scheduler, Op, Fusion, kLayout.epilogue, Mainloop::kIsBankSensitive>>;
 
   using Composed = Gemm<Scheduler, Producer, Mainloop, Epilogue>;
 

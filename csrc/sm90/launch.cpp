@@ -60,8 +60,10 @@ OperandMaps map_x(const Problem& problem, const Candidate& candidate) {
 OperandMaps map_w(const Problem& problem, const Candidate& candidate) {
   const Kernel& kernel = candidate.kernel();
   if (kernel.aligns()) return {};
+  const int rows = kernel.out_cols();
   return map_operand(problem.w, kernel.is_grouped() ? problem.routing.experts : problem.batches,
-                     kernel, boxes_of(problem.w, kernel.tile.n, candidate.loaded_tile().n));
+                     kernel,
+                     boxes_of(problem.w, rows, rows * candidate.loaded_tile().n / kernel.tile.n));
 }
 
 // For routed rows, this can only be likely.
@@ -167,6 +169,19 @@ bool has_short_tiles(const Problem& problem, const Candidate& candidate) {
   return problem.routing.exists() || spare_rows >= int64_t{kWarpgroupWarps} * kWarpRows;
 }
 
+int result_count(const Problem& problem) { return problem.fusion.is_gated ? 1 : problem.weights; }
+
+auto first_columns(const Problem& problem, const Candidate& candidate) {
+  std::array<uint32_t, kMostWeights - 1> columns{};
+  columns.fill(UINT32_MAX);
+  int64_t first = 0;
+  for (int i = 0; i + 1 < result_count(problem); ++i) {
+    first += ceil_div(problem.weight(i).w.values.rows, candidate.cluster_tile().n);
+    columns.at(i) = static_cast<uint32_t>(first);
+  }
+  return columns;
+}
+
 SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const Candidate& candidate = plan.candidate;
   const Geometry& geometry = layout_of(candidate).geometry;
@@ -176,6 +191,7 @@ SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runti
                          .tiles = tiles,
                          .work = StreamKOrder(plan.stream_k, tiles.size(), steps),
                          .has_short_tiles = has_short_tiles(problem, candidate),
+                         .first_columns = first_columns(problem, candidate),
                          .routing = problem.routing};
 
   // One allocation holds the workspace, the parts' counters and the tile counter, in that order.
@@ -192,37 +208,70 @@ SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runti
   return params;
 }
 
+WeightParams weight_params(const Problem& problem) {
+  return {.n = static_cast<uint32_t>(problem.n()),
+          .has_y_map = false,
+          .y = problem.y.data,
+          .scales = OperandScales(problem.w),
+          .bias = gpu::bias_reader(problem.bias, problem.n())};
+}
+
+// Adds the tensor maps of a weight, and what its epilogue needs.
+void add_weight(Params& params, int index, const Problem& alone, const Candidate& candidate) {
+  params.maps.w.at(index) = map_w(alone, candidate);
+  const bool has_result = index < static_cast<int>(params.results);
+  if (const auto map = has_result ? map_output(alone, candidate) : std::nullopt) {
+    params.maps.y.at(index) = *map;
+    params.weights.at(index).has_y_map = true;
+  }
+  const ScaleGrid scale = alone.w.scale.epilogue_part();
+  const bool is_scaled = scale.data != nullptr;
+  params.epilogue.has_scales |= is_scaled;
+  params.epilogue.has_column_scales |=
+      is_scaled && (scale.row_stride != 0 || alone.fusion.is_gated);
+  params.epilogue.has_bias |= alone.bias.data != nullptr;
+}
+
 }  // namespace
 
 void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const Candidate& candidate = plan.candidate;
   const Kernel& kernel = candidate.kernel();
   const Tile& tile = kernel.tile;
-  const std::optional<CUtensorMap> y_map = map_output(problem, candidate);
+  const WeightParams first = weight_params(problem);
   const XScales x_scales = x_scales_of(problem, kernel);
 
-  const Params params{.maps = {.x = map_x(problem, candidate),
-                               .w = map_w(problem, candidate),
-                               .y = y_map.value_or(CUtensorMap{}),
-                               .x_scales = x_scales.map.value_or(CUtensorMap{})},
-                      .m = static_cast<uint32_t>(problem.m()),
-                      .n = static_cast<uint32_t>(problem.n()),
-                      .k = static_cast<uint32_t>(problem.k()),
-                      .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
-                      .scheduler = scheduler_params(problem, plan, runtime),
-                      .mainloop = {.x_has_map = x_scales.map.has_value(),
-                                   .x_is_plain = x_scales.is_plain,
-                                   .x_has_vectors = has_vectors(problem.x, kernel),
-                                   .x_order = x_scales.order,
-                                   .w_step_word = step_word_of(problem.w, tile)},
-                      .epilogue = {.has_map = y_map.has_value(), .y = problem.y},
-                      .producer = {.x_form = form_of(problem.x),
-                                   .w_form = form_of(problem.w),
-                                   .reads_w_once = reads_w_once(problem, plan),
-                                   .prefetch_steps = prefetch_steps(plan),
-                                   .x_source = problem.x_source,
-                                   .w = problem.w.values},
-                      .scales = gpu::Scales(problem)};
+  Params params{.maps = {.x = map_x(problem, candidate),
+                         .x_scales = x_scales.map.value_or(CUtensorMap{}),
+                         .w = {},
+                         .y = {}},
+                .m = static_cast<uint32_t>(problem.m()),
+                .k = static_cast<uint32_t>(problem.k()),
+                .results = static_cast<uint32_t>(result_count(problem)),
+                .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
+                .scheduler = scheduler_params(problem, plan, runtime),
+                .mainloop = {.x_has_map = x_scales.map.has_value(),
+                             .x_is_plain = x_scales.is_plain,
+                             .x_has_vectors = has_vectors(problem.x, kernel),
+                             .x_order = x_scales.order,
+                             .w_step_word = step_word_of(problem.w, tile)},
+                .epilogue = {.y_type = problem.y.dtype,
+                             .has_scales = problem.x.scale.epilogue_part().data != nullptr},
+                .producer = {.x_form = form_of(problem.x),
+                             .w_form = form_of(problem.w),
+                             .reads_w_once = reads_w_once(problem, plan),
+                             .prefetch_steps = prefetch_steps(plan),
+                             .x_source = problem.x_source,
+                             .w = problem.w.values},
+                .x_scales = OperandScales(problem.x),
+                .weights = {first, first, first},
+                .fusion = problem.fusion};
+  add_weight(params, 0, problem, candidate);
+  for (int index = 1; index < problem.weights; ++index) {
+    const Problem alone = problem.only(index);
+    params.weights.at(index) = weight_params(alone);
+    add_weight(params, index, alone, candidate);
+  }
   gpu::launch(plan, runtime, &params, /*starts_early=*/true);
   if (candidate.reduces_apart && plan.stream_k.parts > 1) {
     reduce_parts(problem, plan, params.scheduler, runtime);

@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <array>
+
 #include "core/k_split.h"
 #include "core/problem.h"
 #include "core/stream_k.h"
@@ -23,16 +25,18 @@ struct OperandMaps {
 // cache. A short kernel notices each line that it has to wait for.
 struct TensorMaps {
   OperandMaps x;
-  OperandMaps w;
-  CUtensorMap y;
   CUtensorMap x_scales;
+  std::array<OperandMaps, kMostWeights> w;
+  std::array<CUtensorMap, kMostWeights> y;
 };
 
 struct SchedulerParams {
   KSplit split;
   TileOrder<> tiles;
   StreamKOrder work;
-  bool has_short_tiles;                  // that leave a warpgroup without rows
+  bool has_short_tiles;  // that leave a warpgroup without rows
+  // The columns of tiles run through all weights. These are where each sibling's begin.
+  std::array<uint32_t, kMostWeights - 1> first_columns;
   gpu::Counter* tile_counter = nullptr;  // null if blocks take their tiles in a fixed order
   Routing routing;
   // For stream-K: a counter, and accumulators for each part, for each warpgroup of each split tile.
@@ -69,27 +73,55 @@ struct ScaleParams {
   StepWord w_step_word;
 };
 
+// Each flag is set if it holds for any of the weights.
 struct EpilogueParams {
-  bool has_map;
-  Output y;
+  DType y_type;
+  bool has_scales = false;
+  bool has_column_scales = false;
+  bool has_bias = false;
+};
+
+// An operand's scale is in one of these, and the other stands for 1.
+struct OperandScales {
+  explicit OperandScales(const Operand& operand)
+      : loop(operand.scale.loop_part(), operand.values.rows),
+        epilogue(operand.scale.epilogue_part(), operand.values.rows) {}
+
+  gpu::ScaleReader loop;
+  gpu::ScaleReader epilogue;
+};
+
+// One weight, and its result.
+struct WeightParams {
+  uint32_t n;
+  bool has_y_map;
+  void* y;
+  OperandScales scales;
+  gpu::ScaleReader bias;
 };
 
 struct Params {
   TensorMaps maps;
   uint32_t m;
-  uint32_t n;
   uint32_t k;
+  uint32_t results;         // the number of weights that have a y
   uint32_t sharing_blocks;  // 2 in a pair, and else 1
   SchedulerParams scheduler;
   ScaleParams mainloop;
   EpilogueParams epilogue;
   ProducerParams producer;
-  gpu::Scales scales;
+  OperandScales x_scales;
+  std::array<WeightParams, kMostWeights> weights;  // those that the call lacks repeat its first
+  Fusion fusion;
+
+  // For the parts that take only one weight.
+  [[nodiscard]] MIRGEMM_HD uint32_t n() const { return weights[0].n; }
 
   [[nodiscard]] MIRGEMM_HD uint32_t k_steps() const { return scheduler.split.steps(); }
 
-  [[nodiscard]] MIRGEMM_HD int64_t y_index(uint32_t batch, uint32_t row, uint32_t col) const {
-    return (((int64_t{batch} * m) + row) * n) + col;
+  [[nodiscard]] MIRGEMM_HD int64_t y_index(const WeightParams& weight, uint32_t batch, uint32_t row,
+                                           uint32_t col) const {
+    return (((int64_t{batch} * m) + row) * weight.n) + col;
   }
 };
 

@@ -24,6 +24,9 @@ struct TileShape {
   static constexpr int kN = kGeometry.tile.n;
   static constexpr int kK = kGeometry.tile.k;
   static constexpr int kAccCols = kGeometry.acc_cols;
+  static constexpr int kOutCols = kGeometry.out_cols;
+  static constexpr bool kIsGated = kOutCols < kN;
+  static constexpr bool kTakesSiblings = kGeometry.takes_siblings;
   static constexpr int kWarpRows = kGeometry.warp_rows;
   static constexpr int kConsumerWarps = kGeometry.consumer_warps;
   static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
@@ -42,6 +45,23 @@ struct TileShape {
 
   __device__ static WarpTile& warp_tile(Accumulators& acc, int index) {
     return reinterpret_cast<WarpTile*>(acc)[index];
+  }
+
+  // Which weight a tile's y belongs to. Most kernels know that at compile time.
+  __device__ static uint32_t weight_of(const OutputTile& tile) {
+    return kTakesSiblings ? tile.weight : 0;
+  }
+
+  struct WeightRow {
+    const WeightParams& weight;
+    uint32_t row;
+  };
+
+  // Where one of a tile's kN rows of w comes from.
+  __device__ static WeightRow source_of(const Params& params, const OutputTile& tile,
+                                        uint32_t row) {
+    if (kIsGated) return {params.weights[row < kOutCols ? 0 : 1], tile.col + row % kOutCols};
+    return {params.weights[weight_of(tile)], tile.col + row};
   }
 };
 

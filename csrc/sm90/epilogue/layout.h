@@ -36,7 +36,7 @@ struct EpilogueLayout {
       const int spare_panels = spare_bytes / (geometry.consumer_warps * kPanelAtoms * kAtomBytes);
       store_rows = kWarpRows * (kernel.is_grouped() ? 1 : kWarpgroupWarps);
       staging_atoms =
-          kPanelAtoms * std::min(ceil_div(geometry.acc_cols * 2, kSwizzleBytes), spare_panels);
+          kPanelAtoms * std::min(ceil_div(geometry.out_cols * 2, kSwizzleBytes), spare_panels);
     }
     staging_bytes = geometry.consumer_warps * staging_atoms * kAtomBytes;
   }

@@ -3,6 +3,7 @@
 // stage for each tile in flight.
 #pragma once
 
+#include "ptx/tma.cuh"
 #include "sm90/part.cuh"
 
 namespace mirgemm::sm90 {
@@ -15,6 +16,24 @@ struct alignas(kVectorBytes) EpilogueOperands {
   OutputTile tile;  // so that the consumers need not work out where it lies
 };
 
+// For an epilogue that ends with the bias. fusion.cuh has the same interface.
+struct NoFusion {
+  static constexpr bool kExists = false;
+
+  __device__ static void prefetch(const Params&, const OutputTile&, uint32_t, uint32_t) {}
+  __device__ static void run(const Params&, auto& /*warp tile*/, const OutputTile&) {}
+};
+
+// For a consumer, as it starts.
+template <typename Shape>
+__device__ inline void prefetch_output_maps(const Params& params) {
+#pragma unroll
+  for (int i = 0; i < (Shape::kTakesSiblings ? kMostWeights : 1); ++i) {
+    if (i > 0 && i >= params.results) return;
+    if (params.weights[i].has_y_map) ptx::prefetch_tensor_map(&params.maps.y[i]);
+  }
+}
+
 template <typename Shape>
 struct OperandPipeline {
   __device__ void init(uint32_t loader_threads) {
@@ -25,7 +44,7 @@ struct OperandPipeline {
   PipelineBarriers<Shape::kTilesInFlight> barriers;
 };
 
-template <typename Shape, typename Op, int kThreads>
+template <typename Shape, typename Op, typename Fusion, int kThreads>
 class EpilogueLoader {
  public:
   // Into L2, with the first weights, if the K loop is too short to hide the latency of memory.
@@ -34,39 +53,46 @@ class EpilogueLoader {
     constexpr uint32_t kSectorFloats = 8;
     if (!Op::kHasOperands || tile.k_steps() > kShortSteps || thread * kSectorFloats >= Shape::kN)
       return;
-    const gpu::Place place{.row = tile.col + thread * kSectorFloats, .col = 0};
-    params.scales.w_epilogue.prefetch(place);
-    params.scales.bias.prefetch(place);
-    params.scales.x_epilogue.prefetch({.row = tile.row, .col = 0});
+    const auto [weight, row] = Shape::source_of(params, tile, thread * kSectorFloats);
+    weight.scales.epilogue.prefetch({.row = row, .col = 0});
+    weight.bias.prefetch({.row = row, .col = 0});
+    params.x_scales.epilogue.prefetch({.row = tile.row, .col = 0});
   }
 
   __device__ EpilogueLoader(const Params& params, OperandPipeline<Shape>& shared, uint32_t thread)
-      : scales_(params.scales), shared_(shared), pipeline_(shared.barriers), thread_(thread) {}
+      : params_(params), shared_(shared), pipeline_(shared.barriers), thread_(thread) {}
 
   __device__ void load(const OutputTile& tile) {
     pipeline_.producer_acquire();
     EpilogueOperands<Shape>& operands = shared_.stages[pipeline_.stage()];
     if constexpr (Op::kHasOperands) {
       // All are fetched before any is decoded, so that their latencies overlap.
-      const auto x = fetch<Shape::kM>(scales_.x_epilogue, tile.expert, tile.row);
-      const auto w = fetch<Shape::kN>(scales_.w_epilogue, tile.expert, tile.col);
-      const auto bias = fetch<Shape::kN>(scales_.bias, tile.expert, tile.col);
-      write(operands.x_scales, scales_.x_epilogue, x);
-      write(operands.w_scales, scales_.w_epilogue, w);
-      write(operands.bias, scales_.bias, bias);
+      const auto x = fetch<Shape::kM>(params_.x_scales.epilogue, tile.expert, tile.row);
+#pragma unroll
+      for (int first = 0; first < Shape::kN; first += kCols) {
+        const auto [weight, row] = Shape::source_of(params_, tile, first);
+        const auto w = fetch<kCols>(weight.scales.epilogue, tile.expert, row);
+        const auto bias = fetch<kCols>(weight.bias, tile.expert, row);
+        if (first == 0) write<Shape::kM>(operands.x_scales, params_.x_scales.epilogue, x);
+        write<kCols>(operands.w_scales + first, weight.scales.epilogue, w);
+        write<kCols>(operands.bias + first, weight.bias, bias);
+      }
     }
     if (thread_ == 0) operands.tile = tile;
     pipeline_.producer_commit();
+    Fusion::prefetch(params_, tile, thread_, kThreads);
   }
 
  private:
+  static constexpr int kCols = Shape::kOutCols;  // that come from one weight
+
   template <int kSize>
   __device__ auto fetch(const gpu::ScaleReader& reader, uint32_t expert, uint32_t first) const {
     return reader.fetch<ceil_div(kSize, kThreads)>(expert, first + thread_, 0, kThreads);
   }
 
   template <int kSize, int kPasses>
-  __device__ void write(float (&out)[kSize], const gpu::ScaleReader& reader,
+  __device__ void write(float* out, const gpu::ScaleReader& reader,
                         const gpu::RawScales<kPasses>& raw) const {
     float values[kPasses];
     reader.decode(raw, values);
@@ -76,7 +102,7 @@ class EpilogueLoader {
     }
   }
 
-  const gpu::Scales& scales_;
+  const Params& params_;
   OperandPipeline<Shape>& shared_;
   PipelineState<Shape::kTilesInFlight> pipeline_;
   uint32_t thread_;

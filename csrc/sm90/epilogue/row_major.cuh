@@ -16,8 +16,10 @@
 
 namespace mirgemm::sm90 {
 
-// `Op` is what happens to an accumulator. kIsBankSensitive is the mainloop's.
-template <typename Scheduler, typename Op, EpilogueLayout kLayout, bool kIsBankSensitive>
+// `Op` is what happens to an accumulator, and `Fusion` what follows. kIsBankSensitive is the
+// mainloop's.
+template <typename Scheduler, typename Op, typename Fusion, EpilogueLayout kLayout,
+          bool kIsBankSensitive>
 class RowMajorEpilogue {
   using Shape = typename Scheduler::Shape;
   using Operands = EpilogueOperands<Shape>;
@@ -29,13 +31,13 @@ class RowMajorEpilogue {
   using State = OperandPipeline<Shape>;
 
   template <int kThreads>
-  using Loader = EpilogueLoader<Shape, Op, kThreads>;
+  using Loader = EpilogueLoader<Shape, Op, Fusion, kThreads>;
 
   __device__ static void init(State& state, uint32_t loader_threads) { state.init(loader_threads); }
 
   __device__ RowMajorEpilogue(const Params& params, Shared<RowMajorEpilogue> shared, uint32_t warp)
       : params_(params), shared_(shared), pipeline_(shared.state.barriers), warp_(warp) {
-    if (params.epilogue.has_map) ptx::prefetch_tensor_map(&params.maps.y);
+    prefetch_output_maps<Shape>(params);
     if (kIsPingPong && warp >= Shape::kTileWarps) pipeline_.advance();
   }
 
@@ -52,11 +54,14 @@ class RowMajorEpilogue {
 
 #pragma unroll
     for (int i = 0; i < Shape::kWarpTiles; ++i) {
-      store(Shape::warp_tile(acc, i),
-            {.row = ptx::uniform(tile.row) + first_row(i),
-             .col = ptx::uniform(tile.col),
-             .batch = is_fp8(Shape::kWType) ? 0 : ptx::uniform(tile.batch),
-             .row_end = Scheduler::kIsGrouped ? ptx::uniform(tile.row_end) : params_.m});
+      const OutputTile own{
+          .row = ptx::uniform(tile.row) + first_row(i),
+          .col = ptx::uniform(tile.col),
+          .batch = is_fp8(Shape::kWType) ? 0 : ptx::uniform(tile.batch),
+          .weight = Shape::kTakesSiblings ? ptx::uniform(tile.weight) : 0,
+          .row_end = Scheduler::kIsGrouped ? ptx::uniform(tile.row_end) : params_.m};
+      Fusion::run(params_, Shape::warp_tile(acc, i), own);
+      store(Shape::warp_tile(acc, i), own);
     }
   }
 
@@ -90,10 +95,10 @@ class RowMajorEpilogue {
   // A last panel that would reach into the next tile steps back, and repeats a few columns.
   template <DType kOut>
   struct Panels {
-    static constexpr int kCols = std::min(kSwizzleBytes / bytes_of(kOut), Shape::kN);
-    static constexpr int kCount = ceil_div(Shape::kN, kCols);
+    static constexpr int kCols = std::min(kSwizzleBytes / bytes_of(kOut), Shape::kOutCols);
+    static constexpr int kCount = ceil_div(Shape::kOutCols, kCols);
 
-    __device__ static int col(int panel) { return min(panel * kCols, Shape::kN - kCols); }
+    __device__ static int col(int panel) { return min(panel * kCols, Shape::kOutCols - kCols); }
   };
 
   // Calls update(accumulator, the value of its column, 0 or 1 for its row).
@@ -108,24 +113,24 @@ class RowMajorEpilogue {
   }
 
   __device__ void apply(WarpTile& acc, const Operands& operands, uint32_t first_row) const {
-    const gpu::Scales& scales = params_.scales;
+    const EpilogueParams& call = params_.epilogue;
     const auto x_scales = [&]() -> float2 {
       const float* rows = operands.x_scales + first_row + ptx::lane_index() / 4;
       return {rows[0], rows[kAtomRows]};
     };
-    if (scales.w_epilogue.varies_by_row()) {
+    if (call.has_column_scales) {
       const float2 x = x_scales();
       for_each(acc, operands.w_scales, [&](float& value, float w, int half) {
         value = Op::scale(value, w, half == 0 ? x.x : x.y);
       });
-    } else if (scales.w_epilogue.is_given() || scales.x_epilogue.is_given()) {
+    } else if (call.has_scales) {
       const float2 x = x_scales();
       const float w = operands.w_scales[0];
 #pragma unroll
       for (int i = 0; i < Shape::kN / 2; ++i)
         acc[i] = Op::scale(acc[i], w, i / 2 % 2 == 0 ? x.x : x.y);
     }
-    if (scales.bias.is_given()) {
+    if (call.has_bias) {
       for_each(acc, operands.bias,
                [](float& value, float bias, int) { value = Op::add_bias(value, bias); });
     }
@@ -151,7 +156,9 @@ class RowMajorEpilogue {
 
   template <DType kOut>
   __device__ static void fill(uint8_t* staging, const WarpTile& acc, int panel) {
-    const uint32_t lane = ptx::lane_index();
+    // The compiler does not move a shuffle. A fused kernel has no registers in which to keep the
+    // addresses of all of y's types from tile to tile.
+    const uint32_t lane = Fusion::kExists ? ptx::pinned(ptx::lane_index()) : ptx::lane_index();
     const float* first = acc + Panels<kOut>::col(panel) / 2;
     if constexpr (kOut == DType::f32) {
 #pragma unroll
@@ -159,6 +166,14 @@ class RowMajorEpilogue {
         const uint32_t row = lane / 4 + i / 2 % 2 * kAtomRows;
         const uint32_t byte = (i / 4 * 4 + lane % 4) * sizeof(float2);
         store_pair(staging + swizzled_offset(row, byte), first + i);
+      }
+    } else if constexpr (is_fp8(kOut)) {
+#pragma unroll
+      for (int i = 0; i < Panels<kOut>::kCols / 2; i += 2) {
+        const uint32_t row = lane / 4 + i / 2 % 2 * kAtomRows;
+        const uint32_t byte = (i / 4 * 4 + lane % 4) * sizeof(uint16_t);
+        *reinterpret_cast<uint16_t*>(staging + swizzled_offset(row, byte)) =
+            ptx::pack<kOut>(first[i], first[i + 1]);
       }
     } else {
       const auto packed = [&](int i) { return ptx::pack<kOut>(first[i], first[i + 1]); };
@@ -173,9 +188,12 @@ class RowMajorEpilogue {
 
   __device__ void store(const WarpTile& acc, OutputTile tile) const {
     if (tile.row - warp_ % kStoreWarps * kWarpRows >= tile.row_end) return;
-    if (params_.epilogue.y.dtype == DType::bf16) {
+    if constexpr (Fusion::kExists && Shape::kOutCols % kFusedGroup == 0) {
+      if (params_.epilogue.y_type == DType::e4m3) return store<DType::e4m3>(acc, tile);
+    }
+    if (params_.epilogue.y_type == DType::bf16) {
       store<DType::bf16>(acc, tile);
-    } else if (params_.epilogue.y.dtype == DType::f16) {
+    } else if (params_.epilogue.y_type == DType::f16) {
       store<DType::f16>(acc, tile);
     } else {
       store<DType::f32>(acc, tile);
@@ -184,7 +202,9 @@ class RowMajorEpilogue {
 
   template <DType kOut>
   __device__ void store(const WarpTile& acc, OutputTile tile) const {
-    if (!params_.epilogue.has_map) {
+    if constexpr (Fusion::kExists) {
+      store_by_tma<kOut>(acc, tile);
+    } else if (!params_.weights[tile.weight].has_y_map) {
       store_by_threads<kOut>(acc, tile);
     } else if (Scheduler::kIsGrouped && tile.row_end - tile.row < kWarpRows) {
       store_last_rows<kOut>(acc, tile);
@@ -215,9 +235,9 @@ class RowMajorEpilogue {
 #pragma unroll
         for (int panel = first; panel < end; ++panel) {
           // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
-          const uint32_t col = min(tile.col + Panels::col(panel), params_.n);
+          const uint32_t col = min(tile.col + Panels::col(panel), params_.weights[tile.weight].n);
           const ptx::Corner corner(col, tile.row, tile.batch);
-          cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.maps.y,
+          cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.maps.y[tile.weight],
                                    corner.coordinates, staging(panel));
         }
         cp::cp_async_bulk_commit_group();
@@ -229,15 +249,16 @@ class RowMajorEpilogue {
   template <DType kOut>
   __device__ void store_last_rows(const WarpTile& acc, OutputTile tile) const {
     using Pair = std::conditional_t<kOut == DType::f32, float2, uint32_t>;
+    const WeightParams& weight = params_.weights[0];
     const uint32_t col = tile.col + ptx::lane_index() % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t row = tile.row + half * kAtomRows + ptx::lane_index() / 4;
       if (row >= tile.row_end) return;
-      Pair* pairs = static_cast<Pair*>(params_.epilogue.y.data) + params_.y_index(0, row, col) / 2;
+      Pair* pairs = static_cast<Pair*>(weight.y) + params_.y_index(weight, 0, row, col) / 2;
 #pragma unroll
       for (int i = 0; i < Shape::kAccumulators; i += 4) {
-        if (col + 2 * i >= params_.n) continue;
+        if (col + 2 * i >= weight.n) continue;
         const float* values = acc + i + half * 2;
         if constexpr (kOut == DType::f32) {
           store_pair(pairs + i, values);
@@ -253,33 +274,34 @@ class RowMajorEpilogue {
   __device__ void store_by_threads(const WarpTile& acc, OutputTile tile) const {
     using Panels = Panels<kOut>;
     if (tile.row >= tile.row_end) return;
+    const WeightParams& weight = params_.weights[tile.weight];
     __syncwarp();  // or ptxas hoists this path's work, and the float32 kernels spill
 #pragma unroll 1
     for (int panel = 0; panel < Panels::kCount; ++panel) {
       const uint32_t col = tile.col + Panels::col(panel);
-      if (col >= params_.n) return;
+      if (col >= weight.n) return;
 #pragma unroll
       for (int i = 0; i < Panels::kCount; ++i) {
         if (i == panel) fill<kOut>(staging(0), acc, i);
       }
       __syncwarp();
-      uint8_t* corner = static_cast<uint8_t*>(params_.epilogue.y.data) +
-                        params_.y_index(tile.batch, tile.row, col) * bytes_of(kOut);
+      uint8_t* corner = static_cast<uint8_t*>(weight.y) +
+                        params_.y_index(weight, tile.batch, tile.row, col) * bytes_of(kOut);
+      const int64_t pitch = int64_t{weight.n} * bytes_of(kOut);
       const uint32_t rows = tile.row_end - tile.row;
-      const uint32_t bytes = min(params_.n - col, Panels::kCols) * bytes_of(kOut);
-      if (kOut == DType::f32 || params_.n % 2 == 0) {
-        copy_panel<uint32_t, kOut>(corner, rows, bytes);
+      const uint32_t bytes = min(weight.n - col, Panels::kCols) * bytes_of(kOut);
+      if (kOut == DType::f32 || weight.n % 2 == 0) {
+        copy_panel<uint32_t>(corner, pitch, rows, bytes);
       } else {
-        copy_panel<uint16_t, kOut>(corner, rows, bytes);
+        copy_panel<uint16_t>(corner, pitch, rows, bytes);
       }
       __syncwarp();
     }
   }
 
   // The first `bytes` of each row.
-  template <typename Word, DType kOut>
-  __device__ void copy_panel(uint8_t* corner, uint32_t rows, uint32_t bytes) const {
-    const int64_t pitch = int64_t{params_.n} * bytes_of(kOut);
+  template <typename Word>
+  __device__ void copy_panel(uint8_t* corner, int64_t pitch, uint32_t rows, uint32_t bytes) const {
 #pragma unroll 1
     for (uint32_t byte = ptx::lane_index() * sizeof(Word); byte < bytes;
          byte += ptx::kWarpSize * sizeof(Word)) {

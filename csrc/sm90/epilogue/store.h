@@ -29,7 +29,7 @@ inline Store choose_store(const Problem& problem, const Candidate& candidate) {
     if (!layout_of(candidate).epilogue.has_tma_store) return Store::narrow_tile;
     if (problem.y.dtype == DType::f32) return Store::wide_values;
   }
-  if (kernel.tile.n * bytes_of(problem.y.dtype) < kSwizzleBytes) return Store::narrow_tile;
+  if (kernel.out_cols() * bytes_of(problem.y.dtype) < kSwizzleBytes) return Store::narrow_tile;
   return output_matrix(problem).has_aligned_rows() ? Store::tma : Store::unaligned_rows;
 }
 

@@ -31,7 +31,7 @@ class SwapABEpilogue {
   };
 
   template <int kThreads>
-  using Loader = EpilogueLoader<Shape, Op, kThreads>;
+  using Loader = EpilogueLoader<Shape, Op, NoFusion, kThreads>;
 
   __device__ static void init(State& state, uint32_t loader_threads) {
     state.init(loader_threads);
@@ -40,7 +40,7 @@ class SwapABEpilogue {
 
   __device__ SwapABEpilogue(const Params& params, Shared<SwapABEpilogue> shared, uint32_t warp)
       : params_(params), shared_(shared), pipeline_(shared.state.barriers), warp_(warp) {
-    if (kHasTmaStore && params.epilogue.has_map) ptx::prefetch_tensor_map(&params.maps.y);
+    if constexpr (kHasTmaStore) prefetch_output_maps<Shape>(params);
   }
 
   // `computed` is the row scales of x, if they come from the producer.
@@ -56,7 +56,7 @@ class SwapABEpilogue {
           params_, shared_.buffers[0][0], &shared_.state.reduction_full, warp_, tile);
       reduction.send(acc);
       reduction.receive(finish);
-    } else if (!kHasTmaStore || !params_.epilogue.has_map) {
+    } else if (!kHasTmaStore || !params_.weights[Shape::weight_of(tile)].has_y_map) {
 #pragma unroll
       for (uint32_t down = 0; down < Shape::kM / kFragmentRows; ++down) {
         if (Scheduler::kIsGrouped && down > 0 && tile.row + down * kFragmentRows >= tile.row_end) {
@@ -64,7 +64,7 @@ class SwapABEpilogue {
         }
         finish(Fragment::of(acc, down), {down, warp_}, shared_.buffers[warp_]);
       }
-    } else if (params_.epilogue.y.dtype == DType::bf16) {
+    } else if (params_.epilogue.y_type == DType::bf16) {
       store_by_tma<DType::bf16>(acc, tile, x_scales);
     } else {
       store_by_tma<DType::f16>(acc, tile, x_scales);
@@ -122,10 +122,11 @@ class SwapABEpilogue {
     cp::fence_proxy_async(cp::space_shared);
     ptx::sync_warpgroup(warpgroup);
     if (warp_ % kWarpgroupWarps == 0 && ptx::elect_one()) {
+      const uint32_t weight = Shape::weight_of(tile);
       // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
-      const uint32_t col = min(tile.col + warpgroup * ptx::kWgmmaRows, params_.n);
+      const uint32_t col = min(tile.col + warpgroup * ptx::kWgmmaRows, params_.weights[weight].n);
       const ptx::Corner corner(col, min(tile.row + top, params_.m), tile.batch);
-      cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.maps.y,
+      cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.maps.y[weight],
                                corner.coordinates, panel);
       cp::cp_async_bulk_commit_group();
     }

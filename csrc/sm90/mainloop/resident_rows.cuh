@@ -41,9 +41,6 @@ class ResidentRows {
   __device__ static uint32_t step_of(uint32_t run) {
     return run * kRunSteps + ptx::lane_index() % kRowLanes / kStepLanes;
   }
-  __device__ static uint32_t k_of(int run) {
-    return step_of(run) * Shape::kK + step_lane() * kRunSize;
-  }
 
   // Calls visit(run) for those that any lane has.
   __device__ __forceinline__ static void for_each_run(const Params& params, auto visit) {
@@ -68,17 +65,22 @@ class ResidentRows {
                                            uint32_t row) {
     using Run = gpu::Packet<kFrom, kRunSize>;
     __builtin_assume(__isGlobal(source));
-    Run runs[kRuns];
-    for_each_run(params, [&](int run) {
-      runs[run] =
-          k_of(run) < params.k ? reinterpret_cast<const Run*>(source)[k_of(run) / kRunSize] : Run{};
-    });
+    Run runs[kRuns]{};
+    const Run* const first = reinterpret_cast<const Run*>(source) + ptx::lane_index() % kRowLanes;
+    // The compiler does not move a shuffle. It would work out each run's conditions and addresses
+    // ahead of the loop over tiles, and keep them all in registers.
+    const int32_t left = params.k - ptx::pinned(ptx::lane_index() % kRowLanes * kRunSize);
+    const auto exists = [&](int run) { return run * kRunSteps * Shape::kK < left; };
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (exists(run)) runs[run] = first[run * kRowLanes];
+    }
+    uint8_t* const place = codes[step_of(0)] + swizzled_offset(row, step_lane() * kRunSize);
     const auto encode = [&](int run, float inverse) {
       // A given scale of 0 has an infinite inverse, which would make NaN of the zeros beyond K.
-      if (!kHasGroups && k_of(run) >= params.k) inverse = 0;
+      if (!kHasGroups && !exists(run)) inverse = 0;
       using Encoded = gpu::Packet<Shape::kXType, kRunSize>;
-      *reinterpret_cast<Encoded*>(codes[step_of(run)] +
-                                  swizzled_offset(row, step_lane() * kRunSize)) =
+      *reinterpret_cast<Encoded*>(place + run * kRunSteps * sizeof codes[0]) =
           runs[run].template quantized<Shape::kXType>(inverse);
     };
 
@@ -102,7 +104,7 @@ class ResidentRows {
     } else {
       float scale;
       if (x.mode == ActQuant::given) {
-        scale = params.scales.x_epilogue.at(/*expert=*/0, /*row=*/0);
+        scale = params.x_scales.epilogue.at(/*expert=*/0, /*row=*/0);
       } else {
         float amax = 0;
         for_each_run(params, [&](int run) { amax = fmaxf(amax, runs[run].amax()); });

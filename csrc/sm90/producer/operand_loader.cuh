@@ -74,6 +74,27 @@ class OperandLoader {
   bool multicasts_;
 };
 
+// For a gated tile, whose halves are the same rows of two weights.
+template <int kRows, int kRowBytes>
+struct GatedLoader {
+  using Half = OperandLoader<kRows / 2, kRowBytes, /*kPanelWidth=*/0>;
+
+  __device__ uint32_t bytes() const { return 2 * gate.bytes(); }
+  __device__ bool multicasts() const { return gate.multicasts(); }
+
+  template <ptx::LoadMode kMode>
+  __device__ void load(uint8_t* tile, uint32_t k, uint64_t* full) const {
+    gate.template load<kMode>(tile, k, full);
+    up.template load<kMode>(tile + kRows / 2 * kRowBytes, k, full);
+  }
+
+  __device__ void prefetch_map() const { gate.prefetch_map(), up.prefetch_map(); }
+  __device__ void prefetch(uint32_t k) const { gate.prefetch(k), up.prefetch(k); }
+
+  Half gate;
+  Half up;
+};
+
 // Takes its place for an operand that the helper warps load.
 struct NoLoader {
   __device__ explicit NoLoader(const auto&... /*as for OperandLoader*/) {}

@@ -149,7 +149,7 @@ class QuantizingProducer<Scheduler, kLayout>::Quantizer {
     const uint32_t row = ptx::lane_index() % Shape::kM;
     float scale = 1.0F;
     if (source_.mode == ActQuant::given) {
-      scale = params_.scales.x_epilogue.at(/*expert=*/0, /*row=*/0);
+      scale = params_.x_scales.epilogue.at(/*expert=*/0, /*row=*/0);
     } else if (source_.mode != ActQuant::group) {
       uint32_t bits = scan_rows();
       if (ptx::lane_index() < Shape::kM) state.amax_bits[row][warp_] = bits;

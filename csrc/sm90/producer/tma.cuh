@@ -127,13 +127,35 @@ class TmaProducer {
   static constexpr bool kCanMulticast = kLayout.can_multicast;
   static constexpr uint32_t kPanelWidth = kTakesTransposed ? panel_width(Shape::kWType) : 0;
 
+  using WLoader =
+      std::conditional_t<kLoads == TmaLoads::only_x, NoLoader,
+                         std::conditional_t<Shape::kIsGated, GatedLoader<Shape::kN, kWRowBytes>,
+                                            OperandLoader<Shape::kN, kWRowBytes, kPanelWidth>>>;
+
   // For one output tile.
   struct Loaders {
     __device__ Loaders(const Params& params, const OutputTile& tile)
         : x(params.maps.x, params.producer.x_form, tile.batch, x_rows(params, tile), tile.row,
             Shape::kSwapAB && is_paired(params)),
-          w(params.maps.w, params.producer.w_form, Scheduler::kIsGrouped ? tile.expert : tile.batch,
-            params.n, tile.col, !Shape::kSwapAB && is_paired(params)) {}
+          w(w_loader(params, tile)) {}
+
+    template <typename Loader>
+    __device__ static Loader loader_of(const Params& params, const OutputTile& tile,
+                                       uint32_t weight) {
+      return Loader(params.maps.w[weight], params.producer.w_form,
+                    Scheduler::kIsGrouped ? tile.expert : tile.batch,
+                    params.weights[Shape::weight_of(tile)].n, tile.col,
+                    !Shape::kSwapAB && is_paired(params));
+    }
+
+    __device__ static WLoader w_loader(const Params& params, const OutputTile& tile) {
+      if constexpr (Shape::kIsGated) {
+        using Half = typename WLoader::Half;
+        return {loader_of<Half>(params, tile, 0), loader_of<Half>(params, tile, 1)};
+      } else {
+        return loader_of<WLoader>(params, tile, Shape::weight_of(tile));
+      }
+    }
 
     __device__ static bool is_paired(const Params& params) {
       return kCanMulticast && params.sharing_blocks > 1;
@@ -154,9 +176,7 @@ class TmaProducer {
     std::conditional_t<kLoads == TmaLoads::only_w, NoLoader,
                        OperandLoader<Shape::kM, kSwizzleBytes, kPanelWidth>>
         x;
-    std::conditional_t<kLoads == TmaLoads::only_x, NoLoader,
-                       OperandLoader<Shape::kN, kWRowBytes, kPanelWidth>>
-        w;
+    WLoader w;
   };
 
   // One thread among busy warps takes about eight cycles for an instruction and forty for a branch,

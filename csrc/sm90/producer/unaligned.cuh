@@ -62,7 +62,7 @@ class UnalignedProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
     const uint32_t k = tile.k_begin * Shape::kK;
     const uint32_t steps = min(tile.k_steps(), params.producer.prefetch_steps);
     const uint32_t end = min(k + steps * Shape::kK, params.k);
-    if (thread >= Shape::kN || tile.col + thread >= params.n || k + kVectorBytes > end) return;
+    if (thread >= Shape::kN || tile.col + thread >= params.n() || k + kVectorBytes > end) return;
     const uint8_t* first = params.producer.w.row_data(tile.col + thread) + k;
     ptx::prefetch_bytes(first - misalignment(first), (end - k) / kVectorBytes * kVectorBytes);
   }
@@ -77,7 +77,7 @@ class UnalignedProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
     for (; !scheduler.done(); scheduler.next()) {
       const WorkTile tile = scheduler.tile();
       const uint32_t top = tile.col + lanes.first_row;
-      const uint32_t passes = Lanes::passes(top, params.n);
+      const uint32_t passes = Lanes::passes(top, params.n());
       const uint8_t* row = w.row_data(top);
 #pragma unroll 1
       for (uint32_t step = tile.k_begin; step < tile.k_end; ++step) {

@@ -39,7 +39,7 @@ class GroupedScheduler {
     gpu::Counter* const counter = params.scheduler.tile_counter;
     const bool is_leader = ptx::lane_index() == 0;
     const uint32_t routed_rows = gpu::routed_rows(routing, params.m);
-    gpu::ExpertScan<Shape::kM, Shape::kN> scan(routing, params.m, params.n);
+    gpu::ExpertScan<Shape::kM, Shape::kN> scan(routing, params.m, params.n());
     PipelineState pipeline(state.barriers);
     const auto pass_on = [&](uint32_t index) {
       const OutputTile tile = scan.find(index);

@@ -106,11 +106,20 @@ class PersistentScheduler {
   // beyond it: that block still loads its half of the operand that they share, and stores nothing.
   __device__ static OutputTile output_tile(const Params& params, uint32_t index) {
     TileIndex tile = params.scheduler.tiles[index];
+    uint32_t weight = 0;
+    if constexpr (Shape::kTakesSiblings) {
+      const uint32_t column = tile.n;
+#pragma unroll
+      for (const uint32_t first : params.scheduler.first_columns) {
+        if (column >= first) ++weight, tile.n = column - first;
+      }
+    }
     uint32_t& own = Shape::kSwapAB ? tile.n : tile.m;
     if (params.sharing_blocks > 1) own = own * 2 + cuda::ptx::get_sreg_cluster_ctarank();
     return {.row = tile.m * Shape::kM,
-            .col = tile.n * Shape::kN,
+            .col = tile.n * Shape::kOutCols,
             .batch = tile.batch,
+            .weight = weight,
             .row_end = params.m};
   }
 

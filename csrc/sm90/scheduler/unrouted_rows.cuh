@@ -11,10 +11,10 @@ namespace mirgemm::sm90 {
 class UnroutedRows {
  public:
   __device__ UnroutedRows(const Params& params, uint32_t routed_rows) {
-    const Output& y = params.epilogue.y;
+    const Output y{.data = params.weights[0].y, .dtype = params.epilogue.y_type};
     const int64_t piece = kPieceBytes / bytes_of(y.dtype);
-    const int64_t begin = params.y_index(0, routed_rows, 0);
-    const int64_t end = params.y_index(0, params.m, 0);
+    const int64_t begin = int64_t{routed_rows} * params.n();
+    const int64_t end = int64_t{params.m} * params.n();
     const int64_t inner_begin = min((begin + piece - 1) & -piece, end);
     const int64_t inner_end = max(end & -piece, inner_begin);
     const int64_t thread = blockIdx.x * ptx::kWarpSize + ptx::lane_index();

@@ -20,12 +20,13 @@ class BlockScaleLoader {
     const uint32_t step = tile.k_begin + thread % kScaleTileSteps * kScaleTileSteps;
     const uint32_t segment = thread / kScaleTileSteps;
     if (segment < Scales::kSegments && step < tile.k_end) {
-      params.scales.w_loop.prefetch({tile.col + segment * Scales::kSegmentRows, step * Shape::kK});
+      const auto [weight, row] = Shape::source_of(params, tile, segment * Scales::kSegmentRows);
+      weight.scales.loop.prefetch({row, step * Shape::kK});
     }
     // Those of x are mostly in L2. This brings the parameters that lead to them into the constant
     // cache, where a miss would take as long as a load.
     if (Scales::kXScales > 0 && thread == kThreads - 1) {
-      params.scales.x_loop.prefetch({tile.row, tile.k_begin * Shape::kK});
+      params.x_scales.loop.prefetch({tile.row, tile.k_begin * Shape::kK});
       if (params.mainloop.x_has_map) ptx::prefetch_tensor_map(&params.maps.x_scales);
     }
   }
@@ -48,16 +49,14 @@ class BlockScaleLoader {
   static_assert(Scales::kSegments <= kRowsAtOnce);
 
   __device__ void load_scale_tile(const OutputTile& tile, uint32_t first_step) const {
-    const gpu::ScaleReader& w_scales = params_.scales.w_loop;
     const uint32_t stage = pipeline_.stage();
     const uint32_t step = thread_ % kScaleTileSteps;
     const uint32_t segment = thread_ / kScaleTileSteps;
     const uint32_t k = min(first_step + step, params_.k_steps() - 1) * Shape::kK;
+    const auto [weight, w_row] = Shape::source_of(params_, tile, segment * Scales::kSegmentRows);
 
     gpu::RawScales<1> w_scale;
-    if (segment < Scales::kSegments) {
-      w_scale = w_scales.fetch(tile.expert, tile.col + segment * Scales::kSegmentRows, k);
-    }
+    if (segment < Scales::kSegments) w_scale = weight.scales.loop.fetch(tile.expert, w_row, k);
     if (Scales::kOffsets > 1 && thread_ == 0) {
       state_.offsets[stage] =
           tile.col % Scales::kSegmentRows * Scales::kOffsets / Scales::kSegmentRows;
@@ -76,7 +75,7 @@ class BlockScaleLoader {
       }
     }
     if (segment < Scales::kSegments) {
-      state_.w[stage * kScaleTileSteps + step][segment] = w_scales.decode(w_scale);
+      state_.w[stage * kScaleTileSteps + step][segment] = weight.scales.loop.decode(w_scale);
     }
   }
 
@@ -95,7 +94,7 @@ class BlockScaleLoader {
   // neighbouring threads on neighbours in memory. Scales beyond x are left out.
   __device__ void copy_each_x_scale(uint32_t first_row, uint32_t first_step,
                                     float* x_scales) const {
-    const gpu::ScaleReader& scales = params_.scales.x_loop;
+    const gpu::ScaleReader& scales = params_.x_scales.loop;
     const uint32_t rows = min(params_.m - min(first_row, params_.m), Shape::kM);
     const uint32_t steps = params_.k_steps() - first_step;
     if (params_.mainloop.x_order == ScaleOrder::step_major) {
@@ -127,7 +126,7 @@ class BlockScaleLoader {
   __device__ void gather_x_scales(uint32_t first_row, uint32_t k, float* x_scales) const {
     constexpr int kPasses = ceil_div(Shape::kM, kRowsAtOnce);
     constexpr int kBatch = kPasses < 6 ? kPasses : 6;  // as many loads in flight as registers allow
-    const gpu::ScaleReader& scales = params_.scales.x_loop;
+    const gpu::ScaleReader& scales = params_.x_scales.loop;
     const uint32_t step = thread_ % kScaleTileSteps;
 #pragma unroll 1
     for (uint32_t top = thread_ / kScaleTileSteps; top < Shape::kM; top += kBatch * kRowsAtOnce) {

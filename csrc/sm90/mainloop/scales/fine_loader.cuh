@@ -173,7 +173,7 @@ class FineScaleLoader {
     for (uint32_t line = thread; line < Scales::kSegments; line += kThreads) {
 #pragma unroll 1
       for (uint32_t k = tile.k_begin * Shape::kK; k < end; k += kTileK) {
-        params.scales.w_loop.prefetch({tile.col + line * Scales::kSegmentRows, k});
+        params.weights[0].scales.loop.prefetch({tile.col + line * Scales::kSegmentRows, k});
       }
     }
   }
@@ -195,7 +195,8 @@ class FineScaleLoader {
  private:
   // Waits for a free stage only once the scales are on their way.
   __device__ void load_scale_tile(const OutputTile& tile, uint32_t k) const {
-    const gpu::Scales& scales = params_.scales;
+    const gpu::ScaleReader& x_scales = params_.x_scales.loop;
+    const gpu::ScaleReader& w_scales = params_.weights[0].scales.loop;
     const uint32_t last_k = params_.k - 1;
     // With many rows of x, the addresses that depend on the warp would spill if they were hoisted
     // out of the loop. The compiler does not move a shuffle.
@@ -211,9 +212,9 @@ class FineScaleLoader {
       if constexpr (Scales::kXGroups == 0) {
         pipeline_.producer_acquire();
       } else if (!Shape::kSwapAB && params_.mainloop.x_has_vectors) {
-        fill_x(VectorFetch<Scales, kWarps>(scales.x_loop, tile.row, k, last_k, x_warp));
+        fill_x(VectorFetch<Scales, kWarps>(x_scales, tile.row, k, last_k, x_warp));
       } else {
-        fill_x(ScalarFetch<Scales, kWarps, Scales::kXGroups, 1>(scales.x_loop, tile.row, k, last_k,
+        fill_x(ScalarFetch<Scales, kWarps, Scales::kXGroups, 1>(x_scales, tile.row, k, last_k,
                                                                 x_warp));
       }
       w.store(groups[0][0]);
@@ -221,14 +222,14 @@ class FineScaleLoader {
     if constexpr (Scales::kSegmentRows == 1 && Scales::kChunks == 4 && Scales::kTileSteps == 8) {
       using enum StepWord;
       if (params_.mainloop.w_step_word == four_e8m0) {
-        return fill(WordFetch<Scales, kWarps, four_e8m0>(scales.w_loop, tile.col, k, last_k, warp));
+        return fill(WordFetch<Scales, kWarps, four_e8m0>(w_scales, tile.col, k, last_k, warp));
       }
       if (params_.mainloop.w_step_word == one_f32) {
-        return fill(WordFetch<Scales, kWarps, one_f32>(scales.w_loop, tile.col, k, last_k, warp));
+        return fill(WordFetch<Scales, kWarps, one_f32>(w_scales, tile.col, k, last_k, warp));
       }
     }
-    fill(ScalarFetch<Scales, kWarps, Scales::kWGroups, Scales::kSegmentRows>(
-        scales.w_loop, tile.col, k, last_k, warp));
+    fill(ScalarFetch<Scales, kWarps, Scales::kWGroups, Scales::kSegmentRows>(w_scales, tile.col, k,
+                                                                             last_k, warp));
   }
 
   const Params& params_;

@@ -53,7 +53,7 @@ struct ScaleLayout {
     constexpr int kUsualBlock = 128;
     if (kernel.is_fine()) return kernel.grain.w_rows;
     if (kernel.swaps_ab()) return kWarpRows;
-    const int aligned = std::gcd(kernel.tile.n, kUsualBlock);
+    const int aligned = std::gcd(kernel.out_cols(), kUsualBlock);
     return kernel.tile.n <= 3 * aligned || !kernel.scales_in_loop() ? aligned : kUsualBlock;
   }
 

@@ -31,7 +31,7 @@ class Shifter {
     for (; !scheduler.done(); scheduler.next()) {
       const WorkTile tile = scheduler.tile();
       const uint32_t top = tile.col + lanes_.first_row;
-      const uint32_t passes = min(Lanes::passes(top, params_.n), Lanes::kPasses);
+      const uint32_t passes = min(Lanes::passes(top, params_.n()), Lanes::kPasses);
       const uint8_t* source = params_.producer.w.row_data(top) + tile.k_begin * Shape::kK - shift_;
 #pragma unroll 1
       for (uint32_t step = tile.k_begin; step < tile.k_end; ++step) {
@@ -82,7 +82,7 @@ class Shifter {
   }
 
   __device__ const uint8_t* end() const {
-    return params_.producer.w.row_data(params_.n - 1) + params_.k;
+    return params_.producer.w.row_data(params_.n() - 1) + params_.k;
   }
 
   __device__ uint4* extra_vector(uint32_t stage, uint32_t pass) const {
