@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 import mirgemm
 from support.checks import assert_same_bits
 from support.data import BF16, E4M3, normal
-from support.models import Layers
+from support.models import FusedLayer, Layers
 from support.process import run_python
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -24,6 +24,17 @@ def test_inductor_serves_every_m_with_one_graph(device):
     compiled = torch.compile(layers, backend=counter, fullgraph=True, dynamic=True)
     for m in (2, 3, 16, 129, 256, 4096):
         assert_like_eager(compiled, layers, normal((m, 384), BF16, device))
+    assert counter.frame_count == 1
+
+
+def test_the_fused_operators_compile_and_export(device):
+    layer, counter = FusedLayer(device), CompileCounterWithBackend("inductor")
+    inputs = [normal((m, layer.WIDTH), BF16, device) for m in (5, 130)]
+    compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
+    program = torch.export.export(layer, (inputs[0],), dynamic_shapes=({0: torch.export.Dim("m")},))
+    for x in inputs:
+        assert_like_eager(compiled, layer, x)
+        assert_like_eager(program.module(), layer, x)
     assert counter.frame_count == 1
 
 

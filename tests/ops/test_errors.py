@@ -40,8 +40,49 @@ def tiled(a=(4, 16), b=(8, 16), **changes):
     return "tiled_mm", {"a": a, "b": b, **changes}
 
 
+def multi(**changes):
+    w = [Sketch((64, 128), E4M3), Sketch((8, 128), E4M3)]
+    lists = {"w": w, "x_scale": None, "w_scale": [], "bias": []}
+    return "fp8_multi_mm", weight_only(**lists | changes)[1]
+
+
+def fused(**changes):
+    return "fp8_fused_mm_quantize", weight_only(**changes)[1]
+
+
+def norm(**changes):
+    return "norm_quantize", {"x": Sketch((2, 4, 128), BF16), **changes}
+
+
+def gated(**changes):
+    return "gated_quantize", {"gate": Sketch((4, 128), BF16), **changes}
+
+
+UP = Sketch((64, 128), E4M3)
+
 # Each call, and its message, in which * stands for any text.
 BAD_CALLS = [
+    (multi(w=[]), "w must hold at least one weight, got none"),
+    (multi(w=[UP, Sketch((8, 64), E4M3)]), "x must have shape [..., 64] for w[1] of shape *"),
+    (multi(w_scale=[ONE]), "w_scale must be empty or have the length of w, 2, got 1"),
+    (multi(w_scale=[ONE, None], w_scale_divides=True), "w_scale_divides=True needs w_scale[1], *"),
+    (multi(bias=[None, Sketch((64,))]), "bias[1] must have shape [8], got [64]"),
+    (fused(up=Sketch((8, 128), E4M3)), "up must have the shape of w, [64, 128], got [8, 128]"),
+    (fused(up=UP, merged=True), "up must be None with merged=True, got shape [64, 128]"),
+    (fused(up=UP, up_bias=Sketch((8,))), "up_bias must have shape [64], got [8]"),
+    (fused(up_scale=ONE), "up_scale needs up, got None"),
+    (fused(w=Sketch((7, 128), E4M3), merged=True), "w must have an even number of rows *[7, 128]"),
+    (fused(merged=True, residual=Sketch((1, 64))), "residual must have shape [1, 32], got [1, 64]"),
+    (fused(activation="relu"), 'activation must be "none", *, got "relu"'),
+    (fused(out_block=(2, 128)), "out_block must be [1, k] with k above 0, got [2, 128]"),
+    (fused(out_scale=ONE, out_pow2=True), "out_pow2 must be False with a given scale, got True"),
+    (norm(x=None, scale=ONE), "x must be a tensor, got None"),
+    (norm(weight=Sketch((2, 128))), "weight must have shape [128] or [2, 1, 128] *, got [2, 128]"),
+    (norm(eps=NAN), "eps must be at least 0, got nan"),
+    (norm(weight_offset=1.0), "weight_offset must be 0 without weight, got 1"),
+    (norm(norm="group"), 'norm must be "rms" or "layer", got "group"'),
+    (gated(up=Sketch((4, 128), E4M3)), "up must be *float32, got torch.float8_e4m3fn"),
+    (gated(scale=Sketch((4,))), "scale must have one element, got shape [4]"),
     (weight_only(x=None), "x must be a tensor, got None"),
     (weight_only(w=None), "w must be a tensor, got None"),
     (quantize(x=None, scale=ONE), "x must be a tensor, got None"),

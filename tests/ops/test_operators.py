@@ -1,5 +1,7 @@
 """What every operator owes to PyTorch's tools. A new one needs samples, and gets all of this."""
 
+import re
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -13,10 +15,12 @@ from support.samples import (
     RUNNABLE,
     SAMPLES,
     as_tuple,
+    changed,
     every_sample,
     has_gradient,
     may_require_grad,
-    tensor_names,
+    reached_by,
+    tensors_of,
 )
 from support.strategies import GOOD_CALLS
 
@@ -24,6 +28,10 @@ from support.strategies import GOOD_CALLS
 def assert_same_results(actual, expected):
     for a, b in zip(as_tuple(actual), as_tuple(expected), strict=True):
         assert_same_bits(a, b)
+
+
+def refusal(name, argument):
+    return pytest.raises(RuntimeError, match=re.escape(f"{name} has no gradient for {argument},"))
 
 
 def test_every_operator_has_samples():
@@ -45,8 +53,8 @@ def test_opcheck(device, name, label, monkeypatch):
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **kw: allclose(a.float(), b.float(), **kw))
     arguments = SAMPLES[name][label](device)
-    for argument in tensor_names(arguments):
-        arguments[argument].requires_grad_(has_gradient(name, argument, arguments))
+    for argument, tensor in tensors_of(name, arguments).items():
+        tensor.requires_grad_(has_gradient(name, argument, tensor))
     results = torch.library.opcheck(OPERATORS[name], (), arguments)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -90,9 +98,9 @@ def test_a_cuda_graph_replays_on_new_values(name, label):
     operator(**captured)  # cuBLAS cannot start up during a capture
     with torch.cuda.graph(graph):
         results = operator(**captured)
-    new = draw("cuda")
-    for argument in tensor_names(new):
-        bits(captured[argument]).copy_(bits(new[argument]))
+    new = tensors_of(name, draw("cuda"))
+    for argument, tensor in tensors_of(name, captured).items():
+        bits(tensor).copy_(bits(new[argument]))
     graph.replay()
     assert_same_results(results, operator(**captured))
 
@@ -108,12 +116,13 @@ def test_autocast_changes_nothing(device, name, label):
 @every_sample
 def test_vmap_over_any_tensor_is_a_loop(device, name, label):
     operator, draw = OPERATORS[name], SAMPLES[name][label]
-    samples = [draw(device) for _ in range(3)]
+    arguments = draw(device)
+    samples = [tensors_of(name, draw(device)) for _ in range(3)]
 
     def call(mapped):
-        return as_tuple(operator(**samples[0] | mapped))
+        return as_tuple(operator(**changed(name, arguments, mapped)))
 
-    names = tensor_names(samples[0])
+    names = list(samples[0])
     for chosen in [*([argument] for argument in names), names]:
         parts = [{argument: sample[argument] for argument in chosen} for sample in samples]
         batch = {
@@ -125,7 +134,7 @@ def test_vmap_over_any_tensor_is_a_loop(device, name, label):
             for result, expected in zip(results, call(part), strict=True):
                 # More rows may mean another kernel, and so other last bits.
                 assert result.dtype == expected.dtype
-                bound = 0.01 * expected.float().abs().max().item()
+                bound = 0.01 * max(expected.float().abs().flatten().tolist(), default=0)
                 torch.testing.assert_close(
                     result[index].float(), expected.float(), rtol=0, atol=bound
                 )
@@ -134,26 +143,28 @@ def test_vmap_over_any_tensor_is_a_loop(device, name, label):
 @every_sample
 def test_no_gradient_is_dropped(device, name, label):
     arguments = SAMPLES[name][label](device)
-    for argument in may_require_grad(arguments):
-        leaf = arguments[argument].detach().requires_grad_()
-        for result in as_tuple(OPERATORS[name](**arguments | {argument: leaf})):
+    for argument, tensor in may_require_grad(name, arguments).items():
+        leaf = tensor.detach().requires_grad_()
+        results = OPERATORS[name](**changed(name, arguments, {argument: leaf}))
+        for result in reached_by(argument, results):
             grad = torch.ones(result.shape, device=device).to(result.dtype)
-            if has_gradient(name, argument, arguments):
+            if has_gradient(name, argument, tensor):
                 assert torch.autograd.grad(result, leaf, grad, retain_graph=True)[0].any()
                 continue
-            with pytest.raises(RuntimeError, match=f"{name} has no gradient for {argument},"):
+            with refusal(name, argument):
                 result.backward(grad, retain_graph=True)
 
 
 @every_sample
 def test_no_tangent_is_dropped(name, label):
     operator, arguments = OPERATORS[name], SAMPLES[name][label]("cpu")
-    for argument in may_require_grad(arguments):
+    for argument, tensor in may_require_grad(name, arguments).items():
         with torch.no_grad(), forward_ad.dual_level():
-            primal = arguments[argument].clone()
-            call = arguments | {argument: forward_ad.make_dual(primal, primal.clone())}
-            if has_gradient(name, argument, arguments):
-                assert forward_ad.unpack_dual(operator(**call)).tangent.any()
+            dual = forward_ad.make_dual(tensor.clone(), tensor.clone())
+            call = changed(name, arguments, {argument: dual})
+            if has_gradient(name, argument, tensor):
+                for result in reached_by(argument, operator(**call)):
+                    assert forward_ad.unpack_dual(result).tangent.any()
                 continue
-            with pytest.raises(RuntimeError, match=f"{name} has no gradient for {argument},"):
+            with refusal(name, argument):
                 operator(**call)

@@ -17,7 +17,7 @@ import mirgemm
 from mirgemm._autograd import forward_mode
 from support.checks import assert_same_bits
 from support.data import E4M3, F32, normal
-from support.samples import PUBLIC, SAMPLES, tensor_names
+from support.samples import PUBLIC, SAMPLES, changed, tensors_of
 
 FP8_MM = torch.ops.mirgemm.fp8_mm
 
@@ -50,14 +50,16 @@ def operands(request):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
 def test_a_call_without_gradients_enters_one_frame_as_any_operator_does(device, name, mode):
     arguments = next(iter(SAMPLES[name].values()))(device)
-    for argument in tensor_names(arguments):
+    for argument, tensor in tensors_of(name, arguments).items():
         needs_grad = mode is not contextlib.nullcontext and argument != "offsets"
-        arguments[argument] = torch.nn.Parameter(arguments[argument], needs_grad)
+        arguments = changed(name, arguments, {argument: torch.nn.Parameter(tensor, needs_grad)})
     packet = getattr(torch.ops.mirgemm, name)
+    frames = ["call", "flat_values"] if name == "fp8_multi_mm" else ["call"]
     with mode():
-        assert python_frames(packet, arguments) == ["call"]
-        assert python_frames(packet.default, arguments) == ["call"]
-        assert python_frames(getattr(mirgemm, name), arguments) == [name, "call"]
+        assert python_frames(packet, arguments) == frames
+        assert python_frames(packet.default, arguments) == frames
+        wrapped = python_frames(getattr(mirgemm, name), arguments)
+    assert [frame for frame in wrapped if not frame.endswith("_options")] == [name, *frames]
 
 
 @pytest.mark.parametrize(

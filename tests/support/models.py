@@ -31,6 +31,27 @@ class Layers(torch.nn.Module):
         return y, mirgemm.dequantize(q, scale), mirgemm.tiled_mm(x, self.floats[0].mT)
 
 
+class FusedLayer(torch.nn.Module):
+    """Uses each fused operator, roughly as a transformer layer does."""
+
+    WIDTH = 64
+
+    def __init__(self, device):
+        super().__init__()
+        self.norm = frozen(normal(self.WIDTH, BF16, device))
+        self.narrow = frozen(*mirgemm.quantize(normal((self.WIDTH, self.WIDTH), BF16, device)))
+        self.wide = frozen(*mirgemm.quantize(normal((2 * self.WIDTH, self.WIDTH), BF16, device)))
+
+    def forward(self, x):
+        (w, w_scale), (wide, wide_scale) = self.narrow, self.wide
+        q, scale, _ = mirgemm.norm_quantize(x, self.norm[0])
+        first, second = mirgemm.fp8_multi_mm(q, [w, wide], scale, [w_scale, wide_scale])
+        q, scale = mirgemm.gated_quantize(*second.chunk(2, -1))
+        q, scale = mirgemm.fp8_fused_mm_quantize(q, wide, scale, wide_scale, merged=True)
+        y = mirgemm.fp8_fused_mm(q, w, scale, w_scale, residual=first, activation="gelu")
+        return mirgemm.norm_quantize(y, residual=x, norm="layer", block=(1, 32))
+
+
 class Experts(torch.nn.Module):
     """Frozen experts, applied twice. Their biases train, through the second product's x."""
 

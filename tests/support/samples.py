@@ -1,10 +1,12 @@
 """Good calls of every operator. test_operators.py puts each through PyTorch's tools."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import mirgemm
-from mirgemm._library import tensor_operators
+from mirgemm._library import flatten, parameter_of, tensor_operators, unflatten
 from support.cases import BLOCKS, Case
 from support.data import BF16, E5M2, E8M0, F16, F32, FLOATS, arrange, normal
 from support.grouped import routed
@@ -21,6 +23,7 @@ RUNNABLE = [name for name in OPERATORS if name not in _APART]
 # The arguments that have gradients, if they are float.
 DIFFERENTIABLE = {
     "fp8_mm": {"x", "bias"},
+    "fp8_multi_mm": {"x", "bias"},
     "_fp8_mm_grad_x": {"grad"},
     "fp8_grouped_mm": {"x", "bias"},
     "_fp8_grouped_mm_grad_x": {"grad"},
@@ -46,6 +49,46 @@ def _grouped(options=None, **case):
 def _static_grouped(device):
     x_scale = torch.tensor([0.01, 0.02, 0.03], device=device)
     return _grouped({"act_quant": "static", "x_scale": x_scale}, x=F16, w_scale="expert")(device)
+
+
+def multi_call(cases, device):
+    """Arguments for fp8_multi_mm: the first case's x and options, and each case's weight."""
+    calls = [case.arguments(device) for case in cases]
+    return calls[0] | {name: [call[name] for call in calls] for name in ("w", "w_scale", "bias")}
+
+
+def gated_call(case, device, up=None, residual=None):
+    """Arguments for fp8_fused_mm. `up` is None, "apart" or "merged", and `residual` a dtype."""
+    if up == "merged":
+        call = replace(case, n=2 * case.n).arguments(device) | {"merged": True}
+    else:
+        call = case.arguments(device)
+    if up == "apart":
+        other = case.arguments(device)
+        call |= {"up": other["w"], "up_scale": other["w_scale"], "up_bias": other["bias"]}
+    shape = *case.batch, case.m, case.n
+    return call | {"residual": residual and normal(shape, residual, device)}
+
+
+def _multi(device):
+    cases = Case(5, 24, 200, x=BF16), Case(5, 8, 200, x=BF16, bias=BF16)
+    return multi_call(cases, device) | {"act_quant": "token"}
+
+
+def _gated(up, residual, **options):
+    # A last bit that changed with the batch could flip an FP8 result's rounding.
+    case = Case(5, 24, 200, bias=F32, accum="invariant")
+    return lambda device: gated_call(case, device, up, residual) | options
+
+
+def _norm(device):
+    weight, bias = normal((2, 200), F32, device)
+    return {"x": _floats(device), "weight": weight, "bias": bias, "residual": _floats(device)}
+
+
+def _adaptive_norm(device):
+    weight, scale = normal((2, 1, 200), BF16, device), torch.full((), 0.01, device=device)
+    return {"x": _floats(device), "weight": weight, "scale": scale, "norm": "layer"}
 
 
 def _floats(device):
@@ -96,6 +139,15 @@ SAMPLES = {
         "token": _grouped({"act_quant": "token"}, x=BF16, bias=BF16, out=BF16),
         "static": _static_grouped,
     },
+    "fp8_multi_mm": {"token": _multi},
+    "fp8_fused_mm": {"apart": _gated("apart", BF16, activation="silu")},
+    "fp8_fused_mm_quantize": {"merged": _gated("merged", None, out_block=(1, 8))},
+    "norm_quantize": {
+        "sum": _norm,
+        "bare": lambda device: {"x": _floats(device), "block": (1, 128)},
+        "adaptive": _adaptive_norm,
+    },
+    "gated_quantize": {"rows": lambda device: {"gate": _floats(device), "up": _floats(device)}},
     "quantize": {
         "blocks": lambda device: {"x": _floats(device), "block": (2, 128)},
         "tensor": lambda device: {"x": _floats(device), "per_tensor": True, "dtype": E5M2},
@@ -118,17 +170,30 @@ every_sample = pytest.mark.parametrize(
 )
 
 
-def tensor_names(arguments):
-    return [name for name, value in arguments.items() if torch.is_tensor(value)]
+def tensors_of(name, arguments):
+    """By their flat names, such as "x" and "w[1]"."""
+    flat = flatten(OPERATORS[name], arguments)
+    return {argument: value for argument, value in flat.items() if torch.is_tensor(value)}
 
 
-def may_require_grad(arguments):
-    return [name for name in tensor_names(arguments) if arguments[name].is_floating_point()]
+def changed(name, arguments, tensors):
+    """The arguments with other tensors, which are given by their flat names."""
+    return unflatten(OPERATORS[name], flatten(OPERATORS[name], arguments) | tensors)
 
 
-def has_gradient(name, argument, arguments):
-    return argument in DIFFERENTIABLE.get(name, ()) and arguments[argument].dtype in FLOATS
+def may_require_grad(name, arguments):
+    return {key: t for key, t in tensors_of(name, arguments).items() if t.is_floating_point()}
+
+
+def has_gradient(name, argument, tensor):
+    return parameter_of(argument)[0] in DIFFERENTIABLE.get(name, ()) and tensor.dtype in FLOATS
 
 
 def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
+    return (results,) if torch.is_tensor(results) else tuple(results)
+
+
+def reached_by(argument, results):
+    """An element of a list belongs to one result."""
+    index = parameter_of(argument)[1]
+    return as_tuple(results) if index is None else [results[index]]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from support.data import F32, arrange
 
@@ -27,17 +28,14 @@ def _outcome(operator, arguments):
         results = operator(**arguments)
     except RuntimeError as error:
         return str(error)
-    results = results if isinstance(results, tuple) else (results,)
-    devices = {value.device for value in arguments.values() if torch.is_tensor(value)}
+    results = tree_leaves(results)
+    devices = {value.device for value in tree_leaves(arguments) if torch.is_tensor(value)}
     assert {result.device for result in results} == devices
     return [(tuple(result.shape), result.dtype, result.stride()) for result in results]
 
 
 def _with_tensors(arguments, make):
-    return {
-        name: make(value) if isinstance(value, Sketch) else value
-        for name, value in arguments.items()
-    }
+    return tree_map_only(Sketch, make, arguments, is_leaf=lambda value: isinstance(value, Sketch))
 
 
 def agreed_outcome(name, arguments, device):
@@ -50,7 +48,7 @@ def agreed_outcome(name, arguments, device):
     assert _outcome(operator, meta) == outcome
 
     mode = FakeTensorMode()
-    fake = {k: mode.from_tensor(v) if torch.is_tensor(v) else v for k, v in real.items()}
+    fake = tree_map_only(torch.Tensor, mode.from_tensor, real)
     with mode:
         assert _outcome(operator, fake) == outcome
     return outcome

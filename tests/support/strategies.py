@@ -10,6 +10,8 @@ from support.sketch import Sketch
 ACT_QUANTS = ("none", "token", "group", "tensor", "static")
 ACCUMS = ("precise", "fast", "invariant")
 PRECISIONS = ("fp32", "tf32")
+ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh")
+NORMS = ("rms", "layer")
 
 one = st.sampled_from
 sizes = one([3, 0, 1, 2, 5, 16, 130])
@@ -97,6 +99,73 @@ def _fp8_mm(draw, *, grouped=False):
     return call | {"act_quant": mode}
 
 
+def _maybe_floats(shape):
+    return st.none() | tensors(shape, FLOATS)
+
+
+@st.composite
+def _other_weight(draw, call, n):
+    """A weight, scale and bias that suit the options of a call of fp8_mm."""
+    shape, scale = (n, call["w"].shape[1]), call["w_scale"]
+    if scale is not None:
+        cells = scale_shape(shape, call["w_block"] or draw(one(["row", "tensor"])))
+        scale = draw(tensors(cells, SCALE_DTYPES))
+    return draw(tensors(shape, [call["w"].dtype])), scale, draw(_maybe_floats((n,)))
+
+
+@st.composite
+def _fp8_multi_mm(draw):
+    call = draw(_fp8_mm())
+    weights = [draw(_other_weight(call, n)) for n in draw(st.lists(sizes, min_size=1, max_size=3))]
+    w, w_scale, bias = map(list, zip(*weights, strict=True))
+    lists = {"w": w, "w_scale": w_scale if any(w_scale) else [], "bias": draw(one([bias, []]))}
+    return {"x_scale": None} | call | lists
+
+
+@st.composite
+def _fp8_result(draw, prefix=""):
+    if draw(one([False, False, True])):
+        return {prefix + "scale": draw(tensors(draw(one([(), (1, 1)])), SCALE_DTYPES))}
+    options = {"block": st.none() | blocks(tall=False), "pow2": st.booleans(), "amax_limit": limits}
+    return {prefix + name: draw(values) for name, values in options.items()}
+
+
+@st.composite
+def _fp8_fused_mm(draw, *, quantizes=False):
+    call = draw(_fp8_mm())
+    n = call["w"].shape[0]
+    if draw(st.booleans()):
+        call |= zip(("up", "up_scale", "up_bias"), draw(_other_weight(call, n)), strict=True)
+    elif n % 2 == 0 and draw(st.booleans()):
+        call["merged"], n = True, n // 2
+    call["residual"] = draw(_maybe_floats((*call["x"].shape[:-1], n)))
+    call["activation"] = draw(one(ACTIVATIONS))
+    return call | draw(_fp8_result("out_")) if quantizes else call
+
+
+@st.composite
+def _norm_quantize(draw):
+    shape = draw(shapes())
+    affine = one([shape[-1:], *[(shape[0], 1, shape[-1])] * (len(shape) == 3)])
+    weight, bias = (draw(affine.flatmap(_maybe_floats)) for _ in range(2))
+    return draw(_fp8_result()) | {
+        "x": draw(tensors(shape, FLOATS)),
+        "weight": weight,
+        "bias": bias,
+        "residual": draw(_maybe_floats(shape)),
+        "norm": draw(one(NORMS)),
+        "eps": draw(one([1e-5, 0.0])),
+        "weight_offset": 0.0 if weight is None else draw(one([0.0, 1.0])),
+    }
+
+
+@st.composite
+def _gated_quantize(draw):
+    shape = draw(shapes())
+    call = {"gate": draw(tensors(shape, FLOATS)), "up": draw(_maybe_floats(shape))}
+    return call | {"activation": draw(one(ACTIVATIONS))} | draw(_fp8_result())
+
+
 @st.composite
 def _quantize(draw):
     shape = draw(shapes())
@@ -149,6 +218,11 @@ def _sum_by_expert(draw):
 GOOD_CALLS = {
     "fp8_mm": _fp8_mm(),
     "fp8_grouped_mm": _fp8_mm(grouped=True),
+    "fp8_multi_mm": _fp8_multi_mm(),
+    "fp8_fused_mm": _fp8_fused_mm(),
+    "fp8_fused_mm_quantize": _fp8_fused_mm(quantizes=True),
+    "norm_quantize": _norm_quantize(),
+    "gated_quantize": _gated_quantize(),
     "quantize": _quantize(),
     "dequantize": _dequantize(),
     "tiled_mm": _tiled_mm(),
@@ -158,13 +232,16 @@ GOOD_CALLS = {
 }
 
 _ANY_DTYPE = (*FLOATS, *FP8S, E8M0, torch.float64, torch.int32, torch.float8_e4m3fnuz)
+_ANY_TENSOR = shapes(min_rank=0).flatmap(lambda shape: tensors(shape, _ANY_DTYPE))
 _ANY_VALUE = {
-    "Tensor": shapes(min_rank=0).flatmap(lambda shape: tensors(shape, _ANY_DTYPE)),
+    "Tensor": _ANY_TENSOR,
+    "List[Tensor]": st.lists(_ANY_TENSOR, max_size=2),
+    "List[Optional[Tensor]]": st.lists(st.none() | _ANY_TENSOR, max_size=2),
     "List[int]": blocks(tall=True) | st.lists(one([1, 4, 0, -1]), max_size=3),
     "ScalarType": one(_ANY_DTYPE),
     "bool": st.booleans(),
     "float": one([2.0, 0.0, -1.5, float("nan")]),
-    "str": one([*ACT_QUANTS, *ACCUMS, *PRECISIONS, ""]),
+    "str": one([*ACT_QUANTS, *ACCUMS, *PRECISIONS, *ACTIVATIONS, *NORMS, ""]),
 }
 
 
@@ -190,5 +267,7 @@ def doubtful_calls(draw, name):
         values = _ANY_VALUE[kind[len("Optional[") : -1] if optional else kind]
         if isinstance(old, Sketch):
             values = _near(old) | values
+        elif isinstance(old, list) and old and isinstance(old[-1], Sketch):
+            values = _near(old[-1]).map(lambda last, old=old: [*old[:-1], last]) | values
         call[argument] = draw(values | st.none() if optional and old is not None else values)
     return call

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from support.data import (
     BF16,
@@ -19,6 +20,7 @@ from support.data import (
     scale_shape,
     short_name,
 )
+from support.fused import ACTIVATIONS
 from support.fuzz.operands import Exactly, Normal, Operand, Scales, draw_operand
 
 _DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32}
@@ -40,26 +42,24 @@ class Call:
 
     @property
     def is_product(self):
-        return self.op.endswith("_mm")
+        """Whether it is one product and no more, which the planner can be asked about."""
+        return self.op in ("fp8_mm", "fp8_grouped_mm", "tiled_mm")
 
     @property
     def largest(self):
         """The elements of its largest tensor."""
-        operands = [value for value in self.keywords.values() if isinstance(value, Operand)]
+        operands = [value for value in tree_leaves(self.keywords) if isinstance(value, Operand)]
         counts = [max(operand.span, math.prod(operand.shape)) for operand in operands]
-        return max(*counts, self.sizes[0] * self.sizes[1] if self.is_product else 0)
+        return max(*counts, self.sizes[0] * self.sizes[1] if "_mm" in self.op else 0)
 
     def arguments(self, device, guard_bytes=0):
-        return {
-            name: value.make(device, guard_bytes) if isinstance(value, Operand) else value
-            for name, value in self.keywords.items()
-        }
+        return tree_map_only(Operand, lambda each: each.make(device, guard_bytes), self.keywords)
 
 
 def draw_call(rng, kernel=None):
     if kernel is None:
-        draws = (_dense, _grouped, _tiled, _quantize, _dequantize)
-        return rng.choices(draws, (4, 2, 2, 3, 1))[0](rng, None)
+        draws = (_dense, _grouped, _tiled, _quantize, _dequantize, _multi, _fused, _norm, _gate)
+        return rng.choices(draws, (4, 2, 2, 3, 1, 1, 3, 2, 2))[0](rng, None)
     if kernel.scaling == "none":
         return _tiled(rng, kernel)
     if kernel.grouped:
@@ -227,3 +227,72 @@ def _dequantize(rng, _):
         "dtype": rng.choice((None, *FLOATS)),
     }
     return Call("dequantize", shape, keywords)
+
+
+def _maybe_floats(rng, shape, usual=None):
+    """Mostly of the `usual` dtype, if there is one."""
+    dtype = usual if usual and rng.random() < 0.8 else rng.choice(FLOATS)
+    return _values(rng, shape, dtype) if rng.random() < 0.7 else None
+
+
+def _other_weight(rng, keywords, n):
+    """A weight, scale and bias that suit the keywords of a dense product."""
+    w, scale = keywords["w"], keywords["w_scale"]
+    shape, form = (n, w.shape[1]), scale and (keywords["w_block"] or rng.choice(("row", "tensor")))
+    scale = scale and _scale(rng, shape, form, scale.values.around)
+    return _values(rng, shape, w.dtype, form), scale, _maybe_floats(rng, (n,))
+
+
+def _multi(rng, _):
+    dense = _dense(rng, None)
+    m, n, k = dense.sizes
+    heights = [n, *(_sizes(rng, None)[1] for _ in range(rng.randint(0, 3)))]
+    weights = zip(*(_other_weight(rng, dense.keywords, n) for n in heights), strict=True)
+    lists = dict(zip(("w", "w_scale", "bias"), map(list, weights), strict=True))
+    return Call("fp8_multi_mm", (m, sum(heights), k), dense.keywords | lists)
+
+
+def _fp8_result(rng, prefix=""):
+    if rng.random() < 0.15:
+        return {prefix + "scale": _scale(rng, (), "tensor", 1 / _FP8_SPREAD)}
+    options = block_of(_form(rng, only_rows=True)), *_rule(rng)
+    names = (prefix + name for name in ("block", "pow2", "amax_limit"))
+    return dict(zip(names, options, strict=True))
+
+
+def _fused(rng, _):
+    dense = _dense(rng, None)
+    keywords, n = dense.keywords | {"activation": rng.choice(list(ACTIVATIONS))}, dense.sizes[1]
+    gate = rng.choice((None, "apart", "merged" if n % 2 == 0 else "apart"))
+    if gate == "apart":
+        keywords |= zip(("up", "up_scale", "up_bias"), _other_weight(rng, keywords, n), strict=True)
+    elif gate == "merged":
+        keywords["merged"], n = True, n // 2
+    if gate and (keywords["out_dtype"] or keywords["x"].dtype) == F16:
+        keywords["out_dtype"] = BF16  # a product of two products would overflow
+    keywords["residual"] = _maybe_floats(rng, (*keywords["x"].shape[:-1], n))
+    if rng.random() < 0.5:
+        return Call("fp8_fused_mm", dense.sizes, keywords)
+    return Call("fp8_fused_mm_quantize", dense.sizes, keywords | _fp8_result(rng, "out_"))
+
+
+def _norm(rng, _):
+    shape, dtype = _shape_and_form(rng)[0], rng.choice((BF16, *FLOATS))
+    affine = shape[-1:], *[(shape[0], 1, shape[-1])] * (len(shape) == 3)
+    keywords = {
+        "x": _values(rng, shape, dtype),
+        "weight": (weight := _maybe_floats(rng, rng.choice(affine))),
+        "bias": _maybe_floats(rng, rng.choice(affine)),
+        "residual": _maybe_floats(rng, shape, dtype),
+        "norm": rng.choice(("rms", "layer")),
+        "eps": rng.choice((1e-6, 1.0)),
+        "weight_offset": rng.choice((0.0, 1.0)) if weight else 0.0,
+    }
+    return Call("norm_quantize", shape, keywords | _fp8_result(rng))
+
+
+def _gate(rng, _):
+    shape, dtype = _shape_and_form(rng)[0], rng.choice((BF16, *FLOATS))
+    keywords = {"gate": _values(rng, shape, dtype), "up": _maybe_floats(rng, shape, dtype)}
+    keywords["activation"] = rng.choice(list(ACTIVATIONS))
+    return Call("gated_quantize", shape, keywords | _fp8_result(rng))

@@ -4,10 +4,11 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import mirgemm
 from mirgemm import _kernels
-from support import reference
+from support import fused, reference
 from support.checks import assert_same_bits, assert_within, check_each, element_bounds
 from support.data import BF16, FLOATS
 from support.poison import poisoned
@@ -24,7 +25,7 @@ def run(call, arguments, kernel):
     """The results, in a tuple."""
     with _kernels.forced(kernel):
         results = getattr(mirgemm, call.op)(**arguments)
-    return results if isinstance(results, tuple) else (results,)
+    return tuple(tree_leaves(results))
 
 
 def check_call(call, kernels, device):
@@ -42,6 +43,9 @@ def check_call(call, kernels, device):
 
 def check_results(call, arguments, results, device):
     """`results` has those of `run` on `device`, by kernel."""
+    if call.op in fused.CHECKS:
+        check_each(results, lambda name: fused.CHECKS[call.op](results[name], arguments))
+        return
     if not call.is_product:
         expected = getattr(reference, call.op)(**arguments)
         expected = expected if isinstance(expected, tuple) else (expected,)
@@ -107,5 +111,5 @@ def _assert_all_same(results, expected):
 
 def _every_byte(arguments):
     """Of the tensors' storages, and so of the guards too."""
-    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    tensors = [value for value in tree_leaves(arguments) if isinstance(value, torch.Tensor)]
     return torch.cat([t.new_empty(0, dtype=torch.uint8).set_(t.untyped_storage()) for t in tensors])
