@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "explain/text.h"
+#include "sm90/layout.h"
 
 namespace mirgemm::explain {
 namespace {
@@ -35,6 +36,13 @@ std::string catalogue_json() {
          {"split_k", number(candidate.split_k)},
          {"is_stream_k", boolean(candidate.is_stream_k)},
          {"quantizes", boolean(kernel.quantizes())},
+         {"resident_k",
+          number(kernel.is_hopper()
+                     ? sm90::layout_of(candidate).mainloop.resident_steps * kernel.tile.k
+                     : 0)},
+         {"takes_siblings", boolean(kernel.takes_siblings())},
+         {"fuses", boolean(kernel.fuses())},
+         {"is_gated", boolean(kernel.is_gated())},
          {"grouped", boolean(kernel.is_grouped())},
          {"bf16x3", boolean(kernel.is_bf16x3())},
          {"aligns", boolean(kernel.aligns())},

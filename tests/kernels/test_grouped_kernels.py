@@ -63,13 +63,13 @@ def test_a_long_call_deals_its_tiles_on_demand(kernel):
         arguments = case.arguments(device)
         before = allocations()
         first = mirgemm.fp8_grouped_mm(**arguments)
-        assert allocations() == before + 2, "only a call that draws tickets has a counter"
+        assert allocations() == before + 2, "only a call that draws its tiles has a counter"
         for _ in range(3):
             assert_same_bits(multiply(**arguments), first)
 
     sizes = (9001, 0, 3, 14000, 65, *[260] * 40, 5000)
     # The last has fewer K steps than a block asks ahead.
-    shapes = (1288, 1040, ROWS), (1288, 1040, BLOCKS), (4104, 256, ROWS)
+    shapes = (1288, 1040, ROWS), (1288, 1040, BLOCKS), (4104, 512, ROWS)
     cases = [routed(sizes, n, k, unrouted=77, out=BF16, **scaling) for n, k, scaling in shapes]
     check_with(kernel, typed_for(kernel, cases), check, at_least=2)
 

@@ -104,12 +104,10 @@ def run_others(device):
                 print(case, "on", name, flush=True)
                 with _kernels.forced(name):
                     check_case(case, device)
-    quantizing = fnmatch.filter(names, "*_float_*_c1") + fnmatch.filter(
-        names, "*_bf16_*_quantizing_c1"
-    )
-    for name in filter(is_wanted, quantizing):
+    for name in filter(is_wanted, fnmatch.filter(names, "*_float_*_c1")):
         mode, scaling = ("group", BLOCKS) if "k_loop" in name else ("token", ROWS)
-        arguments = Case(3, 70, 4112, x=BF16, **scaling).arguments(device) | {"act_quant": mode}
+        sizes = (2200, 70, 1168) if "resident" in name else (3, 70, 4112)
+        arguments = Case(*sizes, x=BF16, **scaling).arguments(device) | {"act_quant": mode}
         print("a long K on", name, flush=True)
         with _kernels.forced(name):
             y = multiply(**arguments)

@@ -89,17 +89,12 @@ def test_feeds_every_kernel(kernel):
     check_with(kernel, recipes, check)
 
 
-def is_for_few_rows(kernel):
-    """Then its producer quantizes, and takes any float x. Otherwise its mainloop does."""
-    return kernel.x == "e4m3"
-
-
 def inputs_of(kernel):
-    return FLOATS if is_for_few_rows(kernel) else [{"bf16": BF16, "f16": F16}[kernel.x]]
+    return [BF16, F16] if kernel.resident_k else FLOATS
 
 
 def modes_of(kernel):
-    if is_for_few_rows(kernel):
+    if not kernel.resident_k:
         return ["token", "group", "tensor", "static"]
     return ["group"] if kernel.scaling == "k_loop" else ["token", "static"]
 
@@ -120,15 +115,18 @@ def test_quantizing_inside_the_kernel_changes_no_bit(kernel):
         recipes = [name for name in RECIPES if name not in ("group as wide as w's", "group given")]
     recipes = [name for name in recipes if RECIPES[name][1]["act_quant"] in modes_of(kernel)]
     # Fewer K steps than warps or stages, several rounds of the stages, several tiles for a block.
-    sizes = [(2, 64, 144), (3, 200, 2064), (5, 20001, 400), (13, 9, 640), (16, 130, 9232)]
-    if not is_for_few_rows(kernel):
-        sizes += [(65, 128, 576), (131, 70, 1168), (2500, 1100, 768), (9000, 260, 1552)]
-    if is_for_few_rows(kernel) or kernel.scaling != "k_loop":  # a lone group is a token
+    sizes = [(2, 64, 144), (5, 20001, 400), (13, 9, 640)]
+    if longest := kernel.resident_k:
+        # In the last two, a block keeps its rows for several tiles, and then has to change them.
+        sizes += [(65, 128, longest), (131, 70, longest - 112), (300, 9000, 1168), (9000, 260, 272)]
+    else:
+        sizes += [(3, 200, 2064), (16, 130, 9232)]
+    if not kernel.resident_k or kernel.scaling != "k_loop":  # a lone group is a token
         sizes.append((1, 70, 16))
     for launch in launches_of(kernel):
         twin = launch.name.replace("_float_", "_e4m3_")
-        if not is_for_few_rows(kernel):
-            twin = f"sm90_128x128_e4m3_e4m3_{kernel.scaling}_c1"
+        if kernel.resident_k:
+            twin = f"sm90_swap_ab_16x64_e4m3_e4m3_{kernel.scaling}_c1"
         cases = list(itertools.product(recipes, sizes, inputs_of(kernel)))
         check_each(cases, check, title=launch.name)
 
@@ -151,9 +149,7 @@ def test_a_quantizing_kernel_follows_the_rule_at_its_edges(kernel):
         expected[2:5] = torch.nan
         assert_same_bits(y + 0.0, expected + 0.0)  # -0 is 0
 
-    # A long row's amax comes in part from the stages, and in part from global memory.
-    k = 256 if kernel.scaling == "k_loop" else 128
-    k = k if is_for_few_rows(kernel) else 1536
+    k = kernel.resident_k or (256 if kernel.scaling == "k_loop" else 128)
     identity = torch.eye(k, device="cuda").to(E4M3)
     modes = [mode for mode in modes_of(kernel) if mode != "static"]
     check_each(list(itertools.product(inputs_of(kernel), modes)), check)

@@ -256,8 +256,10 @@ def test_memory_grows_no_faster_than_m(device, case, options):
         arguments = replace(case, m=m).arguments(device) | options
         return bytes_allocated(lambda: getattr(mirgemm, case.op)(**arguments), device)
 
+    # On a GPU, both calls are long enough to have a tile counter.
+    m = 20480 if device == "cuda" else 4096
     with cpu_threads(2):
-        assert allocated(4096) < allocated(40960) <= 10 * allocated(4096)
+        assert allocated(m) < allocated(10 * m) <= 10 * allocated(m)
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])

@@ -8,13 +8,13 @@ from mirgemm import _kernels
 from support.data import BF16, E4M3, E5M2, F16, F32
 from support.kernels import CATALOGUE, device_of, is_hopper
 
-GPU_KERNELS = [kernel for kernel in CATALOGUE if device_of(kernel) == "cuda"]
+GPU_KERNELS = [kernel for kernel in CATALOGUE if device_of(kernel) == "cuda" and not kernel.fuses]
 DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32, None: E4M3}
 
 
 def plan_with(kernel, device, target=None):
     """Plans a call that any kernel can run."""
-    dtype = BF16 if kernel.quantizes and kernel.x == "e4m3" else DTYPES[kernel.x]
+    dtype = BF16 if kernel.quantizes else DTYPES[kernel.x]
     x = torch.empty(16, 1024, dtype=dtype, device=device)
     w = torch.empty(256, 1024, dtype=DTYPES[kernel.w], device=device)
     if kernel.scaling == "none":

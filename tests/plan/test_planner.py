@@ -170,7 +170,9 @@ def test_persistent_grids_are_whole_clusters_within_the_sms(size):
     dense, grouped = Case(*size, 256, accum="fast"), GroupedCase(*size, 256, ends=(0,) * 8)
     for kernel in CATALOGUE:
         case = grouped if kernel.grouped else dense
-        is_persistent = is_hopper(kernel) and kernel.split_k == 1 and not kernel.quantizes
+        is_persistent = (
+            is_hopper(kernel) and kernel.split_k == 1 and not kernel.quantizes and not kernel.fuses
+        )
         if is_persistent and (kernel.x, kernel.w) == ("e4m3", "e4m3"):
             with _kernels.forced(kernel.name):
                 blocks = plan(case).blocks

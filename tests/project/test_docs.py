@@ -66,6 +66,9 @@ def folder(tmp_path, monkeypatch):
     llama().save_pretrained(model := tmp_path / "my-model")
     serve(monkeypatch, model, tmp_path / "0123abcd")
     monkeypatch.chdir(tmp_path)
+    # transformers has its own way to the hub, but first looks for a folder of the model's name.
+    (tmp_path / "HuggingFaceTB").mkdir()
+    (tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct").symlink_to(model)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ CATALOGUE = _kernels.catalogue()
 CPU_ISAS = ("generic", "avx2", "avx512")  # a processor that has one has all before it
 
 _UNCLUSTERED = [kernel for kernel in CATALOGUE if kernel.cluster == 1 and not kernel.is_stream_k]
-_FP8_KERNELS = [kernel for kernel in _UNCLUSTERED if kernel.scaling != "none"]
+_FP8_KERNELS = [kernel for kernel in _UNCLUSTERED if kernel.scaling != "none" and not kernel.fuses]
 _DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32}
 
 
@@ -80,6 +80,10 @@ def _parametrize(kernels):
 def each_kernel(wanted=lambda _: True, *, quantizing=False):
     """Parametrizes a test's `kernel` over the compiled kernels."""
     return _parametrize(filter(wanted, compiled_kernels(quantizing=quantizing)))
+
+
+def each_fused_kernel(wanted=lambda _: True):
+    return _parametrize(kernel for kernel in _UNCLUSTERED if kernel.fuses and wanted(kernel))
 
 
 def each_grouped_kernel(wanted=lambda _: True):
@@ -149,10 +153,9 @@ def check_with(kernel, cases, check, at_least=1, *, deal=False):
     splits = [launch for launch in launches if launch.split_k > 1 or launch.is_stream_k]
     shuffled = random.Random(kernel.name).sample(cases, len(cases))
     for launch in launches:
-        own = cases
-        if deal and launch in splits:
-            own = shuffled[splits.index(launch) % len(cases) :: len(splits)]
         # A pair's blocks each load half a tile, which may be too narrow for a transposed operand.
-        own = runnable(launch, own, at_least=1)
+        own = runnable(launch, shuffled if deal else cases, at_least=1)
+        if deal and launch in splits:
+            own = own[splits.index(launch) % len(own) :: len(splits)]
         with _kernels.forced(launch.name):
             check_each(own, lambda case: check(case, device_of(kernel)), title=launch.name)

@@ -38,6 +38,10 @@ class Kernel:
     split_k: int  # of those blocks, how many share a tile
     is_stream_k: bool  # cuts the last wave's tiles along K
     quantizes: bool  # takes a float x and `act_quant`
+    resident_k: int  # if it does so for whole rows of x at once, the longest that it has room for
+    takes_siblings: bool  # several weights in one launch
+    fuses: bool  # for fp8_fused_mm alone
+    is_gated: bool  # and there for a product with `up`
     grouped: bool  # a Hopper kernel for fp8_grouped_mm
     bf16x3: bool  # keeps float32's accuracy, by splitting its operands
     aligns: bool  # a Hopper kernel for a w whose rows start at any byte

@@ -12,8 +12,7 @@ using mirgemm::StreamKOrder;
 namespace {
 
 // A tile's parts come in the order of K, none is empty, and together they cover it.
-void covers_each_step_once(uint32_t tiles, uint32_t wave, uint32_t steps) {
-  const StreamK cut = StreamK::of(tiles, wave, steps);
+void covers_each_step_once(const StreamK& cut, uint32_t tiles, uint32_t wave, uint32_t steps) {
   const StreamKOrder work(cut, tiles, steps);
   std::vector<uint32_t> covered(tiles);
   std::vector<uint32_t> parts(tiles);
@@ -48,7 +47,8 @@ int main() {
   for (const uint32_t wave : {1U, 2U, 7U, 66U, 132U}) {
     for (uint32_t tiles = 1; tiles <= 3 * wave; ++tiles) {
       for (const uint32_t steps : {1U, 2U, 3U, 11U, 32U, 148U, 5000U}) {
-        covers_each_step_once(tiles, wave, steps);
+        covers_each_step_once(StreamK::of(tiles, wave, steps), tiles, wave, steps);
+        covers_each_step_once(StreamK::reduced_apart(tiles, wave, steps), tiles, wave, steps);
       }
     }
   }

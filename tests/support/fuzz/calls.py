@@ -150,8 +150,8 @@ def _fp8_keywords(rng, kernel, x_shape, w_shape):
     form = "expert" if experts is not None and rng.random() < 0.1 else _form(rng)
     divides = form is not None and rng.random() < 0.2
     around = _FP8_SPREAD if divides else 1 / _FP8_SPREAD
-    if kernel and kernel.quantizes and x in FLOATS:
-        keywords = _to_be_quantized(rng, x_shape, x, experts)
+    if kernel and kernel.resident_k:
+        keywords = _to_be_quantized(rng, x_shape, rng.choice(FLOATS), experts)
     else:
         keywords = _activations(rng, x_shape, x, w, experts)
     accum = rng.choices(("precise", "fast", "invariant"), (6, 3, 1))[0]

@@ -20,7 +20,8 @@ def kernels_for(device):
         one = torch.ones(1, 1, dtype=torch.float8_e4m3fn)
         able = _able(_kernels.plan(one, one))
         return [kernel for kernel in CATALOGUE if kernel.name in able]
-    kernels = [kernel for kernel in CATALOGUE if device_of(kernel) == "cuda"]
+    # Only the planner can pick a fused kernel, for the calls that are drawn with no kernel in mind.
+    kernels = [kernel for kernel in CATALOGUE if device_of(kernel) == "cuda" and not kernel.fuses]
     if device == "meta" or (gpu := torch.cuda.get_device_properties()).major == 9:
         return kernels
     room = gpu.shared_memory_per_block_optin
