@@ -81,6 +81,12 @@ constexpr Kernel with_epilogue(EpilogueKind kind, Kernel kernel) {
   return kernel;
 }
 
+// The first product of an expert block.
+constexpr Kernel gathering(Kernel kernel) {
+  kernel.producer = ProducerKind::gathering;
+  return grouped(with_epilogue(EpilogueKind::gated, kernel));
+}
+
 constexpr Kernel fast(Kernel kernel) {
   kernel.mainloop = MainloopKind::direct;
   return kernel;
@@ -267,6 +273,7 @@ constexpr void list_hopper_unaligned(auto add) {
 constexpr void list_hopper_grouped(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     for (const int n : {256, 128}) add(grouped(plain(scaling, {.m = 128, .n = n})));
+    for (const int n : {256, 128}) add(gathering(plain(scaling, {.m = 128, .n = n})));
     for (const int m : {16, 32, 64}) add(grouped(swap_ab(scaling, {.m = m, .n = 64})));
     for (const DType x : {bf16, f16}) {
       add(grouped(swap_ab(scaling, {.m = 16, .n = 64}, {.x = x})));

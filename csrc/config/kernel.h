@@ -39,6 +39,7 @@ enum class ProducerKind : uint8_t {
   quantizing,  // TMA loads w, and four warps make FP8 of a few rows of a float x
   unaligned,   // TMA loads x, and four warps load a w whose rows start at any byte
   tma_for_w,   // loads only w, as the mainloop keeps x
+  gathering,   // TMA loads w, and the same warp copies rows of x that lie apart
 };
 
 enum class MainloopKind : uint8_t {
@@ -105,6 +106,7 @@ struct Kernel {
 
   [[nodiscard]] constexpr bool is_grouped() const { return scheduler == SchedulerKind::grouped; }
   [[nodiscard]] constexpr bool aligns() const { return producer == ProducerKind::unaligned; }
+  [[nodiscard]] constexpr bool gathers() const { return producer == ProducerKind::gathering; }
   [[nodiscard]] constexpr bool is_pingpong() const { return mainloop == MainloopKind::pingpong; }
   [[nodiscard]] constexpr bool is_bf16x3() const { return mainloop == MainloopKind::bf16x3; }
 

@@ -70,8 +70,8 @@ inline constexpr int kFusedGroup = 128;
 // Only the planner and the kernels that quantize see such a problem.
 //
 // Only some kernels take siblings, so there may be no plan for them. With a fusion, the planner may
-// choose a kernel that does not fuse, which says that the caller is better off with a separate
-// pass.
+// choose a kernel that does not fuse. Such a plan is not for running, and says that a separate pass
+// is faster. Only fused kernels take a routing's `sources`.
 struct Problem {
   Operand x;
   XSource x_source;

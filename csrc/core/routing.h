@@ -15,6 +15,12 @@ struct Routing {
   int64_t stride = 0;
   int64_t experts = 0;  // below 2^31, and 0 in a dense product
 
+  // Within an expert block. Rows past the last expert's are never read there, so a kernel need not
+  // clear them. If `sources` has data, row i of x's values lies at row sources[i] of its memory,
+  // whereas its scales are sorted already.
+  bool skips_unrouted = false;
+  const int32_t* sources = nullptr;
+
   [[nodiscard]] MIRGEMM_HD bool exists() const { return experts > 0; }
 
   [[nodiscard]] MIRGEMM_HD int64_t offset(int64_t expert) const {

@@ -67,7 +67,10 @@ double fusion_cycles(const Kernel& kernel, const Problem& problem, const DeviceI
   const Matrix& residual = problem.fusion.residual;
   const int read_bytes = (problem.weights * std::max(bytes_of(problem.y.dtype), 2)) +
                          (residual.data != nullptr ? bytes_of(residual.dtype) : 0);
-  const double bytes = real(problem.m() * problem.n()) * (read_bytes + bytes_of(problem.y.dtype));
+  const double sorted_x_bytes =
+      problem.routing.sources != nullptr ? real(problem.m() * problem.k()) : 0;
+  const double bytes =
+      (real(problem.m() * problem.n()) * (read_bytes + bytes_of(problem.y.dtype))) + sorted_x_bytes;
   return kFusionPassCycles + (bytes / device.memory_bytes_per_cycle);
 }
 

@@ -41,6 +41,7 @@ std::string catalogue_json() {
                      ? sm90::layout_of(candidate).mainloop.resident_steps * kernel.tile.k
                      : 0)},
          {"takes_siblings", boolean(kernel.takes_siblings())},
+         {"gathers", boolean(kernel.gathers())},
          {"fuses", boolean(kernel.fuses())},
          {"is_gated", boolean(kernel.is_gated())},
          {"grouped", boolean(kernel.is_grouped())},

@@ -36,6 +36,8 @@ Problem without_addresses(Problem problem) {
   forget(problem.x_source.values.data);
   forget(problem.bias.data);
   problem.routing.offsets = nullptr;
+  if (problem.routing.sources != nullptr)
+    problem.routing.sources = static_cast<const int32_t*>(stand_in_address(0));
   problem.y.data = nullptr;
   return problem;
 }

@@ -86,6 +86,12 @@ const char* scheduler_obstacle(const Candidate& candidate, const Problem& proble
 const char* producer_obstacle(const Candidate& candidate, const Problem& problem) {
   const Kernel& kernel = candidate.kernel();
   const Tile box = candidate.loaded_tile();
+  if (kernel.gathers()) {
+    if (problem.routing.sources == nullptr) return "takes only rows that it has to gather";
+    if (problem.k() % kernel.tile.k != 0) return "gathers only whole K steps";
+    if (problem.x.values.pitch_bytes() > INT32_MAX)
+      return "gathers only rows below 2^31 bytes apart";
+  }
   if (kernel.aligns()) {
     if (problem.w.values.col_stride != 1) return "needs the rows of w dense";
   } else if (const char* reason = tma_obstacle(kernel, problem.w, box.n)) {
@@ -120,7 +126,8 @@ const char* mainloop_obstacle(const Candidate& candidate, const Problem& problem
 const char* epilogue_obstacle(const Candidate& candidate, const Problem& problem) {
   const Kernel& kernel = candidate.kernel();
   if (!kernel.fuses()) {
-    return problem.weights == 1 || kernel.takes_siblings() ? nullptr : kOneWeight;
+    return problem.weights == 1 || problem.is_fused() || kernel.takes_siblings() ? nullptr
+                                                                                 : kOneWeight;
   }
   const Fusion& fusion = problem.fusion;
   if (!problem.is_fused()) return "takes only fused products";

@@ -100,8 +100,9 @@ class Gemm {
     Producer::init(params, shared.producer, Shape::kTileWarps + Mainloop::kHelperWarps);
     Mainloop::init(shared.mainloop, kScaleThreads);
     Epilogue::init(shared.epilogue, kScaleThreads);
-    Scheduler::init(params, shared.scheduler,
-                    /*followers=*/1 + kScaleThreads + Shape::kConsumerThreads);
+    Scheduler::init(
+        params, shared.scheduler,
+        /*followers=*/Producer::kLoadingThreads + kScaleThreads + Shape::kConsumerThreads);
     cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
   }
 

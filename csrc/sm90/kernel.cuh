@@ -18,6 +18,7 @@
 #include "sm90/mainloop/scales/block.cuh"
 #include "sm90/mainloop/scales/fine.cuh"
 #include "sm90/mainloop/scales/none.cuh"
+#include "sm90/producer/gathering.cuh"
 #include "sm90/producer/quantizing.cuh"
 #include "sm90/producer/tma.cuh"
 #include "sm90/producer/unaligned.cuh"
@@ -56,7 +57,8 @@ struct Parts {
                           TmaProducer<Scheduler, kLayout.producer>,
                           QuantizingProducer<Scheduler, kLayout.producer>,
                           UnalignedProducer<Scheduler, kLayout.producer>,
-                          TmaProducer<Scheduler, kLayout.producer, TmaLoads::only_w>>;
+                          TmaProducer<Scheduler, kLayout.producer, TmaLoads::only_w>,
+                          GatheringProducer<Scheduler, kLayout.producer>>;
 
   using Scales = std::conditional_t<
       !kKernel.scales_in_loop(), NoScales<Shape>,

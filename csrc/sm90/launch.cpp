@@ -50,7 +50,7 @@ OperandMaps map_operand(const Operand& operand, int64_t matrices, const Kernel& 
 
 OperandMaps map_x(const Problem& problem, const Candidate& candidate) {
   const Kernel& kernel = candidate.kernel();
-  if (kernel.quantizes()) return {};
+  if (kernel.quantizes() || kernel.gathers()) return {};
   const Operand& x = problem.x;
   const Boxes boxes = kernel.is_grouped() ? Boxes{.whole = kernel.tile.m, .edge = kernel.tile.m / 2}
                                           : boxes_of(x, kernel.tile.m, candidate.loaded_tile().m);
@@ -241,31 +241,34 @@ void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const WeightParams first = weight_params(problem);
   const XScales x_scales = x_scales_of(problem, kernel);
 
-  Params params{.maps = {.x = map_x(problem, candidate),
-                         .x_scales = x_scales.map.value_or(CUtensorMap{}),
-                         .w = {},
-                         .y = {}},
-                .m = static_cast<uint32_t>(problem.m()),
-                .k = static_cast<uint32_t>(problem.k()),
-                .results = static_cast<uint32_t>(result_count(problem)),
-                .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
-                .scheduler = scheduler_params(problem, plan, runtime),
-                .mainloop = {.x_has_map = x_scales.map.has_value(),
-                             .x_is_plain = x_scales.is_plain,
-                             .x_has_vectors = has_vectors(problem.x, kernel),
-                             .x_order = x_scales.order,
-                             .w_step_word = step_word_of(problem.w, tile)},
-                .epilogue = {.y_type = problem.y.dtype,
-                             .has_scales = problem.x.scale.epilogue_part().data != nullptr},
-                .producer = {.x_form = form_of(problem.x),
-                             .w_form = form_of(problem.w),
-                             .reads_w_once = reads_w_once(problem, plan),
-                             .prefetch_steps = prefetch_steps(plan),
-                             .x_source = problem.x_source,
-                             .w = problem.w.values},
-                .x_scales = OperandScales(problem.x),
-                .weights = {first, first, first},
-                .fusion = problem.fusion};
+  Params params{
+      .maps = {.x = map_x(problem, candidate),
+               .x_scales = x_scales.map.value_or(CUtensorMap{}),
+               .w = {},
+               .y = {}},
+      .m = static_cast<uint32_t>(problem.m()),
+      .k = static_cast<uint32_t>(problem.k()),
+      .results = static_cast<uint32_t>(result_count(problem)),
+      .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
+      .scheduler = scheduler_params(problem, plan, runtime),
+      .mainloop = {.x_has_map = x_scales.map.has_value(),
+                   .x_is_plain = x_scales.is_plain,
+                   .x_has_vectors = has_vectors(problem.x, kernel),
+                   .x_order = x_scales.order,
+                   .w_step_word = step_word_of(problem.w, tile)},
+      .epilogue = {.y_type = problem.y.dtype,
+                   .has_scales = problem.x.scale.epilogue_part().data != nullptr},
+      .producer = {.x_form = form_of(problem.x),
+                   .w_form = form_of(problem.w),
+                   .reads_w_once = reads_w_once(problem, plan),
+                   .prefetch_steps = prefetch_steps(plan),
+                   .x_source = problem.x_source,
+                   .w = problem.w.values,
+                   .gathered_x = problem.x.values.row_data(0),
+                   .gathered_pitch = static_cast<uint32_t>(problem.x.values.pitch_bytes())},
+      .x_scales = OperandScales(problem.x),
+      .weights = {first, first, first},
+      .fusion = problem.fusion};
   add_weight(params, 0, problem, candidate);
   for (int index = 1; index < problem.weights; ++index) {
     const Problem alone = problem.only(index);

@@ -50,8 +50,8 @@ struct Layout {
 
   [[nodiscard]] constexpr int fixed_bytes() const {
     constexpr int kBarrierBytes = 512;  // with the tile scheduler's state
-    return producer.scale_bytes + scales.bytes + mainloop.term_bytes + mainloop.resident_bytes +
-           EpilogueLayout::operand_bytes(geometry) + kBarrierBytes;
+    return producer.scale_bytes + producer.source_bytes + scales.bytes + mainloop.term_bytes +
+           mainloop.resident_bytes + EpilogueLayout::operand_bytes(geometry) + kBarrierBytes;
   }
 
   // For the producer's stages and the epilogue's staging.

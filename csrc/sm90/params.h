@@ -56,6 +56,8 @@ struct ProducerParams {
   uint32_t prefetch_steps;  // of each block's first tile of w
   XSource x_source;
   Matrix w;
+  const uint8_t* gathered_x;
+  uint32_t gathered_pitch;
 };
 
 // How a tile of block scales holds those of x: step-major if they are plain and lie so in memory,

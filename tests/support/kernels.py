@@ -83,7 +83,7 @@ def each_kernel(wanted=lambda _: True, *, quantizing=False):
 
 
 def each_fused_kernel(wanted=lambda _: True):
-    return _parametrize(kernel for kernel in _UNCLUSTERED if kernel.fuses and wanted(kernel))
+    return _parametrize(k for k in _UNCLUSTERED if k.fuses and not k.gathers and wanted(k))
 
 
 def each_grouped_kernel(wanted=lambda _: True):

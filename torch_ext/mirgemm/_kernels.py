@@ -40,7 +40,8 @@ class Kernel:
     quantizes: bool  # takes a float x and `act_quant`
     resident_k: int  # if it does so for whole rows of x at once, the longest that it has room for
     takes_siblings: bool  # several weights in one launch
-    fuses: bool  # for fp8_fused_mm alone
+    gathers: bool  # for the first product of an expert block
+    fuses: bool  # for that, or else for fp8_fused_mm
     is_gated: bool  # and there for a product with `up`
     grouped: bool  # a Hopper kernel for fp8_grouped_mm
     bf16x3: bool  # keeps float32's accuracy, by splitting its operands

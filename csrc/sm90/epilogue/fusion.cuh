@@ -122,7 +122,7 @@ class RowMajorFusion {
       for (int i = first; i < first + kGroupValues; ++i) acc[i] *= inverses[i / 2 % 2];
 
       const uint32_t col = tile.col + 2 * first;
-      if (lane < 2 && row_of(tile, lane) < params.m && col < params.n()) {
+      if (lane < 2 && row_of(tile, lane) < tile.row_end && col < params.n()) {
         params.fusion.y_scale.at_block(row_of(tile, lane), col / kFusedGroup) = scale;
       }
     }

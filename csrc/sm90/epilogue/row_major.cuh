@@ -42,6 +42,7 @@ class RowMajorEpilogue {
   }
 
   __device__ void run(typename Shape::Accumulators& acc, NotComputed /*x_scales*/) {
+    if constexpr (kIsBankSensitive && Scheduler::kIsGrouped) fix_banks(acc);
     pipeline_.consumer_wait();
     const Operands& operands = shared_.state.stages[pipeline_.stage()];
     const OutputTile tile = operands.tile;
@@ -154,6 +155,16 @@ class RowMajorEpilogue {
     }
   }
 
+  // Left to itself, ptxas may still choose that bank. Vector stores of exchanged neighbours rule it
+  // out, even though they never run. Stream-K's stores do the same for the kernels that have it.
+  __device__ void fix_banks(const typename Shape::Accumulators& acc) const {
+    if (params_.k != 0) return;
+#pragma unroll
+    for (int i = 0; i < Shape::kAccumulators; i += 4) {
+      reinterpret_cast<float4*>(staging(0))[i / 4] = {acc[i + 1], acc[i], acc[i + 3], acc[i + 2]};
+    }
+  }
+
   template <DType kOut>
   __device__ static void fill(uint8_t* staging, const WarpTile& acc, int panel) {
     // The compiler does not move a shuffle. A fused kernel has no registers in which to keep the
@@ -202,11 +213,10 @@ class RowMajorEpilogue {
 
   template <DType kOut>
   __device__ void store(const WarpTile& acc, OutputTile tile) const {
-    if constexpr (Fusion::kExists) {
-      store_by_tma<kOut>(acc, tile);
-    } else if (!params_.weights[tile.weight].has_y_map) {
-      store_by_threads<kOut>(acc, tile);
-    } else if (Scheduler::kIsGrouped && tile.row_end - tile.row < kWarpRows) {
+    if constexpr (!Fusion::kExists) {
+      if (!params_.weights[tile.weight].has_y_map) return store_by_threads<kOut>(acc, tile);
+    }
+    if (Scheduler::kIsGrouped && tile.row_end - tile.row < kWarpRows) {
       store_last_rows<kOut>(acc, tile);
     } else {
       store_by_tma<kOut>(acc, tile);
@@ -248,7 +258,8 @@ class RowMajorEpilogue {
   // Threads store an expert's last rows, as TMA would stop only at the end of y.
   template <DType kOut>
   __device__ void store_last_rows(const WarpTile& acc, OutputTile tile) const {
-    using Pair = std::conditional_t<kOut == DType::f32, float2, uint32_t>;
+    using Pair = std::conditional_t<kOut == DType::f32, float2,
+                                    std::conditional_t<is_fp8(kOut), uint16_t, uint32_t>>;
     const WeightParams& weight = params_.weights[0];
     const uint32_t col = tile.col + ptx::lane_index() % 4 * 2;
 #pragma unroll
@@ -257,7 +268,7 @@ class RowMajorEpilogue {
       if (row >= tile.row_end) return;
       Pair* pairs = static_cast<Pair*>(weight.y) + params_.y_index(weight, 0, row, col) / 2;
 #pragma unroll
-      for (int i = 0; i < Shape::kAccumulators; i += 4) {
+      for (int i = 0; i < Shape::kOutCols / 2; i += 4) {
         if (col + 2 * i >= weight.n) continue;
         const float* values = acc + i + half * 2;
         if constexpr (kOut == DType::f32) {

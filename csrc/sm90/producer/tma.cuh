@@ -22,6 +22,7 @@ class TmaProducer {
 
   static constexpr int kStages = kLayout.stages;
   static constexpr int kHelperWarps = kLayout.helper_warps;
+  static constexpr int kLoadingThreads = 1;  // that follow the scheduler in load()
   static constexpr bool kTakesTransposed = kLayout.takes_transposed;
 
   // For StageReader. One lane can release a stage for its warp, unless the warp's threads read what
@@ -123,7 +124,7 @@ class TmaProducer {
     for (int stage = 0; stage < kStages; ++stage, pipeline.advance()) pipeline.producer_acquire();
   }
 
- private:
+ protected:
   static constexpr bool kCanMulticast = kLayout.can_multicast;
   static constexpr uint32_t kPanelWidth = kTakesTransposed ? panel_width(Shape::kWType) : 0;
 

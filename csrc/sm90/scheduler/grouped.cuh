@@ -38,8 +38,9 @@ class GroupedScheduler {
     const Routing& routing = params.scheduler.routing;
     gpu::Counter* const counter = params.scheduler.tile_counter;
     const bool is_leader = ptx::lane_index() == 0;
-    const uint32_t routed_rows = gpu::routed_rows(routing, params.m);
-    gpu::ExpertScan<Shape::kM, Shape::kN> scan(routing, params.m, params.n());
+    const uint32_t routed_rows =
+        routing.skips_unrouted ? params.m : gpu::routed_rows(routing, params.m);
+    gpu::ExpertScan<Shape::kM, Shape::kOutCols> scan(routing, params.m, params.n());
     PipelineState pipeline(state.barriers);
     const auto pass_on = [&](uint32_t index) {
       const OutputTile tile = scan.find(index);
