@@ -31,7 +31,9 @@ def test_the_fused_operators_compile_and_export(device):
     layer, counter = FusedLayer(device), CompileCounterWithBackend("inductor")
     inputs = [normal((m, layer.WIDTH), BF16, device) for m in (5, 130)]
     compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
-    program = torch.export.export(layer, (inputs[0],), dynamic_shapes=({0: torch.export.Dim("m")},))
+    program = torch.export.export(
+        layer, (inputs[0].clone(),), dynamic_shapes=({0: torch.export.Dim("m")},)
+    )
     for x in inputs:
         assert_like_eager(compiled, layer, x)
         assert_like_eager(program.module(), layer, x)

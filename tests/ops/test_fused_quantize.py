@@ -17,7 +17,8 @@ NAN, INF = float("nan"), float("inf")
 
 def check(name, **call):
     with poisoned():
-        CHECKS[name](getattr(mirgemm, name)(**call), call)
+        results = getattr(mirgemm, name)(**call)
+    CHECKS[name](results, call)
 
 
 def operands(name, shape, dtype, device):

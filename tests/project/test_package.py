@@ -2,7 +2,9 @@
 
 import inspect
 import runpy
+import sys
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
@@ -99,6 +101,8 @@ def test_an_old_pytorch_is_named(load_unbuilt, monkeypatch, version):
 def schema_type(annotation):
     """Spells a wrapper's annotation as a schema does."""
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (Sequence, list):
+        return f"List[{schema_type(parts[0])}]"
     if type(None) in parts:
         return f"Optional[{schema_type(parts[0])}]"
     if origin is typing.Literal:
@@ -112,9 +116,12 @@ class TestWrappers:
     def test_signature_matches_the_schema(self, name):
         schema = getattr(torch.ops.mirgemm, name).default._schema
         signature = inspect.signature(getattr(mirgemm, name))
+        parameters = list(signature.parameters.values())
+        if name == "fp8_multi_mm":  # a schema has no default for a list of tensors, or before one
+            parameters[:5] = [p.replace(default=p.empty) for p in parameters[:5]]
         assert [
             (p.name, schema_type(p.annotation), p.kind == p.KEYWORD_ONLY, p.default)
-            for p in signature.parameters.values()
+            for p in parameters
         ] == [
             (
                 a.name,
@@ -124,12 +131,13 @@ class TestWrappers:
             )
             for a in schema.arguments
         ]
-        results = typing.get_args(signature.return_annotation) or [signature.return_annotation]
+        returned = signature.return_annotation
+        results = typing.get_args(returned) if typing.get_origin(returned) is tuple else [returned]
         assert [schema_type(result) for result in results] == [str(r.type) for r in schema.returns]
 
     def test_passes_every_argument_on(self, name, monkeypatch):
         wrapper = getattr(mirgemm, name)
         signature = inspect.signature(wrapper)
-        monkeypatch.setattr(mirgemm._ops, f"_{name}", signature.bind)
+        monkeypatch.setattr(sys.modules[wrapper.__module__], f"_{name}", signature.bind)
         arguments = {parameter: object() for parameter in signature.parameters}
         assert wrapper(**arguments).arguments == arguments

@@ -84,7 +84,7 @@ def flat_values(values: Iterable[object]) -> list[object]:
 
 def flatten(operator: Operator, call: Mapping[str, Any]) -> dict[str, Any]:
     """Gives each element of a list of tensors a name of its own, such as ``w[0]``."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in call.items():
         if name in tensor_lists(operator):
             flat |= {f"{name}[{index}]": element for index, element in enumerate(value)}

@@ -75,7 +75,8 @@ def campaign(seed, kernels, *, reach, calls, largest, suits=lambda call, kernel:
         chosen = [k.name for k in neediest if k.name in able and suits(call, k)][:_KERNELS_PER_CALL]
         counts.update(chosen)
         # On a CPU, a forced kernel also sets a conversion's instruction set.
-        yield call, [k.name for k in kernels] if on_cpu and not call.is_product else chosen
+        converts = call.op in ("quantize", "dequantize")
+        yield call, [k.name for k in kernels] if on_cpu and converts else chosen
 
 
 def _able(plan):
