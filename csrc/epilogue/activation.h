@@ -1,7 +1,7 @@
 // The activations, for host and device. None has a branch, and on a GPU none takes more than two
 // instructions of the special function unit.
 //
-// The error is below 2^-22 |x|. Unlike 1 + erf(x) or 1 + tanh(x), these forms do not cancel, so
+// The error is about 2^-22 |x|. Unlike 1 + erf(x) or 1 + tanh(x), these forms do not cancel, so
 // small negative results keep their leading digits too. As in PyTorch, -inf gives NaN.
 #pragma once
 

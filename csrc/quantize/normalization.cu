@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   });
 }
 
-// Rounds once, just as a sum in float32 would.
+// It has the bits of a sum in float32 that is then rounded.
 template <DType kX>
 __device__ Packet<kX> add(Packet<kX> x, const Packet<kX>& residual) {
   using Pair = std::conditional_t<kX == DType::bf16, __nv_bfloat162, __half2>;

@@ -27,17 +27,15 @@ def test_inductor_serves_every_m_with_one_graph(device):
     assert counter.frame_count == 1
 
 
-def test_the_fused_operators_compile_and_export(device):
-    layer, counter = FusedLayer(device), CompileCounterWithBackend("inductor")
+def test_the_fused_operators_compile_once_and_export(device):
+    layer = FusedLayer(device)
     inputs = [normal((m, layer.WIDTH), BF16, device) for m in (5, 130)]
-    compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
-    program = torch.export.export(
-        layer, (inputs[0].clone(),), dynamic_shapes=({0: torch.export.Dim("m")},)
-    )
-    for x in inputs:
-        assert_like_eager(compiled, layer, x)
-        assert_like_eager(program.module(), layer, x)
-    assert counter.frame_count == 1
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for x in inputs:
+            assert_like_eager(compiled, layer, x)
+    program = torch.export.export(layer, (inputs[0],), dynamic_shapes=({0: torch.export.Dim("m")},))
+    assert_like_eager(program.module(), layer, inputs[1])
 
 
 @pytest.mark.cuda

@@ -38,13 +38,13 @@ class FusedLayer(torch.nn.Module):
 
     def __init__(self, device):
         super().__init__()
-        self.norm = frozen(normal(self.WIDTH, BF16, device))
+        self.norm, self.eps = frozen(normal(self.WIDTH, BF16, device)), 1e-5
         self.narrow = frozen(*mirgemm.quantize(normal((self.WIDTH, self.WIDTH), BF16, device)))
         self.wide = frozen(*mirgemm.quantize(normal((2 * self.WIDTH, self.WIDTH), BF16, device)))
 
     def forward(self, x):
         (w, w_scale), (wide, wide_scale) = self.narrow, self.wide
-        q, scale, _ = mirgemm.norm_quantize(x, self.norm[0])
+        q, scale, _ = mirgemm.norm_quantize(x, self.norm[0], eps=self.eps)
         first, second = mirgemm.fp8_multi_mm(q, [w, wide], scale, [w_scale, wide_scale])
         q, scale = mirgemm.gated_quantize(*second.chunk(2, -1))
         q, scale = mirgemm.fp8_fused_mm_quantize(q, wide, scale, wide_scale, merged=True)
