@@ -39,5 +39,7 @@ def _same_data_in_any_order():
 def fresh_compiler():
     """PyTorch's cache of traced graphs does not notice a change in a fake or a derivative."""
     torch.compiler.reset()
-    with torch._functorch.config.patch(enable_autograd_cache=False):
+    # A compiled layer leaves its pass in this setting.
+    without_passes = torch._inductor.config.patch(post_grad_custom_pre_pass=None)
+    with torch._functorch.config.patch(enable_autograd_cache=False), without_passes:
         yield

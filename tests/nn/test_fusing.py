@@ -1,189 +1,347 @@
-"""What a compiled layer makes of the operators before it: a gated activation, or a norm."""
+"""What the passes make of a compiled graph, and that it still computes the same."""
+
+import math
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch._inductor.decomposition import select_decomp_table
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import run_and_get_code
-from torch.nn.functional import gelu, layer_norm, silu
+from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 import mirgemm
-from mirgemm._fusing.gating import factors_of
-from mirgemm._library import ops
-from support.checks import assert_same_bits
-from support.data import BF16, F16, F32, FLOATS, LAYOUTS, arrange, normal
-from support.layers import forward_graph, make_layer, products_in
+from mirgemm._fusing import install_passes, passes
+from support.data import BF16, E4M3, F16, F32, normal
+from support.graphs import Recorder, compiled, our_calls, summary
+from support.layers import make_layer
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
-K, ROWS = 256, 40
+K = 128
+SHAPE = 2, 9, K
+
+
+def layers(count, form="row", device="cpu", dtype=F32, n=K):
+    return [make_layer(form, K, n, device, dtype) for _ in range(count)]
+
+
+def assert_near(actual, expected):
+    """In float32, a last bit tips the rounding of a few FP8 values. In 16 bits it tips many."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    bound = 0.005 if expected.dtype == F32 else 0.06
+    assert (actual - expected).float().norm() <= bound * expected.float().norm()
 
 
 @torch.no_grad()
-def factors_in(activation, dtype, *, decomposes=True):
-    """The two products of a graph, and the factors that are found in their activation."""
-    gate, up = (make_layer("row", K, 48, dtype=dtype) for _ in range(2))
-    x = normal((ROWS, K), dtype, "cpu")
-    table = select_decomp_table() if decomposes else None
-    _, graph = forward_graph(lambda x: activation(gate(x), up(x)), x, decompositions=table)
-    return tuple(products_in(graph)), factors_of(graph.output_node().all_input_nodes[0])
+def fused(function, *args, **options):
+    """The calls that a function compiles to, once its results have been checked."""
+    results, graph = compiled(function, *args, **options)
+    for actual, expected in zip(results, function(*args), strict=True):
+        assert_near(actual, expected)
+    return summary(graph)
 
 
-@pytest.mark.parametrize("decomposes", [False, True])
+def cubic(x, coefficient=0.044715):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + coefficient * x**3)))
+
+
+ACTIVATIONS = [
+    silu,
+    gelu,
+    partial(gelu, approximate="tanh"),
+    cubic,
+    lambda x: x.sigmoid() * x,
+    lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))),
+    lambda x: 0.5 * x * (1 + (x * 0.7978845608 * (1 + 0.044715 * x * x)).tanh()),
+]
+
+
 @pytest.mark.parametrize("dtype", [BF16, F32])
+def test_an_activation_joins_its_products_however_it_is_spelled(device, dtype):
+    gate, up = layers(2, "weight_only", device, dtype)
+    xs = [normal(SHAPE, dtype, device) for _ in ACTIVATIONS]
+
+    def each(xs):
+        pairs = list(zip(ACTIVATIONS, xs, strict=True))
+        return [up(x) * f(gate(x)) for f, x in pairs] + [f(gate(x)) for f, x in pairs]
+
+    assert fused(each, xs).split() == ["fused_mm"] * 2 * len(xs)
+
+
+def test_nothing_else_is_taken_for_one():
+    lookalikes = [
+        lambda g, u: silu(silu(g) + 1) * u,
+        lambda g, u: (s := silu(g)) * s * u,
+        lambda g, u: u * g.sigmoid() * u,
+        lambda g, u: g / ((-g).exp() + 2) * u,
+        lambda g, u: g / (-g).exp().add(1, alpha=2) * u,
+        lambda g, u: g.div((-g).exp() + 1, rounding_mode="floor") * u,
+        lambda g, u: g * (1.702 * g).sigmoid() * u,
+        lambda g, u: cubic(g, 0.05) * u,
+        lambda g, u: g * g.int().float().sigmoid() * u,
+        lambda g, u: silu(g[:1]) * u,
+        lambda g, u: silu(g) * u[..., :1],
+        lambda g, u: silu(g) * (u + 1),
+        lambda g, u: silu(g) * u + g,
+    ]
+    gate, up, down = layers(3)
+    xs = [normal(SHAPE, F32, "cpu") for _ in lookalikes]
+    calls = fused(lambda: [down(f(gate(x), up(x))) for f, x in zip(lookalikes, xs, strict=True)])
+    assert "gated_quantize" not in calls
+    assert "fused_mm_quantize" not in calls
+
+
 @pytest.mark.parametrize(
-    "activation", [lambda g, u: silu(g) * u, lambda g, u: u * silu(g)], ids=["left", "right"]
+    ("halves", "expected"),
+    [
+        (lambda y: y.chunk(2, -1), "fused_mm_quantize mm"),
+        (lambda y: y.split([K, K], 2), "fused_mm_quantize mm"),
+        (lambda y: (y[..., :K], y[..., K:]), "fused_mm_quantize mm"),
+        (lambda y: y.chunk(2, -1)[::-1], "mm gated_quantize mm"),
+        (lambda y: (y[..., ::2], y[..., 1::2]), "mm gated_quantize mm"),
+    ],
+    ids=["chunk", "split", "slices", "up_first", "interleaved"],
 )
-def test_a_gated_activation_is_found(activation, dtype, decomposes):
-    products, factors = factors_in(activation, dtype, decomposes=decomposes)
-    assert factors == products
+def test_a_merged_weight_has_the_gates_rows_first(device, halves, expected):
+    (both,), (down,) = layers(1, "block", device, n=2 * K), layers(1, "block", device)
+
+    def mlp(x):
+        gate, up = halves(both(x))
+        return [down(silu(gate) * up)]
+
+    assert fused(mlp, normal(SHAPE, F32, device)) == expected
 
 
-def test_halves_of_one_product_are_found():
-    def activation(both, _):
-        gate, up = both.chunk(2, -1)
-        return silu(gate) * up
+@pytest.mark.parametrize(
+    ("kept", "expected"),
+    [("gate", "multi_mm gated_quantize mm"), ("hidden", "fused_mm mm")],
+)
+def test_a_value_that_something_else_reads_is_still_computed(device, kept, expected):
+    gate, up, down = layers(3, device=device)
 
-    _, factors = factors_in(activation, BF16)
-    assert [factor.args[1] for factor in factors] == [0, 1]
+    def mlp(x):
+        values = {"gate": gate(x)}
+        values["hidden"] = silu(values["gate"]) * up(x)
+        return down(values["hidden"]), values[kept]
 
-
-LOOKALIKES = {
-    "gelu": lambda g, u: gelu(g) * u,
-    "twice": lambda g, u: silu(silu(g)) * u,
-    "sum": lambda g, u: silu(g) + u,
-    "square": lambda g, u: (s := silu(g)) * s,
-    "crossed": lambda g, u: u * g.sigmoid() * u,
-    "other constant": lambda g, u: g / ((-g).exp() + 2) * u,
-    "scaled constant": lambda g, u: g / (-g).exp().add(1, alpha=2) * u,
-    "broadcast gate": lambda g, u: silu(g[:1]) * u,
-    "broadcast up": lambda g, u: silu(g) * u[:, :1],
-    "promoted": lambda g, u: silu(g.float()) * u,
-    "rounded": lambda g, u: silu(g.to(F16)).to(BF16) * u,
-    "not stored": lambda g, u: silu(g) * (u + 1),
-}
+    assert fused(mlp, normal(SHAPE, F32, device)) == expected
 
 
-@pytest.mark.parametrize("decomposes", [False, True])
-@pytest.mark.parametrize("name", LOOKALIKES)
-def test_nothing_else_is_taken_for_one(name, decomposes):
-    assert factors_in(LOOKALIKES[name], BF16, decomposes=decomposes)[1] is None
+def llama_norm(x, w):
+    wide = x.float()
+    return w * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
-def check_gated(gate, up, block=None, pow2=False, amax_limit=None):
-    q, scale = ops._quantize_gated(gate, up, block, pow2, amax_limit)
-    wanted, wanted_scale = mirgemm.quantize(
-        silu(gate) * up, block, pow2=pow2, amax_limit=amax_limit
-    )
-    # SiLU is approximate, as Inductor's is. That can tip a rounding, but seldom.
-    torch.testing.assert_close(scale, wanted_scale, rtol=2**-7, atol=0)
-    torch.testing.assert_close(q.float(), wanted.float(), rtol=2**-3, atol=2**-9, equal_nan=True)
-    assert (q.view(torch.uint8) != wanted.view(torch.uint8)).sum() <= q.numel() // 1000
+def written_out_layer_norm(x, w):
+    mean = x.mean(-1, keepdim=True)
+    return (x - mean) / torch.sqrt((x - mean).square().mean(-1, keepdim=True) + 1e-5) * w + w
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("block", [None, (1, 128), (1, 32)], ids=str)
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [(0, 8), (70,), (37, 1), (2, 5, 1001), (9, 14336), (3, 70001)])
-def test_factors_are_quantized_as_their_product_is(shape, dtype, block):
-    gate, up = (normal(shape, dtype, "cuda") * 3 for _ in range(2))
-    check_gated(gate, up, block)
-    check_gated(gate, up, block, pow2=True, amax_limit=1.7)
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_norm_quantizes_however_it_is_spelled(device, dtype):
+    norms = [
+        llama_norm,
+        written_out_layer_norm,
+        lambda x, w: rms_norm(x, (K,)),
+        lambda x, w: rms_norm(x, (K,), w, 0.5),
+        lambda x, w: (rms_norm(x.float(), (K,)) * (1 + w.float())).type_as(x),
+        lambda x, w: x * ((x * x).mean(2, keepdim=True) + 1e-6).pow(-0.5),
+        lambda x, w: layer_norm(x, (K,), w, w.flip(0)),
+        lambda x, w: layer_norm(x, (K,)) * (1 + x[:, :1]) + x[:, 1:2],
+    ]
+    (layer,), w = layers(1, "block", device, dtype), normal(K, dtype, device)
+    xs = [normal(SHAPE, dtype, device) + 1 for _ in norms]
+    calls = fused(lambda: [layer(f(x, w)) for f, x in zip(norms, xs, strict=True)])
+    assert calls.split() == ["norm_quantize", "mm"] * len(norms)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_factor_has_its_own_layout(layout):
-    gate, up = (normal((ROWS, 520), BF16, "cuda") for _ in range(2))
-    check_gated(arrange(gate, layout), up)
-    check_gated(gate, arrange(up, layout))
+def test_nothing_else_is_taken_for_a_norm():
+    def over(x, statistic):
+        return x * (statistic + 1e-6).rsqrt()
+
+    lookalikes = [
+        lambda x: over(x, x.pow(2).mean(1, keepdim=True)),
+        lambda x: over(x, x.pow(2).mean((1, 2), keepdim=True)),
+        lambda x: over(x, x.pow(2).sum(-1, keepdim=True)),
+        lambda x: over(x, x.pow(4).mean(-1, keepdim=True)),
+        lambda x: over(x, (2 * x).pow(2).mean(-1, keepdim=True)),
+        lambda x: over(x - x.mean(-1, keepdim=True), x.pow(2).mean(-1, keepdim=True)),
+        lambda x: over(x - x.mean(-1, keepdim=True), x.var(-1, keepdim=True)),
+        lambda x: over(x, x.var(-1, correction=0, keepdim=True)),
+        lambda x: layer_norm(x, x.shape[1:]),
+        lambda x: rms_norm(x, (K,)) * x,
+        lambda x: rms_norm(x, (K,)) * x[0],
+        lambda x: rms_norm(x, (K,)) * 2,
+        lambda x: rms_norm(x, (K,)).add(x[0, 0], alpha=2),
+    ]
+    (layer,), xs = layers(1), [normal(SHAPE, F32, "cpu") + 1 for _ in lookalikes]
+    calls = fused(lambda: [layer(f(x)) for f, x in zip(lookalikes, xs, strict=True)])
+    assert set(calls.split()) == {"mm"}
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("dtype", [BF16, F16])
-def test_every_gate_gives_its_silu(dtype):
-    gate = torch.arange(2**16, device="cuda").to(torch.int16).view(dtype)[:, None]
-    q, scale = ops._quantize_gated(gate, torch.ones_like(gate), None, False, None)
-    wanted = silu(gate).float()
-    wanted = wanted.where(wanted.isfinite(), torch.nan)
-    rtol = torch.finfo(dtype).eps * 1.01
-    atol = max(torch.finfo(dtype).tiny * rtol, 2**-110)
-    torch.testing.assert_close(q.float() * scale, wanted, rtol=rtol, atol=atol, equal_nan=True)
+def test_a_norms_weight_may_depend_on_the_sum():
+    first, second = layers(2)
+
+    def block(x):
+        total = x + first(x)
+        return second(rms_norm(total, (K,)) * total[:, :1]), total
+
+    assert fused(block, normal(SHAPE, F32, "cpu")) == "mm norm_quantize+ mm"
 
 
-@pytest.mark.parametrize("place", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_factors_must_be_alike(place):
-    up = torch.ones(4, 8, device=place)
-    for gate in up[:1], up.T, up.half():
-        with pytest.raises(RuntimeError, match="gate must have the dtype and shape of x"):
-            ops._quantize_gated(gate, up, None, False, None)
+def test_only_a_residual_like_the_result_is_added_by_the_product(device):
+    (layer,), x = layers(1, "weight_only", device), normal(SHAPE, F32, device)
+
+    def sums(a, b, c, d):
+        return layer(a) + x, layer(b) + x[0], layer(c).add(x, alpha=2), (y := layer(d)) + y
+
+    assert fused(sums, *(x + i for i in range(4))) == "fused_mm+ mm mm mm"
 
 
-class Mlp(nn.Module):
-    def __init__(self, recipe, device, dtype):
+def test_a_weight_that_comes_from_a_sibling_stays_behind_it():
+    first, second = layers(2)
+
+    def chained(x):
+        y = first(x)
+        options = {"w_scale": second.weight_scale, "bias": y[0, 0], "act_quant": "token"}
+        return y, mirgemm.fp8_mm(x, second.weight, **options)
+
+    assert fused(chained, normal(SHAPE, F32, "cpu")) == "quantize mm mm"
+
+
+def test_invariant_products_are_left_as_they_are():
+    (layer,) = layers(1)
+    options = {"w_scale": layer.weight_scale, "act_quant": "token", "accum": "invariant"}
+
+    def both(x):
+        return layer(x), silu(mirgemm.fp8_mm(x, layer.weight, **options))
+
+    assert fused(both, normal(SHAPE, F32, "cpu")) == "mm mm"
+
+
+class Block(nn.Module):
+    def __init__(self, form, device, dtype=F32):
         super().__init__()
-        self.gate, self.up, self.down = (make_layer(recipe, K, K, device, dtype) for _ in range(3))
+        self.q, self.k, self.v, self.o, self.gate, self.up, self.down = layers(
+            7, form, device, dtype
+        )
+        self.weight = nn.Parameter(1 + normal(K, dtype, device) / 4)
 
     def forward(self, x):
-        return self.down(silu(self.gate(x)) * self.up(x))
+        normed = llama_norm(x, self.weight)
+        x = x + self.o(self.q(normed) * self.k(normed).sin() + self.v(normed))
+        normed = llama_norm(x, self.weight)
+        return [x + self.down(silu(self.gate(normed)) * self.up(normed))]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("recipe", ["row", "block", "tensor"])
-@torch.no_grad()
-def test_a_gpu_quantizes_a_gated_activation_in_one_kernel(device, recipe, dynamic):
-    mlp, x = Mlp(recipe, device, BF16), normal((2, ROWS, K), BF16, device)
-    y, (code,) = run_and_get_code(torch.compile(mlp, fullgraph=True, dynamic=dynamic), x)
-    assert (y - mlp(x)).norm() < 0.03 * y.norm()
-    is_fused = device == "cuda" and recipe != "tensor"
-    assert code.count("= torch.ops.mirgemm._quantize_gated") == is_fused
-
-
-def test_gradients_pass_through_a_gated_activation(device):
-    mlp, x = Mlp("row", device, F32), normal((ROWS, K), F32, device).requires_grad_()
-    grad = normal((ROWS, K), F32, device)
-    (actual,) = torch.autograd.grad(torch.compile(mlp, fullgraph=True)(x), x, grad)
-    (expected,) = torch.autograd.grad(mlp(x), x, grad)
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-
-
-def test_an_activation_that_changed_is_not_made_from_its_factors(device):
-    mlp, x = Mlp("row", device, F32), normal((ROWS, K), F32, device)
-
-    def changed(x):
-        gate = mlp.gate(x)
-        hidden = silu(gate) * mlp.up(x)
-        gate.zero_()
-        before = mlp.down(hidden)
-        hidden[0] = 1
-        return before, mlp.down(hidden)
-
-    with torch.no_grad():
-        before, after = torch.compile(changed, backend="aot_eager", fullgraph=True)(x)
-        assert (before - mlp(x)).norm() < 0.01 * before.norm()
-        assert_same_bits(after[0], mlp.down(torch.ones(ROWS, K, device=device))[0])
-
-
-def rms_norm(x):
-    wide = x.float()
-    return 2 * (wide * (wide.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+BY_ROWS = "norm_quantize multi_mm mm norm_quantize+ fused_mm_quantize fused_mm+"
 
 
 @pytest.mark.parametrize(
-    ("between", "stored"),
-    [(rms_norm, 2), (lambda x: layer_norm(x, (K,), x[0], x[1]), 2), (silu, 0)],
-    ids=["rms_norm", "layer_norm", "no_norm"],
+    ("form", "expected"),
+    [
+        ("row", BY_ROWS),
+        ("block", BY_ROWS),
+        ("capped", BY_ROWS),
+        ("mx", BY_ROWS),
+        ("tensor", "multi_mm fused_mm+ fused_mm fused_mm+"),
+        ("weight_only", "multi_mm fused_mm+ fused_mm fused_mm+"),
+        ("static", "mm mm mm fused_mm+ fused_mm mm fused_mm+"),
+    ],
 )
+def test_a_block_with_each_form_of_layer(device, form, expected):
+    assert fused(Block(form, device), normal(SHAPE, F32, device)) == expected
+
+
+def test_a_fixed_scale_is_applied_by_the_producer(device):
+    first, second = layers(2, "static", device)
+    calls = fused(lambda x: [second(gelu(first(rms_norm(x, (K,)))))], normal(SHAPE, F32, device))
+    assert calls == "norm_quantize fused_mm_quantize mm"
+
+
+def test_the_products_can_add_every_residual(device, monkeypatch):
+    monkeypatch.setattr(passes, "RESIDUAL_IN_EPILOGUE", True)
+    calls = fused(Block("row", device), normal(SHAPE, F32, device))
+    assert calls == "norm_quantize multi_mm fused_mm+ norm_quantize fused_mm_quantize fused_mm+"
+
+
+def test_under_autocast_the_residual_stream_stays_float32(device):
+    block, x = Block("row", device), normal(SHAPE, F32, device)
+    with torch.no_grad(), torch.autocast(device, F16):
+        ((y,), graph), (expected,) = compiled(block, x), block(x)
+    assert summary(graph) == "norm_quantize multi_mm mm norm_quantize fused_mm_quantize mm"
+    assert y.dtype == F32
+    assert_near(y.half(), expected.half())
+
+
 @torch.no_grad()
-def test_the_residual_stream_is_stored_before_a_norm(between, stored):
-    layer = make_layer("block", K, K, dtype=BF16)
+def test_one_fused_graph_serves_every_batch(device):
+    block, recorder = Block("block", device), Recorder()
+    run = torch.compile(block, backend=recorder, fullgraph=True, dynamic=True)
+    for shape in (2, 9), (3, 2), (5, 300):
+        x = normal((*shape, K), F32, device)
+        assert_near(run(x)[0], block(x)[0])
+    assert list(map(summary, recorder.graphs)) == [BY_ROWS]
 
-    def blocks(x):
-        for _ in range(3):
-            x = x + layer(between(x))
-        return x
 
-    x = normal((ROWS, K), BF16, "cpu")
-    _, graph = forward_graph(blocks, x, decompositions=select_decomp_table())
-    marked = [node for node in graph.nodes if node.meta.get("inductor_realize_to_strides")]
-    assert [node.args[1].target for node in marked] == [ops.fp8_mm.default] * stored
+def test_gradients_are_those_of_eager_mode(device):
+    block, x = Block("row", device), normal(SHAPE, F32, device).requires_grad_()
+    inputs, grad = [x, block.weight, block.k.bias, block.up.bias], normal(SHAPE, F32, device)
+    results, graph = compiled(block, x)
+    assert "norm_quantize+ multi_mm gated_quantize" in summary(graph)
+    gradients = (torch.autograd.grad(ys, inputs, grad) for ys in (results, block(x)))
+    for actual, expected in zip(*gradients, strict=True):
+        assert_near(actual, expected)
+
+
+@torch.no_grad()
+def test_inductor_generates_code_for_a_fused_block(device):
+    block, x = Block("block", device), normal(SHAPE, F32, device)
+    (y,), (code,) = run_and_get_code(torch.compile(block, fullgraph=True), x)
+    assert_near(y, block(x)[0])
+    assert code.count("= torch.ops.mirgemm.") == len(BY_ROWS.split())
+
+
+class Counting(CustomGraphPass):
+    def __init__(self, identity):
+        self.identity, self.products = identity, []
+
+    def __call__(self, graph):
+        self.products.append(len(our_calls(graph)))
+
+    def uuid(self):
+        return self.identity
+
+
+@pytest.mark.parametrize("wrap", [lambda own: own, lambda own: own.__call__], ids=["pass", "plain"])
+def test_a_users_pass_runs_first(wrap):
+    own, (first, second) = Counting("own"), layers(2)
+    config.post_grad_custom_pre_pass = wrap(own)
+    assert fused(lambda x: (first(x), second(x)), normal(SHAPE, F32, "cpu")) == "multi_mm"
+    assert own.products == [2]
+
+
+def test_the_key_of_inductors_caches_follows_both_passes(monkeypatch):
+    def key(own):
+        config.post_grad_custom_pre_pass = own
+        install_passes()
+        return getattr(config.post_grad_custom_pre_pass, "uuid", lambda: None)()
+
+    keys = [key(None), key(Counting("a")), key(Counting("b"))]
+    monkeypatch.setattr(passes, "RESIDUAL_IN_EPILOGUE", True)
+    assert len({*keys, key(None), None}) == 5
+    assert key(Counting(None)) is key(lambda graph: None) is None
+
+
+def test_a_graph_without_a_layers_product_is_left_alone():
+    install_passes()
+    q, w = normal(SHAPE, E4M3, "cpu"), normal((K, K), E4M3, "cpu")
+    assert fused(lambda: [silu(mirgemm.fp8_mm(q, w))]) == "mm"
+
+
+def test_asking_for_eager_roundings_turns_the_passes_off():
+    (layer,) = layers(1)
+    with config.patch(emulate_precision_casts=True):
+        assert fused(lambda x: [silu(layer(x))], normal(SHAPE, F32, "cpu")) == "mm"

@@ -1,22 +1,20 @@
-"""Fp8Linear under torch.compile and torch.export, and the quantization that layers share there."""
+"""Fp8Linear under torch.compile and torch.export, and the launches that layers share there."""
 
 import contextlib
 import math
-import re
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import mirgemm
-from mirgemm._fusing import split
 from mirgemm._fusing.quantization import Quantization
 from support.checks import assert_accurate, assert_same_bits
 from support.data import BF16, E4M3, F16, F32, normal
-from support.layers import FORMS, exact_product, float_weight, make_layer, quantizations, traced
+from support.graphs import Recorder, compiled, summary
+from support.layers import FORMS, exact_product, float_weight, make_layer
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -37,31 +35,6 @@ class Projections(nn.ModuleList):
             assert_accurate(y.detach(), exact_product(layer, x))
 
 
-@pytest.mark.parametrize("recipe", ["row", "block"])
-@torch.no_grad()
-def test_inductor_quantizes_once_for_q_k_and_v_inside_the_norm(device, recipe):
-    qkv, x = Projections([recipe] * 3, device, F32), normal((2, ROWS, K), F32, device)
-
-    def normed(x):
-        return x / x.abs().amax(-1, keepdim=True).ceil().exp2()  # exact, in any compiler
-
-    results, (code,) = run_and_get_code(torch.compile(lambda x: qkv(normed(x)), fullgraph=True), x)
-    for layer, y in zip(qkv, results, strict=True):
-        torch.testing.assert_close(y, layer(normed(x)), rtol=0, atol=1e-3)
-
-    calls = re.findall(
-        r"= torch\.ops\.mirgemm\.(\w+)\.default\((?:reinterpret_tensor\()?(\w+)", code
-    )
-    assert calls == [("fp8_mm", calls[0][1])] * 3
-    buffers = re.findall(r"= empty_strided_\w+\(\(([\d, ]*)\), .*, torch\.(\w+)\)", code)
-    as_large_as_x = [
-        dtype
-        for shape, dtype in buffers
-        if math.prod(map(int, re.findall(r"\d+", shape))) >= x.numel()
-    ]
-    assert as_large_as_x == ["float8_e4m3fn"]
-
-
 @pytest.mark.parametrize(
     "context",
     [
@@ -72,47 +45,31 @@ def test_inductor_quantizes_once_for_q_k_and_v_inside_the_norm(device, recipe):
     ],
     ids=["no_grad", "inference_mode", "training", "autocast"],
 )
-def test_layers_share_a_quantization_in_every_mode(context):
+def test_layers_share_a_launch_in_every_mode(context):
     qkv = Projections(["row"] * 3, dtype=F32)
     with context():
         x = normal((ROWS, K), F32, "cpu")
-        results, products = traced(qkv, x)
+        results, graph = compiled(qkv, x)
         for actual, expected in zip(results, qkv(x), strict=True):
             assert_same_bits(actual, expected)
-    assert (len(products), quantizations(products)) == (3, 1)
+    assert summary(graph) == "multi_mm"
 
 
 def test_only_layers_that_quantize_alike_share(device):
     forms = ["row", "block", "tensor", "capped", "mx"] * 2 + ["static"] * 2
     layers, x = Projections(forms, device), normal((ROWS, K), BF16, device)
     layers[-1].input_scale *= 3
-    results, products = traced(layers, x)
+    results, graph = compiled(layers, x)
     layers.check(x, results)
-    assert quantizations(products) == 7
+    assert sorted(summary(graph).split()) == ["mm"] * 2 + ["multi_mm"] * 5
 
 
-def test_groups_that_do_not_divide_k_are_shared_too(device):
-    qkv, x = Projections(["block"] * 3, device, k=200), normal((ROWS, 200), BF16, device)
-    results, products = traced(qkv, x)
-    qkv.check(x, results)
-    assert quantizations(products) == 1
-
-
-def test_few_rows_are_those_that_a_hopper_kernel_quantizes_itself():
-    w = torch.empty(4096, 4096, dtype=E4M3, device="meta")
-
-    def where(m):
-        x = torch.empty(m, 4096, dtype=BF16, device="meta")
-        return mirgemm.explain(mirgemm.fp8_mm, x, w, act_quant="token", target="h100").quantizes_x
-
-    assert (where(1), where(split._FEW_ROWS + 1)) == ("inside", "before")
-
-
-def test_few_rows_are_left_to_the_products_own_kernel():
-    qkv, x = Projections(["row", "block"]), normal((2, 8, K), BF16, "cpu")
-    results, products = traced(qkv, x)
-    qkv.check(x, results)
-    assert [product.kwargs["act_quant"] for product in products] == ["token", "group"]
+@pytest.mark.parametrize("recipe", ["row", "block", "tensor"])
+def test_more_layers_than_one_launch_takes_share_a_quantization(device, recipe):
+    layers, x = Projections([recipe] * 4, device, k=200), normal((ROWS, 200), BF16, device)
+    results, graph = compiled(layers, x)
+    layers.check(x, results)
+    assert summary(graph) == "quantize multi_mm mm"
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
@@ -131,10 +88,10 @@ def test_an_input_that_changed_is_quantized_again(change, context):
 
     with context():
         x = normal((ROWS, K), F32, "cpu")
-        results, products = traced(twice, x.clone())
+        results, graph = compiled(twice, x.clone())
         for actual, expected in zip(results, twice(x), strict=True):
             assert_same_bits(actual, expected)
-    assert quantizations(products) == 2
+    assert summary(graph) == "mm multi_mm"
 
 
 @torch.no_grad()
@@ -144,10 +101,10 @@ def test_different_views_of_an_input_do_not_share():
     def on_views(x):
         return [layer(view) for view in (x, x.T, x[:ROWS], x[ROWS:], x[ROWS:], x.half())]
 
-    results, products = traced(on_views, x)
+    results, graph = compiled(on_views, x)
     for actual, expected in zip(results, on_views(x), strict=True):
         assert_same_bits(actual, expected)
-    assert quantizations(products) == 5
+    assert sorted(summary(graph).split()) == ["mm"] * 4 + ["multi_mm"]
 
 
 @torch.no_grad()
@@ -157,9 +114,9 @@ def test_a_branch_does_not_borrow_from_the_graph_around_it():
     def branching(x, choice):
         return layers[0](x), torch.cond(choice, layers[1].forward, layers[2].forward, (x,))
 
-    compiled = torch.compile(branching, backend="aot_eager", fullgraph=True)
+    run = torch.compile(branching, backend=Recorder(), fullgraph=True)
     for choice, layer in (True, layers[1]), (False, layers[2]):
-        assert_same_bits(compiled(x, torch.tensor(choice))[1], layer(x))
+        assert_same_bits(run(x, torch.tensor(choice))[1], layer(x))
 
 
 def hard_values(device):
@@ -179,17 +136,14 @@ def hard_values(device):
 def test_inductor_quantizes_to_the_bit(device):
     x, plain = hard_values(device), Quantization(None, False, False, None)
     cases = [
-        (x, None, plain),
-        (x.to(BF16), None, plain._replace(block=(1, 128))),
-        (x.T.contiguous().T, None, plain._replace(block=(1, 32), pow2=True)),
-        (x.to(F16), None, plain._replace(amax_limit=1.7)),
-        (x[900:1100].clone(), None, plain._replace(per_tensor=True)),
-        *((x, torch.tensor([scale], device=device), plain) for scale in (0.37, 0.0)),
+        (x, plain),
+        (x.to(BF16), plain._replace(block=(1, 128))),
+        (x.T.contiguous().T, plain._replace(block=(1, 32), pow2=True)),
+        (x.to(F16), plain._replace(amax_limit=1.7)),
     ]
-    compiled = torch.compile(lambda: [rule(x, scale) for x, scale, rule in cases], fullgraph=True)
-    for (x, scale, rule), results in zip(cases, compiled(), strict=True):
-        expected = mirgemm.quantize(x, scale=scale, **rule._asdict())
-        for actual, wanted in zip(results, expected, strict=True):
+    run = torch.compile(lambda: [rule.in_aten(x) for x, rule in cases], fullgraph=True)
+    for (x, rule), results in zip(cases, run(), strict=True):
+        for actual, wanted in zip(results, mirgemm.quantize(x, **rule._asdict()), strict=True):
             assert_same_bits(actual, wanted)
 
 
@@ -198,20 +152,20 @@ def test_one_graph_serves_every_m(device):
     # Without a limit on amax, as Dynamo starts over once when it meets a float attribute.
     layers = Projections(["row", "block", "tensor", "static"], device)
     counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(layers, backend=counter, fullgraph=True, dynamic=True)
+    run = torch.compile(layers, backend=counter, fullgraph=True, dynamic=True)
     for m in (ROWS, 2, 16, 17, 129, 1000, 5000):
         x = normal((m, K), BF16, device)
-        layers.check(x, compiled(x))
+        layers.check(x, run(x))
     assert counter.frame_count == 1
 
 
 @torch.no_grad()
 def test_m_may_depend_on_data():
     layers, x = Projections(FORMS), normal((ROWS, K), BF16, "cpu")
-    compiled = torch.compile(lambda x, keep: layers(x[keep]), backend="aot_eager", fullgraph=True)
+    run = torch.compile(lambda x, keep: layers(x[keep]), backend=Recorder(), fullgraph=True)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         for m in (30, 1, 0):
-            layers.check(x[:m], compiled(x, torch.arange(ROWS) < m))
+            layers.check(x[:m], run(x, torch.arange(ROWS) < m))
 
 
 @pytest.mark.parametrize("recomputes", [False, True])
@@ -222,7 +176,7 @@ def test_gradients_pass_straight_through(device, recomputes):
         return sum(checkpoint(layers, x, use_reentrant=False) if recomputes else layers(x))
 
     x, grad = normal((ROWS, K), F32, device).requires_grad_(), normal((ROWS, 48), F32, device)
-    torch.compile(total, backend="aot_eager", fullgraph=True)(x).backward(grad)
+    torch.compile(total, backend=Recorder(), fullgraph=True)(x).backward(grad)
     expected = grad @ sum(map(float_weight, layers))
     torch.testing.assert_close(x.grad, expected, rtol=1e-4, atol=1e-4)
     for layer in layers:
@@ -237,10 +191,10 @@ def test_a_back_end_that_does_not_functionalize_gets_the_same_results(device):
 @torch.no_grad()
 def test_new_weights_need_no_new_graph():
     layers, counter = Projections(["block"]), CompileCounterWithBackend("aot_eager")
-    compiled, x = torch.compile(layers, backend=counter), normal((ROWS, K), BF16, "cpu")
-    compiled(x)
+    run, x = torch.compile(layers, backend=counter), normal((ROWS, K), BF16, "cpu")
+    run(x)
     layers[0].requantize_(torch.randn(48, K))
-    layers.check(x, compiled(x))
+    layers.check(x, run(x))
     assert counter.frame_count == 1
 
 

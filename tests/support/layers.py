@@ -79,7 +79,7 @@ def assert_same_state(actual, expected):
         assert_same_bits(actual[name].cpu(), tensor.cpu())
 
 
-def forward_graph(function, *args, decompositions=None):
+def forward_graph(function, *args):
     """Returns a function's results, and its one forward graph as a compiler gets it."""
     graphs = []
 
@@ -87,7 +87,7 @@ def forward_graph(function, *args, decompositions=None):
         graphs.append(module.graph)
         return make_boxed_func(module)
 
-    backend = aot_autograd(fw_compiler=record, decompositions=decompositions)
+    backend = aot_autograd(fw_compiler=record)
     results = torch.compile(function, backend=backend, fullgraph=True)(*args)
     (graph,) = graphs
     return results, graph
@@ -95,14 +95,3 @@ def forward_graph(function, *args, decompositions=None):
 
 def products_in(graph):
     return graph.find_nodes(op="call_function", target=torch.ops.mirgemm.fp8_mm.default)
-
-
-def traced(function, *args):
-    """Returns a function's results, and the products in its forward graph."""
-    results, graph = forward_graph(function, *args)
-    return results, products_in(graph)
-
-
-def quantizations(products):
-    assert all(product.args[0].meta["val"].dtype == E4M3 for product in products)
-    return len({product.args[0] for product in products})

@@ -19,16 +19,15 @@ from mirgemm.parallel import Fp8ColwiseParallel, Fp8RowwiseParallel
 from support import reference
 from support.checks import assert_accurate, assert_same_bits
 from support.data import BF16, E4M3, F32, bits
+from support.graphs import compiled, summary
 from support.layers import (
     FORMS,
     assert_same_state,
     exact_product,
     float_weight,
     make_layer,
-    quantizations,
     quantized_input,
     stored,
-    traced,
 )
 
 RANKS = 2
@@ -186,7 +185,7 @@ def misuse_is_refused(mesh):
 
 
 @torch.no_grad()
-def compiled_columns_share_a_quantization(mesh):
+def compiled_columns_share_a_launch(mesh):
     plan = {"0": Fp8ColwiseParallel(), "1": Fp8ColwiseParallel(), "2": Fp8RowwiseParallel()}
     layers = nn.ModuleList(make_layer("block", 384, 384) for _ in plan)
     gate, up, down = sharded(layers, mesh, plan)
@@ -195,9 +194,9 @@ def compiled_columns_share_a_quantization(mesh):
         return down(gate(x) * up(x))
 
     x = torch.randn(20, 384)
-    y, products = traced(gated, x)
+    y, graph = compiled(gated, x)
     torch.testing.assert_close(y, gated(x))
-    assert (len(products), quantizations(products)) == (3, 2)
+    assert summary(graph) == "multi_mm mm"
 
 
 def a_collective_writes_to_a_weight(mesh):
@@ -244,7 +243,7 @@ CHECKS = {
             misuse_is_refused,
             a_collective_writes_to_a_weight,
             ddp_gives_each_rank_the_first_ones_bits,
-            compiled_columns_share_a_quantization,
+            compiled_columns_share_a_launch,
         )
     },
 }

@@ -6,11 +6,12 @@ tests/ops/test_shortcut.py.
 """
 
 import dataclasses
-import pkgutil
+import importlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -18,19 +19,9 @@ from torch import nn
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.nn.modules import module as modules
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
-
-# The paths of those that only save time, and that this release of PyTorch lacks.
-MOVED: list[str] = []
-
-
-def _optional(path: str) -> Any:
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError):
-        MOVED.append(path)
-        return None
 
 
 # Operators
@@ -45,6 +36,11 @@ operator_names = torch._C._dispatch_get_all_op_names
 def schema_of(operator: Operator) -> torch.FunctionSchema:
     """Nothing public gives an operator's argument names, types and defaults."""
     return operator._schema
+
+
+def is_mutating(target: object) -> bool:
+    """Whether a graph's node calls an operator that writes to an argument."""
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
 
 # An `if` on a size that depends on data cannot be traced. This leaves the check to run time.
@@ -112,26 +108,26 @@ def direct_call(operator: Operator) -> Callable[..., object]:
     return partial(torch._C._dispatch_call_boxed, operator._handle)
 
 
-def keep_from_dynamo(function: Callable[..., object]) -> None:
+def keep_from_dynamo(function: Callable[..., object], *, and_callees: bool = True) -> None:
     """torch.compiler.disable would import Dynamo, and wrap the function in another."""
     eval_frame = torch._C._dynamo.eval_frame
     skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    strategy = eval_frame._FrameExecStrategy(
+        skip, skip if and_callees else eval_frame._FrameAction.DEFAULT
+    )
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
-# torch.compile. A public custom pass would change Inductor's settings for the whole process, so
-# products come apart as they are functionalized. Each of these three is None if it has moved.
+# torch.compile. Custom passes are supported, but only through Inductor's private package, which is
+# slow to import.
 
-FunctionalTensor = _optional("torch._subclasses.functional_tensor:FunctionalTensor")
-FunctionalTensorMode = _optional("torch._subclasses.functional_tensor:FunctionalTensorMode")
-# From a traced tensor to its node in the graph.
-get_proxy_slot = _optional("torch.fx.experimental.proxy_tensor:get_proxy_slot")
 
-# What Tensor.to is in a traced graph.
-TO_COPY = torch.ops.aten._to_copy.default
+def inductor_config() -> Any:
+    return importlib.import_module("torch._inductor.config")
 
-# In a node's meta, this has Inductor store the value. No public call asks for that at no cost.
-STORE_HINT = "inductor_realize_to_strides"
+
+def inductor_pass_class() -> Any:
+    return importlib.import_module("torch._inductor.custom_graph_pass").CustomGraphPass
 
 
 def mark_constant(function: _Function) -> _Function:
@@ -165,6 +161,14 @@ def has_hooks(module: nn.Module) -> bool:
     return any(getattr(module, hooks) for hooks in _HOOKS)
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_forward_hooks() -> bool:
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's own table. named_children gives a child that has two names only once."""
     return module._modules
@@ -185,6 +189,18 @@ LOAD_HOOKS = "_load_state_dict_pre_hooks"
 
 # nn.DataParallel copies a module for each call. A copy has this mark, and a table of children.
 REPLICA_MARK, CHILDREN = "_is_replica", "_modules"
+REPLICATE = "_replicate_for_data_parallel"
+
+# A module's calls go to this attribute, if it is set. Unlike a new forward, Dynamo ignores it.
+DIVERTED_CALL = "_compiled_call_impl"
+# Where they go otherwise. As an attrgetter, it gives Dynamo no frame to compile.
+call_with_hooks: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
+# None, unless Dynamo will be offered the next frame. is_compiling() is False until it takes one.
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+# torch.is_autocast_enabled needs the name of a device, which takes longer to get than this to run.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+# torch.jit.is_tracing, without its two Python frames.
+is_jit_tracing = torch._C._is_tracing
 
 
 def is_export_running() -> bool:
@@ -217,7 +233,8 @@ def untraced() -> AbstractContextManager[object]:
     return torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing()
 
 
-# The operators behind item(), pin_memory() and torch._scaled_mm.
+# The operators behind to(), item(), pin_memory() and torch._scaled_mm.
+TO_COPY = torch.ops.aten._to_copy.default
 ITEM = torch.ops.aten._local_scalar_dense.default
 PIN_MEMORY = torch.ops.aten._pin_memory.default
 SCALED_PRODUCTS = ("aten._scaled_mm", "aten._scaled_grouped_mm")

@@ -93,7 +93,6 @@ def _fold_tiled_mm(call: Call, mapped: set[str]) -> Call | None:
 
 _FOLDS: Mapping[str, Fold] = {
     "fp8_mm": _fold_fp8_mm,
-    "_fusing_fp8_mm": _fold_fp8_mm,
     "fp8_multi_mm": _fold_fp8_mm,
     "fp8_fused_mm": _fold_fused_mm,
     "fp8_fused_mm_quantize": _fold_fused_mm,

@@ -13,7 +13,6 @@ _DERIVATIVES = {
     "_fp8_grouped_mm_grad_x": fp8_mm.OF_GRAD_X,
     "_sum_by_expert": fp8_mm.OF_SUM_BY_EXPERT,
     "tiled_mm": tiled_mm.OF_PRODUCT,
-    "_fusing_fp8_mm": fp8_mm.OF_PRODUCT,
     "_guard": first_order.OF_GUARD,
 }
 

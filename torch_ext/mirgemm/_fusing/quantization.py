@@ -1,8 +1,4 @@
-"""``act_quant`` in plain ATen operators, with the bits of ``quantize``.
-
-Triton's float32 division is approximate. A float64 quotient, rounded to float32, is IEEE's, and
-only scales are divided.
-"""
+"""A product's ``act_quant``, as a step of its own."""
 
 import math
 from collections.abc import Mapping
@@ -34,26 +30,24 @@ class Quantization(NamedTuple):
             block = 1, (call["x_block"] or call["w_block"] or [_DEFAULT_GROUP])[-1]
         return cls(block, call["act_quant"] == "tensor", call["act_pow2"], call["act_amax_limit"])
 
-    def __call__(self, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    def by_rows(self) -> dict[str, Any]:
+        """The arguments of an operator that computes scales for each row alone."""
+        return {"block": self.block, "pow2": self.pow2, "amax_limit": self.amax_limit}
+
+    def in_aten(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """``quantize`` to the bit, in plain operators that Inductor fuses with those around."""
         if not self._suits_aten(x):
-            return quantize(x, scale=scale, **self._asdict())
+            return quantize(x, **self._asdict())
 
         # With a group as a dimension, the reduction and the encoding share one loop, and so one
         # read of x. Given x's own shape, Inductor would run them as two kernels.
         values = (x.unflatten(-1, (-1, self.block[1])) if self.block else x).float()
         is_finite = values.abs() < math.inf
-        may_overflow = scale is not None or self.amax_limit is not None
-        if scale is None:
-            magnitudes = values.abs().where(is_finite, 0.0)
-            amax = magnitudes.amax() if self.per_tensor else magnitudes.amax(-1, keepdim=True)
-            scale = _stored(self._scale(amax))
-            scaled = values * _inverse(scale)
-        else:
-            scaled = values * _inverse(scale.float().reshape(()))
-            is_finite = is_finite & ~scaled.isnan()  # as 0 times the inverse of 0 is, with a sign
+        scale = _stored(self._scale(values.abs().where(is_finite, 0.0).amax(-1, keepdim=True)))
+        scaled = values * _inverse(scale)
         # A compiler may compute x twice, and round it only once. Triton's cast then saturates by
         # itself, and there a clamp would be over a quarter of the instructions.
-        if may_overflow or not x.is_cuda:
+        if self.amax_limit is not None or not x.is_cuda:
             scaled = scaled.clamp(-_E4M3_MAX, _E4M3_MAX)
         q = _stored(scaled.where(is_finite, math.nan).to(torch.float8_e4m3fn))
         return (q.flatten(-2), scale.squeeze(-1)) if self.block else (q, scale)
@@ -64,11 +58,12 @@ class Quantization(NamedTuple):
             return False
         if self.block and not is_certain(x.shape[-1] % self.block[1] == 0):
             return False
-        return is_certain((x.numel() if self.per_tensor else x.shape[-1]) > 0)  # as amax demands
+        return not self.per_tensor and is_certain(x.shape[-1] > 0)  # as amax demands
 
     def _scale(self, amax: Tensor) -> Tensor:
         if self.amax_limit is not None:
             amax = amax.clamp(max=min(self.amax_limit, torch.finfo(torch.float32).max))
+        # Triton's float32 division is approximate. A float64 quotient, once rounded, is IEEE's.
         scale = (amax.double() / _E4M3_MAX).float().clamp(min=_SMALLEST_SCALE)
         if self.pow2:
             bits = (scale.view(torch.int32) + _MANTISSA_BITS) & ~_MANTISSA_BITS

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype, check_same_device, fail
-from mirgemm._fusing import fusing_fp8_mm
+from mirgemm._fusing import install_passes
 from mirgemm._ops import fp8_mm
 from mirgemm._torch_private import mark_constant
 from mirgemm._training import Operand, TrainingRecipe, frozen, output_of, trained
@@ -22,10 +22,11 @@ def fp8_linear(
     training_recipe: TrainingRecipe | None = None,
 ) -> Tensor:
     x = autocast_input(x)
-    product = fusing_fp8_mm if is_fusing() else fp8_mm
+    if torch.compiler.is_compiling():
+        install_passes()
 
     def run(rows: Tensor, bias: Tensor | None) -> Tensor:
-        return product(rows, weight, input_scale, weight_scale, bias, **scheme.keywords())
+        return fp8_mm(rows, weight, input_scale, weight_scale, bias, **scheme.keywords())
 
     if training_recipe is None or not needs_only_grad_of(x, weight, input_scale, weight_scale):
         return run(x, bias)
@@ -92,7 +93,7 @@ def needs_only_grad_of(x: Tensor, *fixed: Tensor | None) -> bool:
 
 
 def is_fusing() -> bool:
-    # An exported program outlives this release, so it may name no private operator.
+    # An exported program may be run without a compiler, where plain operators would be slow.
     return torch.compiler.is_dynamo_compiling() and not is_exporting()
 
 

@@ -94,8 +94,8 @@ def _quantizes_apart(stack: Stack, routing: Routing, *inputs: Tensor) -> bool:
 def _quantized(x: Tensor, stack: Stack) -> tuple[Tensor, Tensor]:
     how = _quantization(stack)
     if is_fusing():
-        return how(x, None)
-    return quantize(x, how.block, pow2=how.pow2, amax_limit=how.amax_limit)
+        return how.in_aten(x)
+    return quantize(x, **how.by_rows())
 
 
 def _fp8_product(
