@@ -16,6 +16,7 @@ from mirgemm._checkpoint.placement import Placement, real_device
 from mirgemm._checkpoint.plan import Plan, plan_for
 from mirgemm._checkpoint.slots import Slot
 from mirgemm._checkpoint.wrappers import unwrapped
+from mirgemm._eager import fuse_modules
 from mirgemm.nn._accelerate import is_offloaded
 from mirgemm.nn._report import ConversionReport, report_of
 from mirgemm.nn._state_dicts import follow_state_dicts
@@ -66,6 +67,7 @@ def carry_out(plan: Plan, model: nn.Module, placement: Placement) -> ConversionR
         placement.offload(model.get_submodule(swap.name), [swap.name, *swap.aliases])
     hf.ties.forget_broken(model)
     mark_quantized(model)
+    fuse_modules(model)
     return report_of(swapped, plan.left)
 
 

@@ -33,11 +33,14 @@ def quantize_model(
     Returns:
         What was converted, and what was left and why.
     """
-    from mirgemm._checkpoint.hf.config import mark_quantized  # which imports this package
+    # Both of these import this package.
+    from mirgemm._checkpoint.hf.config import mark_quantized
+    from mirgemm._eager import fuse_modules
 
     scheme_of(recipe)
     names, left = choose_layers(model, skip, include)
     follow_state_dicts(model, names, recipe)
     swapped = {name: swap_layer(model, name, recipe) for name in names}
     mark_quantized(model)
+    fuse_modules(model)
     return report_of(swapped, left)

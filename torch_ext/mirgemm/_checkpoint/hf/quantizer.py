@@ -21,6 +21,7 @@ from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.hf import ties
 from mirgemm._checkpoint.hf.config import MirgemmConfig
 from mirgemm._checkpoint.placement import DISK, place_of
+from mirgemm._eager import fuse_modules
 from mirgemm._fakes.checks import FP8_TYPES
 from mirgemm.nn._experts import Fp8Experts, Storage
 from mirgemm.nn._float_experts import STACKS, activation_of, sizes_of, stacks_experts
@@ -90,6 +91,7 @@ class Quantizer(HfQuantizer):
         # Layers can change from now on, so a save describes them as it finds them.
         del model.config.quantization_config
         self._layer_of = {}
+        fuse_modules(model)
         return model
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
