@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import mirgemm
 from benchmarks.contender import Contender, Work
-from benchmarks.layers import inference
+from benchmarks.models import inference
 from benchmarks.operands import BF16, Operands, Weights, relative_error
 from mirgemm.nn._scheme import Recipe
 

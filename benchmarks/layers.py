@@ -1,85 +1,71 @@
-"""Whole transformer layers, compiled: transformers' Llama with random weights and no KV cache.
+"""Whole transformer layers: transformers' Llama with random weights and no KV cache.
 
-A case's N×K is the MLP's up projection, from which the other sizes follow as in Llama-3.1-8B. Its M
-is the length of one sequence. The weights are many times the L2, so one copy of them is enough.
+A case's N×K is the MLP's up projection, and its M the length of one sequence. Attention would hide
+the rest, so a sum stands in for it. The weights are many times the L2, so one copy is enough.
 """
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import mirgemm
 from benchmarks.contender import Contender, Work
-from benchmarks.operands import BF16, ROW, Operands, Weights, relative_error
+from benchmarks.models import CONVERSIONS, Convert, Models, inference, llama_config
+from benchmarks.operands import BF16, ROW, Operands, relative_error
 
 _LAYERS = 4
-_HEAD_WIDTH = 128
-_HEADS_PER_KV_HEAD = 4
 
 # Against the eager bf16 model. Each product's quantization errors pass through all later layers.
 _BF16_BOUND = 0.04
 _FP8_BOUND = 0.3
 
-_llamas: WeakKeyDictionary[Weights, nn.Module] = WeakKeyDictionary()
+
+def _stand_in(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
+) -> tuple[Tensor, None]:
+    """Reads and writes what attention does. Each is ``[batch, heads, tokens, width]``."""
+    y = q + (k + v).repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+    return y.transpose(1, 2), None
 
 
-def _llama(weights: Weights) -> nn.Module:
-    """The bf16 model that all cases of a shape start from."""
-    # Most suites do without transformers.
-    from transformers import AutoModel, LlamaConfig
+def _llama(intermediate: int, hidden: int) -> nn.Module:
+    from transformers import AttentionInterface, AutoModel
 
-    if weights not in _llamas:
-        intermediate, hidden = weights.source.shape
-        kv_heads = max(hidden // (_HEAD_WIDTH * _HEADS_PER_KV_HEAD), 1)
-        config = LlamaConfig(
-            hidden_size=hidden,
-            intermediate_size=intermediate,
-            num_hidden_layers=_LAYERS,
-            num_attention_heads=kv_heads * _HEADS_PER_KV_HEAD,
-            num_key_value_heads=kv_heads,
-            head_dim=_HEAD_WIDTH,
-            vocab_size=8,  # the model is given embeddings
-            use_cache=False,
-        )
-        with weights.source.device:
-            _llamas[weights] = AutoModel.from_config(config, dtype=torch.bfloat16).eval()
-    return _llamas[weights]
+    AttentionInterface.register("stand_in", _stand_in)
+    # The model is given embeddings, so it needs no vocabulary.
+    config = llama_config(
+        intermediate, hidden, num_hidden_layers=_LAYERS, vocab_size=8, use_cache=False
+    )
+    model: nn.Module = AutoModel.from_config(
+        config, dtype=torch.bfloat16, attn_implementation="stand_in"
+    )
+    return model
 
 
-@contextmanager
-def inference() -> Iterator[None]:
-    # Each contender and case compiles the same forward anew.
-    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=64):
-        yield
+_llamas = Models(_llama)
 
 
 def _run(model: Callable[..., dict[str, Tensor]], x: Tensor) -> Tensor:
     return model(inputs_embeds=x)["last_hidden_state"]
 
 
-def _contender(
-    name: str, convert: Callable[[nn.Module], object] | None, *, is_peer: bool
-) -> Contender:
+def _contender(name: str, convert: Convert | None = None, *, compiled: bool = True) -> Contender:
     def prepare(operands: Operands) -> Work:
-        model = original = _llama(operands.weights)
-        if convert is not None:
-            model = copy.deepcopy(original)
-            convert(model)
+        model: Callable[..., Any] = _llamas.get(operands.weights, convert)
+        if compiled:
+            model = torch.compile(model, fullgraph=True, dynamic=False)
         x = operands.x(BF16).values[None]
 
         @torch.no_grad()
         def error_of(y: Tensor) -> float:
-            return relative_error(y, _run(original, x).double())
+            return relative_error(y, _run(_llamas.get(operands.weights), x).double())
 
-        call = partial(_run, torch.compile(model, fullgraph=True, dynamic=False), x)
-        return Work([call], error_of, _FP8_BOUND if convert else _BF16_BOUND, context=inference)
+        bound = _FP8_BOUND if convert else _BF16_BOUND
+        return Work([partial(_run, model, x)], error_of, bound, context=inference)
 
-    return Contender(name, prepare, is_peer)
+    return Contender(name, prepare, is_peer=name not in CONVERSIONS)
 
 
 class _StockLinear(nn.Module):
@@ -105,9 +91,9 @@ def _to_stock(model: nn.Module) -> None:
             model.set_submodule(name, _StockLinear(module.weight))
 
 
-FLOAT = _contender("bf16", None, is_peer=True)
-RECIPES = (
-    _contender("row", partial(mirgemm.quantize_model, recipe="row"), is_peer=False),
-    _contender("block", partial(mirgemm.quantize_model, recipe="block"), is_peer=False),
-)
-STOCK = _contender("stock", _to_stock, is_peer=True)
+FLOAT = _contender("bf16")
+RECIPES = tuple(_contender(*each) for each in CONVERSIONS.items())
+STOCK = _contender("stock", _to_stock)
+
+EAGER_FLOAT = _contender("bf16", compiled=False)
+EAGER_RECIPES = tuple(_contender(*each, compiled=False) for each in CONVERSIONS.items())

@@ -17,7 +17,7 @@ from benchmarks.operands import Operands, Weights
 from benchmarks.results import Case, Result, Screening
 from benchmarks.screening import screen
 from benchmarks.suites import Shape, Suite
-from benchmarks.timing import Conditions, Timing, time_host, time_together
+from benchmarks.timing import Conditions, Timer, Timing, time_host, time_together, time_wall_clock
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def run_suites(
                 is_cached = isinstance(operands, Operands) and not operands.weights.outgrows_cache
                 conditions = Conditions(method.rotation_bytes * is_cached, holder, pause)
                 contenders, screenings = _line_up(suite, case, operands, method)
-                results = run_case(case, contenders, operands, method, conditions)
+                results = run_case(case, contenders, operands, method, conditions, _timer(suite))
             if holder:
                 holder.check()
             yield suite, results, screenings
@@ -75,6 +75,7 @@ def run_case(
     operands: OnDevice,
     method: Method,
     conditions: Conditions,
+    timer: Timer = time_together,
 ) -> list[Result]:
     results: dict[Contender, Result] = {}
     ready: dict[Contender, Work] = {}
@@ -87,11 +88,16 @@ def run_case(
                 case, contender.name, "refused", contender.is_peer, message=message
             )
 
-    timer = time_host if case.grad_mode else time_together
     timings = timer(list(ready.values()), operands.device, method.rounds, conditions)
     for (contender, work), timing in zip(ready.items(), timings, strict=True):
         results[contender] = _judge(case, contender, work, timing)
     return [results[contender] for contender in contenders]
+
+
+def _timer(suite: Suite) -> Timer:
+    if suite.grad_modes:
+        return time_host
+    return time_wall_clock if suite.is_wall_clock else time_together
 
 
 def _line_up(

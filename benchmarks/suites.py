@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import torch
 
-from benchmarks import conversions, draws, experts, grouped, layers, peers, tiled
+from benchmarks import conversions, draws, experts, flux, generate, grouped, layers, peers, tiled
 from benchmarks.bars import Bar
 from benchmarks.contender import Contender
 from benchmarks.draws import Layer
@@ -31,6 +31,7 @@ class Suite:
     band_per_m: bool = False
     candidates: str | None = None  # a glob: each product is screened on every kernel that matches
     grad_modes: tuple[str, ...] = ()  # if any: the host's time is measured, under each of these
+    is_wall_clock: bool = False  # whole calls are timed, with the host's part and its waits
     is_contended: bool = False  # another stream holds some SMs throughout each sample
     bars: tuple[Bar, ...] = ()
     # Instead of shapes and rows: fp8_mm's cases one by one; tiled_mm's, with a band for each mode;
@@ -84,6 +85,7 @@ class Suite:
 
 
 _LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+_LLAMA_8B_UP = ((14336, 4096),)
 _DEEPSEEK_V3 = ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048))
 _DENSE_ROWS = (1, 16, 64, 256, 1024, 4096)
 
@@ -154,6 +156,12 @@ def _invariant(product: Product) -> Suite:
         baselines=(product.contender(),),
         products=(replace(product, name="invariant", accum="invariant"),),
     )
+
+
+def _model_bar(
+    limit: float, band: str | None = None, recipes: tuple[str, ...] = ("row", "block")
+) -> Bar:
+    return Bar("worst case", recipes, "bf16", limit, only=band)
 
 
 _TILED = Suite("tiled", (), (), (tiled.MATMUL,), (tiled.TiledProduct(),), tiled_shapes=tiled.CUBES)
@@ -288,12 +296,47 @@ _ALL = (
     ),
     Suite(
         "layers",
-        shapes=((14336, 4096),),
-        rows=(1, 2048),
+        shapes=_LLAMA_8B_UP,
+        rows=(1, 32, 256, 2048),
         baselines=(layers.FLOAT,),
         others=layers.RECIPES,
         on_request=(layers.STOCK,),
         band_per_m=True,
+        bars=(
+            _model_bar(2.05, "M=1"),
+            _model_bar(1.95, "M=32"),
+            _model_bar(1.75, "M=256", ("row",)),
+            _model_bar(1.65, "M=256", ("block",)),
+            _model_bar(1.80, "M=2048"),
+        ),
+    ),
+    Suite(
+        "layers_eager",
+        shapes=_LLAMA_8B_UP,
+        rows=(2048,),
+        baselines=(layers.EAGER_FLOAT,),
+        others=layers.EAGER_RECIPES,
+        band_per_m=True,
+        bars=(_model_bar(1.50),),
+    ),
+    Suite(
+        "generate",
+        shapes=_LLAMA_8B_UP,
+        rows=(1, 16),
+        baselines=(generate.FLOAT,),
+        others=generate.RECIPES,
+        band_per_m=True,
+        is_wall_clock=True,
+        bars=(_model_bar(1.15),),
+    ),
+    Suite(
+        "flux",
+        shapes=((12288, 3072),),
+        rows=(4096,),
+        baselines=(flux.FLOAT,),
+        others=flux.RECIPES,
+        band_per_m=True,
+        bars=(_model_bar(1.75),),  # within 3% of Llama's
     ),
     Suite(
         "experts",

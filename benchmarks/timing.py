@@ -47,6 +47,9 @@ class Conditions:
     pause: Callable[[], None] | None = None
 
 
+Timer: TypeAlias = Callable[[Sequence[Work], torch.device, int, Conditions], list[Timing]]
+
+
 class _Sampler(Protocol):
     def sample(self) -> _Reading: ...
 
@@ -68,6 +71,13 @@ def time_host(
 ) -> list[Timing]:
     """Times how long an eager call holds the host. On a CPU, that includes the product."""
     return _run_rounds([_HostBatches(work, device) for work in works], rounds, conditions)
+
+
+def time_wall_clock(
+    works: Sequence[Work], device: torch.device, rounds: int, conditions: Conditions
+) -> list[Timing]:
+    """Times whole calls, each of which must wait for the device before it returns."""
+    return _run_rounds([_WallClock(work) for work in works], rounds, conditions)
 
 
 def time_briefly(

@@ -10,10 +10,12 @@ from benchmarks.suites import SUITES
 def timed(suite, microseconds_of):
     """The baselines take 4 microseconds."""
     peers = [baseline.name for baseline in SUITES[suite].baselines]
+    ours = [product.name for product in SUITES[suite].products]
+    ours += [other.name for other in SUITES[suite].others if not other.is_peer]
     return [
         Result(case, name, "ok", microseconds=4 if name in peers else microseconds_of(i, case))
         for i, case in enumerate(SUITES[suite].cases())
-        for name in [*peers, *(product.name for product in SUITES[suite].products)]
+        for name in [*peers, *ours]
     ]
 
 
