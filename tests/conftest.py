@@ -43,3 +43,9 @@ def fresh_compiler():
     without_passes = torch._inductor.config.patch(post_grad_custom_pre_pass=None)
     with torch._functorch.config.patch(enable_autograd_cache=False), without_passes:
         yield
+
+
+@pytest.fixture
+def unfused(monkeypatch):
+    """For comparing bits with a model whose hooks or adapters keep its modules from being fused."""
+    monkeypatch.setattr("mirgemm._eager.diversion._is_plain_inference", lambda x: False)

@@ -34,6 +34,7 @@ def test_a_model_on_the_disk_runs_and_saves_as_one_in_memory(build, recipe, stor
         assert torch.equal(model(tokens()).logits, expected(tokens()).logits)
 
 
+@pytest.mark.usefixtures("unfused")
 def test_an_automatic_map_counts_fp8_bytes(tmp_path):
     llama(num_hidden_layers=6).save_pretrained(tmp_path)
     expected = mirgemm.from_pretrained(tmp_path, recipe="row")
@@ -53,6 +54,7 @@ def test_an_automatic_map_counts_fp8_bytes(tmp_path):
 @pytest.mark.cuda
 @pytest.mark.parametrize("build", ["tied_llama", "mixture"])
 @pytest.mark.parametrize("place", ["cpu", "disk", 1])
+@pytest.mark.usefixtures("unfused")
 def test_a_model_spans_a_gpu_and_another_place(place, build, tmp_path):
     if place == 1 and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

@@ -50,6 +50,7 @@ HOOKS = {
 @pytest.mark.parametrize("converts_first", [False, True])
 @pytest.mark.parametrize("build", [language_models.gpt2, language_models.qwen3_moe])
 @pytest.mark.parametrize("hooks", HOOKS)
+@pytest.mark.usefixtures("unfused")
 def test_converting_and_hooking_commute(hooks, build, converts_first, device, tmp_path):
     if build is language_models.gpt2 and hooks in ("in_place", "partly"):
         build = language_models.llama
@@ -68,6 +69,7 @@ def test_converting_and_hooking_commute(hooks, build, converts_first, device, tm
     assert_same_state(model.state_dict(), state)
 
 
+@pytest.mark.usefixtures("unfused")
 def test_a_model_that_transformers_offloads_to_its_own_files(device, tmp_path):
     model = language_models.llama()
     model.save_pretrained(tmp_path / "model")

@@ -142,11 +142,13 @@ def assert_offloads(offload, pipeline, device):
 
 
 @pytest.mark.parametrize("kind", OFFLOADS)
+@pytest.mark.usefixtures("unfused")
 def test_offloading_changes_no_bit(pipeline, kind, device):
     assert_offloads(OFFLOADS[kind], pipeline, device)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", GPU_OFFLOADS)
+@pytest.mark.usefixtures("unfused")
 def test_offloading_from_a_gpu_changes_no_bit(pipeline, kind):
     assert_offloads(GPU_OFFLOADS[kind], pipeline, "cuda")

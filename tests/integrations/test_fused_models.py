@@ -95,3 +95,21 @@ def test_a_model_is_fused_however_it_was_loaded(way, tmp_path):
     with called() as eager:
         model(tokens)
     assert (eager.count("rms_norm"), eager.count("fused_mm_quantize")) == (3, 1)
+
+
+@torch.no_grad()
+def test_an_adapter_takes_effect_and_merging_it_fuses_again():
+    peft = pytest.importorskip("peft")
+    model, tokens = decoder("llama", "cpu")
+    mirgemm.quantize_model(model)
+    before = model(tokens)[0]
+    config = peft.LoraConfig(target_modules=["up_proj"], lora_alpha=64, init_lora_weights=False)
+    adapted = peft.get_peft_model(model, config).eval()
+    with called() as eager:
+        after = adapted(tokens)[0]
+    assert "fused_mm_quantize" not in eager
+    merged = adapted.merge_and_unload()
+    with called() as eager:
+        y = merged(tokens)[0]
+    assert "fused_mm_quantize" in eager
+    assert (y - after).norm() < 0.2 * (after - before).norm()

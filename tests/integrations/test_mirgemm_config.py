@@ -54,6 +54,7 @@ def test_an_automatic_map_counts_fp8_bytes(tmp_path):
     assert_same_state(model, mirgemm.from_pretrained(tmp_path, recipe="row"))
 
 
+@pytest.mark.usefixtures("unfused")
 def test_only_float_layers_may_go_to_the_disk(tmp_path):
     (floats := llama()).save_pretrained(tmp_path)
     for options in {"device_map": {"": "disk"}}, {"device_map": "auto", "max_memory": {"cpu": 1}}:
@@ -64,6 +65,7 @@ def test_only_float_layers_may_go_to_the_disk(tmp_path):
 
 
 @pytest.mark.cuda
+@pytest.mark.usefixtures("unfused")
 def test_a_model_may_be_offloaded_to_the_cpu(tmp_path):
     (floats := llama()).save_pretrained(tmp_path)
     places = {"model.embed_tokens": 0, "model.layers": "cpu", "model.norm": 0, "lm_head": 0}

@@ -111,6 +111,7 @@ def test_gradient_checkpointing_changes_no_gradient(use_reentrant, device):
         (language_models.qwen3_moe, {}),
     ],
 )
+@pytest.mark.usefixtures("unfused")
 def test_converting_and_adapting_commute(build, options):
     base = build()
     first = converted(copy.deepcopy(base), "weight_only")

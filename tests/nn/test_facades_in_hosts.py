@@ -73,7 +73,7 @@ def test_t5_casts_to_the_dtype_of_a_weight():
     assert_same_bits(compiled(tokens).last_hidden_state, expected)
 
 
-@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.usefixtures("fresh_compiler", "unfused")
 @torch.no_grad()
 def test_a_language_model_compiles_whole():
     quantize_model(model := language_models.llama(num_hidden_layers=1, use_cache=False))
