@@ -299,9 +299,14 @@ def test_gradients_are_those_of_eager_mode(device):
 @torch.no_grad()
 def test_inductor_generates_code_for_a_fused_block(device):
     block, x = Block("block", device), normal(SHAPE, F32, device)
-    (y,), (code,) = run_and_get_code(torch.compile(block, fullgraph=True), x)
-    assert_near(y, block(x)[0])
-    assert code.count("= torch.ops.mirgemm.") == len(BY_ROWS.split())
+    block.k.bias = block.down.bias = None
+
+    def twice(x):
+        return block(*block(x))
+
+    (y,), (code,) = run_and_get_code(torch.compile(twice, fullgraph=True), x)
+    assert_near(y.bfloat16(), twice(x)[0].bfloat16())
+    assert code.count("= torch.ops.mirgemm.") == 2 * len(BY_ROWS.split())
 
 
 class Counting(CustomGraphPass):

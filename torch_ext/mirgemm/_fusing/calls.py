@@ -38,10 +38,6 @@ def sharing_key(product: Node) -> object:
     return value_of(call["x"]), call["x_scale"], example(call["w"]).dtype, options
 
 
-def set_arguments(node: Node, arguments: Mapping[str, Any]) -> None:
-    node.args, node.kwargs = _spelled(node.target, arguments)  # type: ignore[arg-type]
-
-
 def insert_call(before: Node, target: Operator, arguments: Mapping[str, Any]) -> Node:
     return insert(before, target, *_spelled(target, arguments))
 

@@ -1,6 +1,7 @@
 """Has whatever computes a product's input quantize it too, once for all who read it."""
 
 from collections import defaultdict
+from typing import cast
 
 from torch.fx import Graph, Node
 
@@ -12,8 +13,8 @@ from mirgemm._fusing.calls import (
     erase_unread,
     insert_call,
     is_fusible,
+    replace,
     results_of,
-    set_arguments,
 )
 from mirgemm._fusing.nodes import (
     ADD,
@@ -30,7 +31,7 @@ from mirgemm._fusing.nodes import (
 )
 from mirgemm._fusing.norms import norm_of
 from mirgemm._fusing.quantization import Quantization
-from mirgemm._library import ops
+from mirgemm._library import Operator, ops
 
 
 def fuse_quantization(graph: Graph) -> None:
@@ -116,5 +117,5 @@ def _pass_quantized(product: Node, q: Node, scale: Node, rule: Quantization) -> 
         "act_amax_limit": None,
         "out_dtype": call["out_dtype"] or example(call["x"]).dtype,
     }
-    set_arguments(product, call | changes)
-    erase_unread([call["x"]])
+    # A new node, as Inductor would hold the old one to the arguments that it was traced with.
+    replace(product, insert_call(product, cast(Operator, product.target), call | changes))
