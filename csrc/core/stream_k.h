@@ -82,6 +82,10 @@ class StreamKOrder {
   [[nodiscard]] MIRGEMM_HD constexpr uint32_t whole_tiles() const { return whole_tiles_; }
   [[nodiscard]] MIRGEMM_HD constexpr uint32_t parts() const { return rest_.parts() + 1; }
 
+  [[nodiscard]] MIRGEMM_HD constexpr uint32_t tile_of(uint32_t index) const {
+    return index < whole_tiles_ ? index : (*this)[index].tile;
+  }
+
   [[nodiscard]] MIRGEMM_HD constexpr Item operator[](uint32_t index) const {
     if (index < whole_tiles_) {
       return {

@@ -59,8 +59,13 @@ class TileOrder {
   }
 
   [[nodiscard]] MIRGEMM_HD constexpr TileIndex operator[](uint32_t index) const {
+    return at</*kMayHaveBatches=*/true>(index);
+  }
+
+  template <bool kMayHaveBatches>
+  [[nodiscard]] MIRGEMM_HD constexpr TileIndex at(uint32_t index) const {
     const auto [tiles_m, tiles_n, raster_height, batches] = schedule_;
-    const uint32_t batch = batches > 1 ? index / by_batch_ : 0;
+    const uint32_t batch = kMayHaveBatches && batches > 1 ? index / by_batch_ : 0;
     index -= batch * tiles_m * tiles_n;
     const uint32_t group = index / by_group_;
     const uint32_t top = group * raster_height;

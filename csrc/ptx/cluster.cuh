@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "ptx/convert.cuh"
+
 namespace mirgemm::ptx {
 
 // Where block `rank` of the cluster has its copy of a shared-memory object.
@@ -33,6 +35,17 @@ __device__ inline void post_to_peer(uint32_t rank, uint32_t* destination, uint32
           cluster_address(destination, rank)),
       "r"(value), "r"(cluster_address(barrier, rank))
       : "memory");
+}
+
+// And for an aligned object of four words.
+template <typename Vector>
+  requires(sizeof(Vector) == sizeof(float4))
+__device__ inline void post_to_peer(uint32_t rank, Vector* destination, const Vector& value,
+                                    uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [%0], 16;" ::"r"(
+                   cluster_address(barrier, rank))
+               : "memory");
+  send_to_peer(rank, reinterpret_cast<float4*>(destination), bit_cast<float4>(value), barrier);
 }
 
 }  // namespace mirgemm::ptx

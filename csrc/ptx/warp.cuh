@@ -46,6 +46,12 @@ __device__ inline bool elect_one() {
   return elected != 0;
 }
 
+// __syncthreads for warps that each call it from code of their own.
+template <int kThreads>
+__device__ inline void sync_block() {
+  asm volatile("barrier.sync 0, %0;" ::"n"(kThreads) : "memory");
+}
+
 // __syncthreads for the four warps that pass the same `group`.
 __device__ inline void sync_warpgroup(uint32_t group) {
   asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");

@@ -69,23 +69,28 @@ class Gemm {
     const uint32_t address = ptx::uniform(__cvta_generic_to_shared(shared_bytes));
     auto& shared = *static_cast<SharedStorage*>(__cvta_shared_to_generic(address));
     const uint32_t warp = ptx::warp_index();
-    set_up(params, shared, warp);
+    if (threadIdx.x == kFirstConsumerWarp * ptx::kWarpSize) init_barriers(params, shared);
+    if (has_peers(params)) cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
 
-    // Each role that reads global memory waits for earlier kernels. Consumers need not, as they
-    // write only after the producer has fed them.
+    // Each role calls await_barriers once. Each that reads global memory then waits for earlier
+    // kernels. Consumers need not, as they write only after the producer has fed them.
     if (warp < kFirstConsumerWarp) {
       if constexpr (kMovesRegisters) ptx::shrink_registers_to<kLoaderRegisters>();
-      if (Scheduler::kWarps > 0 && warp > kScaleWarps) {
+      if (warp == 0) {
+        Producer::load(params, shared.of_producer(), shared.scheduler,
+                       [&] { await_barriers(params); });
+      } else if (Scheduler::kWarps > 0 && warp > kScaleWarps) {
+        await_barriers(params);
         ptx::wait_for_earlier_kernels();
         if constexpr (Scheduler::kWarps > 0) Scheduler::run(params, shared.scheduler);
-      } else if (warp > 0) {
-        load_scales(params, shared);
       } else {
-        Producer::load(params, shared.of_producer(), shared.scheduler);
+        load_scales(params, shared);
       }
     } else if (kHelperWarps > 0 && warp >= kFirstHelperWarp) {
+      await_barriers(params);
       help(params, shared, warp);
     } else {
+      await_barriers(params);
       if constexpr (kMovesRegisters) ptx::grow_registers_to<kConsumerRegisters>();
       consume(params, shared, warp - kFirstConsumerWarp);
     }
@@ -106,28 +111,27 @@ class Gemm {
     cp::fence_mbarrier_init(cp::sem_release, cp::scope_cluster);
   }
 
-  // The producer prefetches while the barriers are made, and while the cluster meets.
-  __device__ static void set_up(const Params& params, SharedStorage& shared, uint32_t warp) {
-    namespace cp = cuda::ptx;
-    const bool has_peers = params.sharing_blocks * params.scheduler.split.parts() > 1;
-    if (threadIdx.x == kFirstConsumerWarp * ptx::kWarpSize) init_barriers(params, shared);
-    if (has_peers) cp::barrier_cluster_arrive(cp::sem_relaxed);
-    if (warp == 0) Producer::prefetch(params);
-    __syncthreads();
-    if (has_peers) cp::barrier_cluster_wait();
+  __device__ static bool has_peers(const Params& params) { return params.cluster_blocks > 1; }
+
+  // Until this block's are made, and those of its peers.
+  __device__ static void await_barriers(const Params& params) {
+    ptx::sync_block<kThreads>();
+    if (has_peers(params)) cuda::ptx::barrier_cluster_wait();
   }
 
   __device__ static void load_scales(const Params& params, SharedStorage& shared) {
     const uint32_t thread = threadIdx.x - ptx::kWarpSize;
+    if constexpr (Scheduler::kIsGrouped) await_barriers(params);
+    Scheduler scheduler(params, shared.scheduler);
     if constexpr (!Scheduler::kIsGrouped) {
-      const WorkTile first = Scheduler::first_tile(params);
-      ScaleLoader::prefetch(params, first, thread);
-      EpilogueScaleLoader::prefetch(params, first, thread);
+      await_barriers(params);
+      ScaleLoader::prefetch(params, scheduler.tile(), thread);
+      EpilogueScaleLoader::prefetch(params, scheduler.tile(), thread);
     }
     ptx::wait_for_earlier_kernels();
     ScaleLoader for_mainloop(params, shared.mainloop.scales, thread);
     EpilogueScaleLoader for_epilogue(params, shared.epilogue, thread);
-    for (Scheduler scheduler(params, shared.scheduler); !scheduler.done(); scheduler.next()) {
+    for (; !scheduler.done(); scheduler.next()) {
       const WorkTile tile = scheduler.tile();
       for_mainloop.load(tile);
       if (thread == 0) scheduler.draw();
@@ -146,11 +150,9 @@ class Gemm {
     }
   }
 
-  // The last tile of a matrix or an expert often has no rows for the second warpgroup. Finding
-  // a tile takes some hundred cycles, and a consumer has no other need to.
-  __device__ static bool has_rows(const Params& params, const Scheduler& scheduler, uint32_t warp) {
-    if (!Mainloop::kCanSkip || !params.scheduler.has_short_tiles) return true;
-    const OutputTile tile = scheduler.tile();
+  // The last tile of a matrix or an expert often has no rows for the second warpgroup.
+  __device__ static bool has_rows(const OutputTile& tile, uint32_t warp) {
+    if constexpr (!Mainloop::kCanSkip) return true;
     return ptx::uniform(tile.row + warp / kWarpgroupWarps * ptx::kWgmmaRows < tile.row_end);
   }
 
@@ -164,7 +166,7 @@ class Gemm {
     // The mainloop waits for its first stage as it is made. What comes before that is free, whereas
     // afterwards each first use of a parameter or of code would keep the tensor cores waiting.
     WorkTile tile = scheduler.tile();
-    bool is_wanted = has_rows(params, scheduler, warp);
+    bool is_wanted = has_rows(tile, warp);
     Mainloop mainloop(params, shared.of_producer(), shared.mainloop, warp);
     while (!scheduler.done()) {
       typename Shape::Accumulators acc{};
@@ -181,7 +183,7 @@ class Gemm {
       if (kIsPingPong && !scheduler.done()) scheduler.next();
       if (scheduler.done()) break;
       tile = scheduler.tile();
-      is_wanted = has_rows(params, scheduler, warp);
+      is_wanted = has_rows(tile, warp);
     }
     epilogue.drain();
   }

@@ -153,20 +153,19 @@ uint32_t prefetch_steps(const Plan& plan) {
   return static_cast<uint32_t>((bytes + (step_bytes / 2)) / step_bytes);
 }
 
-// Drawing a tile takes some hundred cycles, which only a tile of several K steps hides.
+// Drawing a tile takes a few thousand cycles, which only a tile of some length hides. Routed tiles
+// differ in length, and so gain from it sooner.
 bool needs_tile_counter(const Problem& problem, const Plan& plan) {
   constexpr int64_t kLeastSteps = 4;
+  constexpr int64_t kLeastDenseWork = kLeastSteps * 128 * 256;
   const Candidate& candidate = plan.candidate;
   const Kernel& kernel = candidate.kernel();
   const bool can_draw = kernel.is_grouped() || layout_of(candidate).geometry.draws_tiles;
   if (!plan.is_persistent || !can_draw) return false;
   if (plan.stream_k.count(plan.schedule.count()) <= plan.blocks / candidate.cluster()) return false;
-  return plan.stream_k.parts > 1 || ceil_div(problem.k(), kernel.tile.k) >= kLeastSteps;
-}
-
-bool has_short_tiles(const Problem& problem, const Candidate& candidate) {
-  const int64_t spare_rows = round_up(problem.m(), candidate.cluster_tile().m) - problem.m();
-  return problem.routing.exists() || spare_rows >= int64_t{kWarpgroupWarps} * kWarpRows;
+  const int64_t steps = ceil_div(problem.k(), kernel.tile.k);
+  if (kernel.is_grouped()) return steps >= kLeastSteps;
+  return plan.stream_k.parts > 1 || steps * kernel.tile.m * kernel.tile.n >= kLeastDenseWork;
 }
 
 int result_count(const Problem& problem) { return problem.fusion.is_gated ? 1 : problem.weights; }
@@ -189,9 +188,8 @@ SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runti
   const TileOrder tiles(plan.schedule);
   SchedulerParams params{.split = KSplit(steps, candidate.split_k),
                          .tiles = tiles,
-                         .work = StreamKOrder(plan.stream_k, tiles.size(), steps),
-                         .has_short_tiles = has_short_tiles(problem, candidate),
                          .first_columns = first_columns(problem, candidate),
+                         .work = StreamKOrder(plan.stream_k, tiles.size(), steps),
                          .routing = problem.routing};
 
   // One allocation holds the workspace, the parts' counters and the tile counter, in that order.
@@ -219,6 +217,7 @@ WeightParams weight_params(const Problem& problem) {
 // Adds the tensor maps of a weight, and what its epilogue needs.
 void add_weight(Params& params, int index, const Problem& alone, const Candidate& candidate) {
   params.maps.w.at(index) = map_w(alone, candidate);
+  params.producer.w_rows.at(index) = static_cast<uint32_t>(alone.n());
   const bool has_result = index < static_cast<int>(params.results);
   if (const auto map = has_result ? map_output(alone, candidate) : std::nullopt) {
     params.maps.y.at(index) = *map;
@@ -250,7 +249,12 @@ void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
       .k = static_cast<uint32_t>(problem.k()),
       .results = static_cast<uint32_t>(result_count(problem)),
       .sharing_blocks = static_cast<uint32_t>(candidate.sharing_blocks),
-      .scheduler = scheduler_params(problem, plan, runtime),
+      .cluster_blocks = static_cast<uint32_t>(candidate.cluster()),
+      .producer = {.x_form = form_of(problem.x),
+                   .w_form = form_of(problem.w),
+                   .reads_w_once = reads_w_once(problem, plan),
+                   .prefetch_steps = prefetch_steps(plan),
+                   .w_rows = {}},
       .mainloop = {.x_has_map = x_scales.map.has_value(),
                    .x_is_plain = x_scales.is_plain,
                    .x_has_vectors = has_vectors(problem.x, kernel),
@@ -258,16 +262,13 @@ void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
                    .w_step_word = step_word_of(problem.w, tile)},
       .epilogue = {.y_type = problem.y.dtype,
                    .has_scales = problem.x.scale.epilogue_part().data != nullptr},
-      .producer = {.x_form = form_of(problem.x),
-                   .w_form = form_of(problem.w),
-                   .reads_w_once = reads_w_once(problem, plan),
-                   .prefetch_steps = prefetch_steps(plan),
-                   .x_source = problem.x_source,
-                   .w = problem.w.values,
-                   .gathered_x = problem.x.values.row_data(0),
-                   .gathered_pitch = static_cast<uint32_t>(problem.x.values.pitch_bytes())},
+      .scheduler = scheduler_params(problem, plan, runtime),
       .x_scales = OperandScales(problem.x),
       .weights = {first, first, first},
+      .sources = {.x = problem.x_source,
+                  .w = problem.w.values,
+                  .gathered_x = problem.x.values.row_data(0),
+                  .gathered_pitch = static_cast<uint32_t>(problem.x.values.pitch_bytes())},
       .fusion = problem.fusion};
   add_weight(params, 0, problem, candidate);
   for (int index = 1; index < problem.weights; ++index) {

@@ -49,9 +49,10 @@ struct Layout {
   static constexpr int least_stages(const Kernel& kernel) { return kernel.is_grouped() ? 4 : 3; }
 
   [[nodiscard]] constexpr int fixed_bytes() const {
-    constexpr int kBarrierBytes = 512;  // with the tile scheduler's state
+    // With the tile scheduler's state.
+    const int barrier_bytes = geometry.draws_tiles ? 704 : 512;
     return producer.scale_bytes + producer.source_bytes + scales.bytes + mainloop.term_bytes +
-           mainloop.resident_bytes + EpilogueLayout::operand_bytes(geometry) + kBarrierBytes;
+           mainloop.resident_bytes + EpilogueLayout::operand_bytes(geometry) + barrier_bytes;
   }
 
   // For the producer's stages and the epilogue's staging.

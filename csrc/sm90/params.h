@@ -30,13 +30,13 @@ struct TensorMaps {
   std::array<CUtensorMap, kMostWeights> y;
 };
 
+// What the first load needs comes first here, and in Params.
 struct SchedulerParams {
   KSplit split;
   TileOrder<> tiles;
-  StreamKOrder work;
-  bool has_short_tiles;  // that leave a warpgroup without rows
   // The columns of tiles run through all weights. These are where each sibling's begin.
   std::array<uint32_t, kMostWeights - 1> first_columns;
+  StreamKOrder work;
   gpu::Counter* tile_counter = nullptr;  // null if blocks take their tiles in a fixed order
   Routing routing;
   // For stream-K: a counter, and accumulators for each part, for each warpgroup of each split tile.
@@ -54,7 +54,12 @@ struct ProducerParams {
   OperandForm w_form;
   bool reads_w_once;        // so that it need not push x, the scales and y out of L2
   uint32_t prefetch_steps;  // of each block's first tile of w
-  XSource x_source;
+  std::array<uint32_t, kMostWeights> w_rows;
+};
+
+// For the operands that threads read, and not TMA.
+struct SourceParams {
+  XSource x;
   Matrix w;
   const uint8_t* gathered_x;
   uint32_t gathered_pitch;
@@ -108,12 +113,14 @@ struct Params {
   uint32_t k;
   uint32_t results;         // the number of weights that have a y
   uint32_t sharing_blocks;  // 2 in a pair, and else 1
-  SchedulerParams scheduler;
+  uint32_t cluster_blocks;
+  ProducerParams producer;
   ScaleParams mainloop;
   EpilogueParams epilogue;
-  ProducerParams producer;
+  SchedulerParams scheduler;
   OperandScales x_scales;
   std::array<WeightParams, kMostWeights> weights;  // those that the call lacks repeat its first
+  SourceParams sources;
   Fusion fusion;
 
   // For the parts that take only one weight.

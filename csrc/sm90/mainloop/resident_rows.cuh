@@ -23,7 +23,7 @@ class ResidentRows {
 #pragma unroll 1
     for (uint32_t top = warp * kWarpRows; top < rows; top += Shape::kConsumerWarps * kWarpRows) {
       const uint32_t row = top + ptx::lane_index() / kRowLanes;
-      const Matrix& x = params.producer.x_source.values;
+      const Matrix& x = params.sources.x.values;
       const uint8_t* source = x.row_data(first_row + min(row, rows - 1));
       x.dtype == DType::bf16 ? fill_row<DType::bf16>(params, source, row)
                              : fill_row<DType::f16>(params, source, row);
@@ -84,7 +84,7 @@ class ResidentRows {
           runs[run].template quantized<Shape::kXType>(inverse);
     };
 
-    const XSource& x = params.producer.x_source;
+    const XSource& x = params.sources.x;
     if constexpr (kHasGroups) {
       // Dividing is slow, so the lanes of a step take turns: lane i does it for runs i and i + 8.
       float inverses[ceil_div(kRuns, kStepLanes)]{};

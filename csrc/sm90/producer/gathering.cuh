@@ -37,8 +37,10 @@ class GatheringProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
   }
 
   __device__ static void load(const Params& params, Shared<GatheringProducer> shared,
-                              typename Scheduler::State& work) {
+                              typename Scheduler::State& work, auto await_barriers) {
     namespace cp = cuda::ptx;
+    Base::prefetch_grouped_maps(params);
+    await_barriers();
     PipelineState pipeline(shared.state.barriers);
     ptx::wait_for_earlier_kernels();
     for (Scheduler scheduler(params, work); !scheduler.done(); scheduler.next()) {
@@ -88,7 +90,7 @@ class GatheringProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
                                    uint32_t batches, uint32_t first_k) {
     const uint32_t first_row = ptx::lane_index() / kRowLanes;
     const uint32_t byte = ptx::lane_index() % kRowLanes * kVectorBytes;
-    const uint8_t* x = params.producer.gathered_x + first_k + byte;
+    const uint8_t* x = params.sources.gathered_x + first_k + byte;
     asm("" : "+l"(x));  // or the base would be added last, once for each copy
 #pragma unroll 2
     for (uint32_t batch = 0; batch < batches; ++batch) {
@@ -98,7 +100,7 @@ class GatheringProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
       for (int i = 0; i < kBatchCopies; ++i) {
         uint8_t* const place = tile + (batch * kBatchRows + i / 2 * kAtomRows) * kSwizzleBytes +
                                swizzled_offset(i % 2 * kRowsAtOnce + first_row, byte);
-        ptx::cp_async_bytes(place, x + uint64_t{sources[i]} * params.producer.gathered_pitch,
+        ptx::cp_async_bytes(place, x + uint64_t{sources[i]} * params.sources.gathered_pitch,
                             kVectorBytes);
       }
     }

@@ -43,7 +43,7 @@ class QuantizingProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only
 
   __device__ static void help(const Params& params, Shared<QuantizingProducer> shared,
                               typename Scheduler::State& work, uint32_t warp) {
-    switch (params.producer.x_source.values.dtype) {
+    switch (params.sources.x.values.dtype) {
       case DType::bf16: return Quantizer<DType::bf16>(params, shared, warp).run(work);
       case DType::f16: return Quantizer<DType::f16>(params, shared, warp).run(work);
       default: return Quantizer<DType::f32>(params, shared, warp).run(work);
@@ -60,13 +60,14 @@ template <DType kFrom>
 class QuantizingProducer<Scheduler, kLayout>::Quantizer {
  public:
   __device__ Quantizer(const Params& params, Shared<QuantizingProducer> shared, uint32_t warp)
-      : params_(params), source_(params.producer.x_source), shared_(shared), warp_(warp) {}
+      : params_(params), source_(params.sources.x), shared_(shared), warp_(warp) {}
 
   // All of a block's tiles have the same rows of x, and the same K steps.
   __device__ void run(typename Scheduler::State& work) {
-    const WorkTile first = Scheduler::first_tile(params_);
+    Scheduler scheduler(params_, work);
+    const WorkTile first = scheduler.tile();
     uint32_t tiles = 0;
-    for (Scheduler scheduler(params_, work); !scheduler.done(); scheduler.next()) ++tiles;
+    for (; !scheduler.done(); scheduler.next()) ++tiles;
     const auto k_of = [&](uint32_t step) {
       return (first.k_begin + step % max(first.k_steps(), 1)) * Shape::kK + row_lane_ * kRunSize;
     };

@@ -65,37 +65,28 @@ class TmaProducer {
     return {};
   }
 
-  // Memory would idle from the last load of the kernel before until this one may load. So the first
-  // weights go to L2 meanwhile, which is safe even if that kernel is still writing them.
-  __device__ static void prefetch(const Params& params) {
-    if (!ptx::elect_one()) return;
-    if constexpr (Scheduler::kIsGrouped) {
-      // Which weights come first is not known yet, but their maps are.
-      for (const uint32_t rows : {Shape::kM / 2, Shape::kM}) {
-        Loaders(params, {.row_end = rows}).prefetch_maps();
-      }
-    } else {
-      const WorkTile tile = Scheduler::first_tile(params);
-      const Loaders loaders(params, tile);
-      loaders.prefetch_maps();
-      const uint32_t end = tile.k_begin + min(tile.k_steps(), params.producer.prefetch_steps);
-#pragma unroll 1
-      for (uint32_t step = tile.k_begin; step < end; ++step) loaders.w.prefetch(step * Shape::kK);
-    }
-  }
-
-  // For a whole warp, of which one thread stays. A scheduler that has a warp counts only that
-  // thread among its followers, so the others must leave before they read a tile.
+  // For a whole warp, of which one thread stays. `await_barriers` returns once they are made.
+  //
+  // Where an SM has room for only one block, each instruction up to the first load delays the whole
+  // call by some ten cycles. So all that can be is worked out before that wait, and only once.
   template <typename Derived>
   __device__ static void load(const Params& params, Shared<Derived> shared,
-                              typename Scheduler::State& work) {
-    constexpr bool kLeavesFirst = Scheduler::kWarps > 0;
-    if (kLeavesFirst && !ptx::elect_one()) return;
+                              typename Scheduler::State& work, auto await_barriers) {
+    if constexpr (Scheduler::kIsGrouped) {
+      prefetch_grouped_maps(params);
+      await_barriers();
+      // The scheduler counts only one thread among its followers.
+      if (!ptx::elect_one()) return;
+    }
     PipelineState pipeline(shared.state.barriers);
     Scheduler scheduler(params, work);
     WorkTile tile = scheduler.tile();
     Loaders loaders(params, tile);
-    if (!kLeavesFirst && !ptx::elect_one()) return;
+    if constexpr (!Scheduler::kIsGrouped) {
+      if (ptx::elect_one()) prefetch(params, loaders, tile);
+      await_barriers();
+      if (!ptx::elect_one()) return;
+    }
     ptx::wait_for_earlier_kernels();
 
     while (!scheduler.done()) {
@@ -145,7 +136,7 @@ class TmaProducer {
                                        uint32_t weight) {
       return Loader(params.maps.w[weight], params.producer.w_form,
                     Scheduler::kIsGrouped ? tile.expert : tile.batch,
-                    params.weights[Shape::weight_of(tile)].n, tile.col,
+                    params.producer.w_rows[Shape::weight_of(tile)], tile.col,
                     !Shape::kSwapAB && is_paired(params));
     }
 
@@ -179,6 +170,23 @@ class TmaProducer {
         x;
     WLoader w;
   };
+
+  // Memory would idle from the last load of the kernel before until this one may load. So the first
+  // weights go to L2 meanwhile, which is safe even if that kernel is still writing them.
+  __device__ static void prefetch(const Params& params, const Loaders& loaders,
+                                  const WorkTile& tile) {
+    loaders.prefetch_maps();
+    const uint32_t end = tile.k_begin + min(tile.k_steps(), params.producer.prefetch_steps);
+#pragma unroll 1
+    for (uint32_t step = tile.k_begin; step < end; ++step) loaders.w.prefetch(step * Shape::kK);
+  }
+
+  // Which weights come first is not known yet, but their maps are.
+  __device__ static void prefetch_grouped_maps(const Params& params) {
+    if (!ptx::elect_one()) return;
+    for (const uint32_t rows : {Shape::kM / 2, Shape::kM})
+      Loaders(params, {.row_end = rows}).prefetch_maps();
+  }
 
   // One thread among busy warps takes about eight cycles for an instruction and forty for a branch,
   // and a small tile's K step lasts only 250. So every choice is made outside this loop.

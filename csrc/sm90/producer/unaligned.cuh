@@ -40,11 +40,11 @@ class UnalignedProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
   __device__ static void help(const Params& params, Shared<UnalignedProducer> shared,
                               typename Scheduler::State& work, uint32_t /*warp*/) {
     const uint32_t thread = threadIdx.x % kWarpgroupThreads;
-    prefetch_w(params, Scheduler::first_tile(params), thread);
+    const Scheduler scheduler(params, work);
+    prefetch_w(params, scheduler.tile(), thread);
     ptx::wait_for_earlier_kernels();
     PipelineState pipeline(shared.state.barriers);
-    const Scheduler scheduler(params, work);
-    if (params.producer.w.has_rows_on(sizeof(uint32_t)) && params.k % sizeof(uint32_t) == 0) {
+    if (params.sources.w.has_rows_on(sizeof(uint32_t)) && params.k % sizeof(uint32_t) == 0) {
       copy_words(params, shared.buffers, scheduler, pipeline, thread);
     } else {
       Shifter<UnalignedProducer>(params, shared, thread).run(scheduler, pipeline);
@@ -57,13 +57,13 @@ class UnalignedProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
   }
 
  private:
-  // Into L2, as TmaProducer::prefetch does for an aligned w.
+  // Into L2, as TmaProducer does for an aligned w.
   __device__ static void prefetch_w(const Params& params, const WorkTile& tile, uint32_t thread) {
     const uint32_t k = tile.k_begin * Shape::kK;
     const uint32_t steps = min(tile.k_steps(), params.producer.prefetch_steps);
     const uint32_t end = min(k + steps * Shape::kK, params.k);
     if (thread >= Shape::kN || tile.col + thread >= params.n() || k + kVectorBytes > end) return;
-    const uint8_t* first = params.producer.w.row_data(tile.col + thread) + k;
+    const uint8_t* first = params.sources.w.row_data(tile.col + thread) + k;
     ptx::prefetch_bytes(first - misalignment(first), (end - k) / kVectorBytes * kVectorBytes);
   }
 
@@ -72,7 +72,7 @@ class UnalignedProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
                                     uint32_t thread) {
     using Lanes = RowLanes<Base, uint32_t>;
     const Lanes lanes(thread);
-    const Matrix& w = params.producer.w;
+    const Matrix& w = params.sources.w;
     const int64_t pass_bytes = Lanes::kRowsAtOnce * w.row_stride;
     for (; !scheduler.done(); scheduler.next()) {
       const WorkTile tile = scheduler.tile();

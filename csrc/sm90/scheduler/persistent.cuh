@@ -3,9 +3,10 @@
 // In a short call, clusters take the further tiles in turn, so each role works out its next one by
 // itself. In a longer one they take them from a tile counter, so that an SM which another kernel
 // holds costs only its share. Some steps before the producer needs the next tile it says so. A
-// thread of the scale warps in the cluster's first block then draws it, and passes it to all roles
-// through a queue. The producer cannot wait for the counter itself: consumers end a tile only once
-// the first stage of the next is full.
+// thread of the scale warps in the cluster's first block then draws it, finds where it lies, and
+// passes that to all roles through a queue. The producer has no time for either: finding a tile
+// takes one thread about a thousand cycles, and consumers end a tile only once the first stage of
+// the next is full.
 //
 // Every tile scheduler has this interface. An object of it is one role's position in the block's
 // sequence of work tiles.
@@ -23,11 +24,20 @@ __device__ inline bool is_time_to_draw(const WorkTile& tile, uint32_t step) {
   return step == tile.k_end - min(tile.k_steps(), kLeadSteps);
 }
 
-template <typename TileShape>
+// A work tile's index, and its cluster's place in the grid of tiles.
+struct alignas(kVectorBytes) TilePlace {
+  uint32_t index;
+  uint32_t m;
+  uint32_t n;       // among the tiles of its weight
+  uint32_t matrix;  // that weight, or else the batch
+};
+
+// With kHasParts, several work tiles may belong to one tile.
+template <typename TileShape, bool kHasParts = false>
 class PersistentScheduler {
   // The producer is at most 12 stages ahead of the consumers, so no role is more than 14 tiles
   // behind the last that was drawn. A longer queue needs no barriers to say that an entry is free.
-  static constexpr uint32_t kQueueSize = 16;
+  static constexpr uint32_t kQueueSize = TileShape::kDrawsTiles ? 16 : 1;
 
  public:
   using Shape = TileShape;
@@ -37,8 +47,8 @@ class PersistentScheduler {
   static constexpr bool kSplitsK = false;    // the blocks of a cluster may share one tile's K
 
   struct State {
+    TilePlace places[kQueueSize];
     uint64_t full[kQueueSize];
-    uint32_t indices[kQueueSize];
     uint64_t tile_wanted;
   };
 
@@ -49,24 +59,39 @@ class PersistentScheduler {
     cuda::ptx::mbarrier_init(&state.tile_wanted, 1);
   }
 
-  // Known before the barriers are, for prefetching.
-  __device__ static WorkTile first_tile(const Params& params) {
-    return {output_tile(params, cuda::ptx::get_sreg_clusterid_x()), 0, params.k_steps()};
-  }
-
+  // It needs no barrier until it moves on, so a role can find its first tile while those are made.
   __device__ PersistentScheduler(const Params& params, State& state)
-      : params_(params), state_(state) {}
+      : params_(params), place_(place_of(cuda::ptx::get_sreg_clusterid_x())), state_(state) {}
 
-  __device__ bool done() const { return index_ >= params_.scheduler.work.size(); }
-  __device__ WorkTile tile() const { return {output_tile(params_, index_), 0, params_.k_steps()}; }
+  __device__ bool done() const { return place_.index >= params_.scheduler.work.size(); }
+
+  // The blocks of a pair differ in wgmma's operand A. Where a pair overhangs y, one of them lies
+  // beyond it: that block still loads its half of the operand that they share, and stores nothing.
+  __device__ WorkTile tile() const {
+    TilePlace place = place_;
+    uint32_t& own = Shape::kSwapAB ? place.n : place.m;
+    if (params_.sharing_blocks > 1) own = own * 2 + cuda::ptx::get_sreg_cluster_ctarank();
+    const OutputTile tile{.row = place.m * Shape::kM,
+                          .col = place.n * Shape::kOutCols,
+                          .batch = kHasBatches ? place.matrix : 0,
+                          .weight = Shape::kTakesSiblings ? place.matrix : 0,
+                          .row_end = params_.m};
+    return {tile, 0, params_.k_steps()};
+  }
 
   // For whole warps, unless done().
   __device__ void next() {
-    index_ = is_dynamic(params_) ? ptx::uniform(receive()) : index_ + clusters();
+    if (!is_dynamic(params_)) return take_turn();
+    const TilePlace place = receive();
+    place_ = {ptx::uniform(place.index), ptx::uniform(place.m), ptx::uniform(place.n),
+              ptx::uniform(place.matrix)};
   }
 
   // The same for the producer thread.
-  __device__ void next_alone() { index_ = is_dynamic(params_) ? receive() : index_ + clusters(); }
+  __device__ void next_alone() {
+    if (!is_dynamic(params_)) return take_turn();
+    place_ = receive();
+  }
 
   // The producer calls this as it starts to load each K step.
   __device__ void on_load(const WorkTile& tile, uint32_t step) const {
@@ -84,12 +109,12 @@ class PersistentScheduler {
     ptx::mbarrier_wait(&state_.tile_wanted, queued_ % 2);
     const uint32_t drawn = counter.increment();
 
-    const uint32_t index = clusters() + drawn;
+    const TilePlace place = place_of(clusters() + drawn);
     const uint32_t entry = queued_ % kQueueSize;
-    state_.indices[entry] = index;
+    state_.places[entry] = place;
     cuda::ptx::mbarrier_arrive(&state_.full[entry]);
     if (params_.sharing_blocks > 1) {
-      ptx::post_to_peer(/*rank=*/1, &state_.indices[entry], index, &state_.full[entry]);
+      ptx::post_to_peer(/*rank=*/1, &state_.places[entry], place, &state_.full[entry]);
     }
     if (drawn + 1 == params_.scheduler.work.size()) counter.close();
   }
@@ -102,45 +127,46 @@ class PersistentScheduler {
   }
 
  protected:
-  // The blocks of a pair differ in wgmma's operand A. Where a pair overhangs y, one of them lies
-  // beyond it: that block still loads its half of the operand that they share, and stores nothing.
-  __device__ static OutputTile output_tile(const Params& params, uint32_t index) {
-    TileIndex tile = params.scheduler.tiles[index];
-    uint32_t weight = 0;
-    if constexpr (Shape::kTakesSiblings) {
-      const uint32_t column = tile.n;
-#pragma unroll
-      for (const uint32_t first : params.scheduler.first_columns) {
-        if (column >= first) ++weight, tile.n = column - first;
-      }
-    }
-    uint32_t& own = Shape::kSwapAB ? tile.n : tile.m;
-    if (params.sharing_blocks > 1) own = own * 2 + cuda::ptx::get_sreg_cluster_ctarank();
-    return {.row = tile.m * Shape::kM,
-            .col = tile.n * Shape::kOutCols,
-            .batch = tile.batch,
-            .weight = weight,
-            .row_end = params.m};
-  }
-
   const Params& params_;
-  uint32_t index_ = cuda::ptx::get_sreg_clusterid_x();
+  TilePlace place_;
 
  private:
+  static constexpr bool kHasBatches = is_float(Shape::kWType);
+
   __device__ static uint32_t clusters() { return cuda::ptx::get_sreg_nclusterid_x(); }
 
   __device__ static bool is_dynamic(const Params& params) {
     return Shape::kDrawsTiles && params.scheduler.tile_counter != nullptr;
   }
 
-  __device__ uint32_t receive() {
+  // Beyond the last work tile, only the index means anything.
+  __device__ TilePlace place_of(uint32_t index) const {
+    const SchedulerParams& scheduler = params_.scheduler;
+    const TileIndex tile =
+        scheduler.tiles.template at<kHasBatches>(kHasParts ? scheduler.work.tile_of(index) : index);
+    TilePlace place{.index = index, .m = tile.m, .n = tile.n, .matrix = tile.batch};
+    if constexpr (Shape::kTakesSiblings) {
+#pragma unroll
+      for (const uint32_t first : scheduler.first_columns) {
+        if (tile.n >= first) ++place.matrix, place.n = tile.n - first;
+      }
+    }
+    return place;
+  }
+
+  __device__ void take_turn() {
+    place_.index += clusters();
+    if (!done()) place_ = place_of(place_.index);
+  }
+
+  __device__ TilePlace receive() {
     const uint32_t entry = queued_ % kQueueSize;
     ptx::mbarrier_wait(&state_.full[entry], queued_++ / kQueueSize % 2);
-    return state_.indices[entry];
+    return state_.places[entry];
   }
 
   State& state_;
-  uint32_t queued_ = 0;  // indices that have passed through the queue
+  uint32_t queued_ = 0;  // tiles that have passed through the queue
 };
 
 }  // namespace mirgemm::sm90

@@ -13,10 +13,6 @@ class SplitKScheduler : public PersistentScheduler<Shape> {
  public:
   static constexpr bool kSplitsK = true;
 
-  __device__ static WorkTile first_tile(const Params& params) {
-    return with_steps(Base::first_tile(params), own_steps(params));
-  }
-
   __device__ SplitKScheduler(const Params& params, typename Base::State& state)
       : Base(params, state), steps_(own_steps(params)) {}
 

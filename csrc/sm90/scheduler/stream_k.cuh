@@ -14,29 +14,33 @@
 namespace mirgemm::sm90 {
 
 template <typename Shape>
-class StreamKScheduler : public PersistentScheduler<Shape> {
-  using Base = PersistentScheduler<Shape>;
+class StreamKScheduler : public PersistentScheduler<Shape, /*kHasParts=*/true> {
+  using Base = PersistentScheduler<Shape, true>;
   using Accumulators = typename Shape::Accumulators;
-  using Base::index_;
   using Base::params_;
+  using Base::place_;
   static_assert(Shape::kTilesInFlight == 1);
 
  public:
   using Base::Base;
 
-  __device__ static WorkTile first_tile(const Params& params) {
-    return tile_at(params, cuda::ptx::get_sreg_clusterid_x());
+  __device__ WorkTile tile() const {
+    WorkTile tile = Base::tile();
+    if (place_.index >= params_.scheduler.work.whole_tiles()) {
+      const StepRange steps = params_.scheduler.work[place_.index].steps;
+      tile.k_begin = steps.first;
+      tile.k_end = steps.first + steps.count;
+    }
+    return tile;
   }
-
-  __device__ WorkTile tile() const { return tile_at(params_, index_); }
 
   template <bool kIsBankSensitive>
   __device__ bool fix_up(Accumulators& acc, uint32_t warp) const {
     const StreamKOrder& work = params_.scheduler.work;
-    if (index_ < work.whole_tiles()) [[likely]]
+    if (place_.index < work.whole_tiles()) [[likely]]
       return true;
 
-    const StreamKOrder::Item item = work[index_];
+    const StreamKOrder::Item item = work[place_.index];
     const uint32_t parts = work.parts();
     const uint32_t warpgroup = warp / kWarpgroupWarps;
     const uint32_t block_tile = (item.tile - work.whole_tiles()) * params_.sharing_blocks +
@@ -83,12 +87,6 @@ class StreamKScheduler : public PersistentScheduler<Shape> {
   static constexpr int kWarpgroups = Shape::kConsumerWarps / kWarpgroupWarps;
   static constexpr int kThreadVectors = Shape::kAccumulators / 4;
   static constexpr int kPartVectors = kThreadVectors * kWarpgroupThreads;  // of one warpgroup
-
-  __device__ static WorkTile tile_at(const Params& params, uint32_t index) {
-    const StreamKOrder::Item item = params.scheduler.work[index];
-    return {Base::output_tile(params, item.tile), item.steps.first,
-            item.steps.first + item.steps.count};
-  }
 
   __device__ static bool is_leader() { return threadIdx.x % kWarpgroupThreads == 0; }
 

@@ -22,7 +22,7 @@ class Shifter {
       : params_(params),
         shared_(shared),
         lanes_(thread),
-        shift_(misalignment(params.producer.w.row_data(lanes_.first_row))) {}
+        shift_(misalignment(params.sources.w.row_data(lanes_.first_row))) {}
 
   template <typename Scheduler>
   __device__ void run(Scheduler scheduler, Pipeline& pipeline) {
@@ -32,7 +32,7 @@ class Shifter {
       const WorkTile tile = scheduler.tile();
       const uint32_t top = tile.col + lanes_.first_row;
       const uint32_t passes = min(Lanes::passes(top, params_.n()), Lanes::kPasses);
-      const uint8_t* source = params_.producer.w.row_data(top) + tile.k_begin * Shape::kK - shift_;
+      const uint8_t* source = params_.sources.w.row_data(top) + tile.k_begin * Shape::kK - shift_;
 #pragma unroll 1
       for (uint32_t step = tile.k_begin; step < tile.k_end; ++step) {
         const uint32_t left = params_.k - step * Shape::kK;
@@ -42,8 +42,7 @@ class Shifter {
         };
         if (left >= Shape::kK + kVectorBytes) {
           copy(source, passes, pipeline.stage(), [](uint32_t) { return kVectorBytes; });
-        } else if (source +
-                       (Shape::kN * params_.producer.w.row_stride + Shape::kK + kVectorBytes) <=
+        } else if (source + (Shape::kN * params_.sources.w.row_stride + Shape::kK + kVectorBytes) <=
                    end()) {
           copy(source, passes, pipeline.stage(), bytes_at);
         } else {
@@ -82,7 +81,7 @@ class Shifter {
   }
 
   __device__ const uint8_t* end() const {
-    return params_.producer.w.row_data(params_.n() - 1) + params_.k;
+    return params_.sources.w.row_data(params_.n() - 1) + params_.k;
   }
 
   __device__ uint4* extra_vector(uint32_t stage, uint32_t pass) const {
@@ -93,7 +92,7 @@ class Shifter {
   template <typename BytesAt>
   __device__ void copy(const uint8_t* first, uint32_t passes, uint32_t stage,
                        BytesAt bytes_at) const {
-    const int64_t pass_bytes = Lanes::kRowsAtOnce * params_.producer.w.row_stride;
+    const int64_t pass_bytes = Lanes::kRowsAtOnce * params_.sources.w.row_stride;
     const uint8_t* source = first + lanes_.byte;
 #pragma unroll
     for (int pass = 0; pass < Lanes::kPasses; ++pass, source += pass_bytes) {
@@ -113,7 +112,7 @@ class Shifter {
   __device__ void copy_near_end(const uint8_t* first, uint32_t passes, uint32_t stage,
                                 BytesAt bytes_at) const {
     using Vector = gpu::Packet<Shape::kWType, kVectorBytes>;
-    const int64_t pass_bytes = Lanes::kRowsAtOnce * params_.producer.w.row_stride;
+    const int64_t pass_bytes = Lanes::kRowsAtOnce * params_.sources.w.row_stride;
 #pragma unroll 1
     for (uint32_t i = 0; i <= passes; ++i) {
       const bool is_extra = i == passes;
