@@ -180,7 +180,6 @@ constexpr void list_hopper_fp8(auto add) {
   }
   // With swap-AB, the rows of x need not be padded to a multiple of 128.
   for (const int m : {80, 96, 112, 128, 144, 160, 192}) add(swap_ab(epilogue, {.m = m, .n = 128}));
-  for (const int m : {80, 112, 160}) add(swap_ab(k_loop, {.m = m, .n = 128}));
   for (const int n : {256, 224, 192, 176, 144, 136, 128, 112}) {
     add(fast(plain(epilogue, {.m = 128, .n = n})));
   }
@@ -197,7 +196,7 @@ constexpr void list_hopper_quantizing(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     add(quantizing(swap_ab(scaling, {.m = 16, .n = 64})));
     add(resident(swap_ab(scaling, {.m = 16, .n = 64})));
-    for (const int m : {16, 32, 64}) add(resident(swap_ab(scaling, {.m = m, .n = 128})));
+    for (const int m : {16, 32}) add(resident(swap_ab(scaling, {.m = m, .n = 128})));
     for (const int m : {32, 48}) add(resident(swap_ab(scaling, {.m = m, .n = 192})));
   }
 }
@@ -276,7 +275,7 @@ constexpr void list_hopper_grouped(auto add) {
     for (const int n : {256, 128}) add(gathering(plain(scaling, {.m = 128, .n = n})));
     for (const int m : {16, 32, 64}) add(grouped(swap_ab(scaling, {.m = m, .n = 64})));
     for (const DType x : {bf16, f16}) {
-      add(grouped(swap_ab(scaling, {.m = 16, .n = 64}, {.x = x})));
+      for (const int m : {16, 32}) add(grouped(swap_ab(scaling, {.m = m, .n = 64}, {.x = x})));
       for (const int m : {64, 128}) add(grouped(swap_ab(scaling, {.m = m, .n = 128}, {.x = x})));
     }
   }

@@ -90,7 +90,6 @@ class Gemm {
       await_barriers(params);
       help(params, shared, warp);
     } else {
-      await_barriers(params);
       if constexpr (kMovesRegisters) ptx::grow_registers_to<kConsumerRegisters>();
       consume(params, shared, warp - kFirstConsumerWarp);
     }
@@ -119,12 +118,18 @@ class Gemm {
     if (has_peers(params)) cuda::ptx::barrier_cluster_wait();
   }
 
+  // Finds the first tile while the barriers are made, unless it has to come through one of them.
+  __device__ static Scheduler start(const Params& params, SharedStorage& shared) {
+    if constexpr (Scheduler::kIsGrouped) await_barriers(params);
+    const Scheduler scheduler(params, shared.scheduler);
+    if constexpr (!Scheduler::kIsGrouped) await_barriers(params);
+    return scheduler;
+  }
+
   __device__ static void load_scales(const Params& params, SharedStorage& shared) {
     const uint32_t thread = threadIdx.x - ptx::kWarpSize;
-    if constexpr (Scheduler::kIsGrouped) await_barriers(params);
-    Scheduler scheduler(params, shared.scheduler);
+    Scheduler scheduler = start(params, shared);
     if constexpr (!Scheduler::kIsGrouped) {
-      await_barriers(params);
       ScaleLoader::prefetch(params, scheduler.tile(), thread);
       EpilogueScaleLoader::prefetch(params, scheduler.tile(), thread);
     }
@@ -160,8 +165,8 @@ class Gemm {
   __device__ __forceinline__ static void consume(const Params& params, SharedStorage& shared,
                                                  uint32_t warp) {
     constexpr bool kIsPingPong = Shape::kTilesInFlight > 1;
+    Scheduler scheduler = start(params, shared);
     Epilogue epilogue(params, shared.of_epilogue(), warp);
-    Scheduler scheduler(params, shared.scheduler);
     if (kIsPingPong && warp >= Shape::kTileWarps) scheduler.next();
     // The mainloop waits for its first stage as it is made. What comes before that is free, whereas
     // afterwards each first use of a parameter or of code would keep the tensor cores waiting.

@@ -49,9 +49,9 @@ struct MainloopLayout {
   static constexpr int kWidestRound = 192;
 
   // A lane holds its part of a whole row of x, in eight registers for each of these steps. Three
-  // warpgroups have fewer registers, and a tall tile less shared memory.
+  // warpgroups have fewer registers.
   static constexpr int lane_steps(const Geometry& geometry) {
-    return geometry.warpgroups() > 2 || geometry.tile.m > 32 ? 12 : 16;
+    return geometry.warpgroups() > 2 ? 12 : 16;
   }
 
   // Bursts need registers for two sets of partial accumulators. Of the tiles that have them, these

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/packet.cuh"
+#include "quantize/reduce.cuh"
 #include "sm90/mainloop/layout.h"
 #include "sm90/part.cuh"
 
@@ -36,28 +37,24 @@ class ResidentRows {
   static constexpr int kRunSize = kVectorBytes;
   static constexpr int kRunSteps = kRowLanes / kStepLanes;  // from one of a lane's runs to the next
   static constexpr int kRuns = kLayout.resident_steps / kRunSteps;
+  static constexpr int kAmaxBatch = 4;
+  static constexpr int kEncodeBatch = 2;
 
   __device__ static uint32_t step_lane() { return ptx::lane_index() % kStepLanes; }
   __device__ static uint32_t step_of(uint32_t run) {
     return run * kRunSteps + ptx::lane_index() % kRowLanes / kStepLanes;
   }
 
-  // Calls visit(run) for those that any lane has.
-  __device__ __forceinline__ static void for_each_run(const Params& params, auto visit) {
+  // Calls visit(first run) for each batch of kBatch runs that any lane has part of. Within a batch
+  // there is no branch, so the runs' latencies overlap.
+  template <int kBatch>
+  __device__ __forceinline__ static void for_each_batch(const Params& params, auto visit) {
+    static_assert(kRuns % kBatch == 0);
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      if (run > 0 && run * kRunSteps >= params.k_steps()) break;
-      visit(run);
+    for (int first = 0; first < kRuns; first += kBatch) {
+      if (first > 0 && first * kRunSteps >= params.k_steps()) break;
+      visit(first);
     }
-  }
-
-  template <int kLanes>
-  __device__ static float largest_among(float value) {
-#pragma unroll
-    for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-      value = fmaxf(value, __shfl_xor_sync(ptx::kAllLanes, value, distance));
-    }
-    return value;
   }
 
   template <DType kFrom>
@@ -85,21 +82,16 @@ class ResidentRows {
     };
 
     const XSource& x = params.sources.x;
+    float inverses[kHasGroups ? kRuns / kAmaxBatch : 1]{};
     if constexpr (kHasGroups) {
-      // Dividing is slow, so the lanes of a step take turns: lane i does it for runs i and i + 8.
-      float inverses[ceil_div(kRuns, kStepLanes)]{};
-      for_each_run(params, [&](int run) {
-        const float amax = largest_among<kStepLanes>(runs[run].amax());
-        if (step_lane() == run % kStepLanes) inverses[run / kStepLanes] = amax;
-      });
-      for_each_run(params, [&](int run) {
-        float& own = inverses[run / kStepLanes];
-        if (run % kStepLanes == 0) {
-          const float scale = x.rule.scale(own);
-          if (run + step_lane() < kRuns) scales[step_of(run + step_lane())][row] = scale;
-          own = 1.0F / scale;
-        }
-        encode(run, __shfl_sync(ptx::kAllLanes, own, run % kStepLanes, kStepLanes));
+      // Dividing is slow, so neighbouring lanes share out a batch's scales.
+      for_each_batch<kAmaxBatch>(params, [&](int first) {
+        float amaxes[kAmaxBatch];
+#pragma unroll
+        for (int i = 0; i < kAmaxBatch; ++i) amaxes[i] = runs[first + i].amax();
+        const float scale = x.rule.scale(gpu::lanes_max(amaxes, kStepLanes));
+        if (step_lane() < kAmaxBatch) scales[step_of(first + step_lane())][row] = scale;
+        inverses[first / kAmaxBatch] = 1.0F / scale;
       });
     } else {
       float scale;
@@ -107,13 +99,24 @@ class ResidentRows {
         scale = params.x_scales.epilogue.at(/*expert=*/0, /*row=*/0);
       } else {
         float amax = 0;
-        for_each_run(params, [&](int run) { amax = fmaxf(amax, runs[run].amax()); });
-        scale = x.rule.scale(largest_among<kRowLanes>(amax));
+        for_each_batch<kAmaxBatch>(params, [&](int first) {
+#pragma unroll
+          for (int i = 0; i < kAmaxBatch; ++i) amax = fmaxf(amax, runs[first + i].amax());
+        });
+        scale = x.rule.scale(gpu::lanes_max({amax}, kRowLanes));
       }
       if (ptx::lane_index() % kRowLanes == 0) scales[0][row] = scale;
-      const float inverse = 1.0F / scale;
-      for_each_run(params, [&](int run) { encode(run, inverse); });
+      inverses[0] = 1.0F / scale;
     }
+    for_each_batch<kEncodeBatch>(params, [&](int first) {
+#pragma unroll
+      for (int run = first; run < first + kEncodeBatch; ++run) {
+        encode(run, kHasGroups
+                        ? __shfl_sync(ptx::kAllLanes, inverses[kHasGroups ? run / kAmaxBatch : 0],
+                                      run % kAmaxBatch, kAmaxBatch)
+                        : inverses[0]);
+      }
+    });
   }
 };
 
