@@ -92,6 +92,11 @@ struct Problem {
   [[nodiscard]] MIRGEMM_HD int64_t n() const { return w.values.rows; }
   [[nodiscard]] MIRGEMM_HD int64_t k() const { return w.values.cols; }
 
+  // The values of a float x, whether or not they are to be quantized.
+  [[nodiscard]] Matrix& float_x() {
+    return x_source.mode == ActQuant::none ? x.values : x_source.values;
+  }
+
   [[nodiscard]] Sibling weight(int index) const {
     return index == 0 ? Sibling{.w = w, .bias = bias, .y = y} : siblings.at(index - 1);
   }

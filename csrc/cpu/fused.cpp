@@ -14,21 +14,20 @@ namespace {
 
 constexpr double kCyclesPerElement = 20;
 
-template <typename Body>
-void for_each_row(const Matrix& x, const Runtime& runtime, const Body& body) {
-  const double cycles = kCyclesPerElement * static_cast<double>(x.rows * x.cols);
-  share_out(runtime, workers_for(cycles, runtime), x.rows, [&](int64_t /*worker*/, Interval rows) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) body(row);
-  });
-}
+double row_cycles(const Matrix& x) { return kCyclesPerElement * static_cast<double>(x.cols); }
 
 void gate_row(const Gating& gating, int64_t row, const Output& y) {
+  if (gating.leaves_out(row)) return;
   const int64_t cols = gating.x.cols;
+  const Clamp& clamp = gating.clamp;
   for (int64_t col = 0; col < cols; ++col) {
-    std::array activated{gating.x.at(row, col)};
+    std::array activated{clamp.of_gate(gating.x.at(row, col))};
     epilogue::activate_all(gating.activation, activated);
     float value = activated[0];
-    if (gating.up.data != nullptr) value *= gating.up.at(row, col);
+    if (gating.up.data != nullptr) {
+      const float up = gating.up.at(row, col);
+      value *= clamp.exists() ? clamp.of_up(up) : up;
+    }
     if (gating.residual.data != nullptr) value += gating.residual.at(row, col);
     store_float(y.data, y.dtype, (row * cols) + col, value);
   }
@@ -68,12 +67,13 @@ void normalize_row(const Normalization& problem, int64_t row, std::span<float> v
 }  // namespace
 
 void evaluate(const Gating& gating, const Output& y, const Runtime& runtime) {
-  for_each_row(gating.x, runtime, [&](int64_t row) { gate_row(gating, row, y); });
+  for_each_row(runtime, gating.x.rows, row_cycles(gating.x),
+               [&](int64_t row) { gate_row(gating, row, y); });
 }
 
 void evaluate(const Normalization& normalization, const Output& y, const Runtime& runtime) {
   const auto cols = static_cast<size_t>(normalization.x.cols);
-  for_each_row(normalization.x, runtime, [&](int64_t row) {
+  for_each_row(runtime, normalization.x.rows, row_cycles(normalization.x), [&](int64_t row) {
     normalize_row(normalization, row, {static_cast<float*>(y.data) + (row * cols), cols});
   });
 }

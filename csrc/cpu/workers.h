@@ -49,4 +49,13 @@ void share_out(const Runtime& runtime, int64_t workers, int64_t items, const Bod
   }
 }
 
+// Runs body(row) for each row, on as many threads as are worth waking.
+template <typename Body>
+void for_each_row(const Runtime& runtime, int64_t rows, double row_cycles, const Body& body) {
+  const int64_t workers = workers_for(row_cycles * static_cast<double>(rows), runtime);
+  share_out(runtime, workers, rows, [&](int64_t /*worker*/, Interval share) {
+    for (int64_t row = share.begin; row < share.end; ++row) body(row);
+  });
+}
+
 }  // namespace mirgemm::cpu

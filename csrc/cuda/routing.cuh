@@ -87,26 +87,17 @@ class ExpertScan {
     return __shfl_sync(ptx::kAllLanes, value, lane);
   }
 
-  // Combines the values of this lane and all before it.
-  template <typename Combine>
-  __device__ static uint32_t scan(uint32_t value, Combine combine) {
-#pragma unroll
-    for (uint32_t distance = 1; distance < ptx::kWarpSize; distance *= 2) {
-      const uint32_t before = __shfl_up_sync(ptx::kAllLanes, value, distance);
-      if (ptx::lane_index() >= distance) value = combine(value, before);
-    }
-    return value;
-  }
-
   __device__ void take_next_experts() {
     const uint32_t rows_before = from_lane(row_end_, kLastLane);
     const uint32_t tile_rows_before = from_lane(tile_rows_end_, kLastLane);
     const uint32_t offset = clamped_offset(routing_, next_expert_ + ptx::lane_index(), m_);
-    row_end_ = scan(max(offset, rows_before), [](uint32_t a, uint32_t b) { return max(a, b); });
+    row_end_ =
+        ptx::scan_lanes(max(offset, rows_before), [](uint32_t a, uint32_t b) { return max(a, b); });
     row_begin_ = __shfl_up_sync(ptx::kAllLanes, row_end_, 1);
     if (ptx::lane_index() == 0) row_begin_ = rows_before;
-    tile_rows_end_ = tile_rows_before + scan(ceil_div(row_end_ - row_begin_, kTileM),
-                                             [](uint32_t a, uint32_t b) { return a + b; });
+    tile_rows_end_ =
+        tile_rows_before + ptx::scan_lanes(ceil_div(row_end_ - row_begin_, kTileM),
+                                           [](uint32_t a, uint32_t b) { return a + b; });
     next_expert_ += ptx::kWarpSize;
   }
 

@@ -17,8 +17,8 @@ int64_t group_width(const Fp8MmArguments& args) {
 
 }  // namespace
 
-void describe_quantized_x(Call& call, const Fp8MmArguments& args, Problem& problem) {
-  const Matrix source = call.matrix(args.x);
+void describe_quantized_x(Call& call, const Fp8MmArguments& args, const Matrix& source,
+                          Problem& problem) {
   // A group that spans its row is a token.
   const bool spans_row = args.act_quant == ActQuant::group && group_width(args) >= source.cols;
   const ActQuant mode = spans_row ? ActQuant::token : args.act_quant;
@@ -41,35 +41,42 @@ void describe_quantized_x(Call& call, const Fp8MmArguments& args, Problem& probl
                        .row_stride = round_up(groups, kVectorBytes / bytes_of(DType::f32)),
                        .col_stride = 1};
   } else if (mode == ActQuant::given) {
-    problem.x.scale = args.offsets ? expert_scale_grid(args.x, args.x_scale, std::nullopt)
-                                   : scale_grid(call, args.x, args.x_scale, std::nullopt);
+    problem.x.scale = args.is_grouped() ? expert_scale_grid(args.x, args.x_scale, std::nullopt)
+                                        : scale_grid(call, args.x, args.x_scale, std::nullopt);
   }
+}
+
+Fp8Output allocate_quantized_x(Call& call, const Problem& problem, int64_t value_rows) {
+  // One allocation holds the values and then the scales.
+  const auto& [values, scale, batch_stride] = problem.x;
+  const int64_t value_bytes = value_rows * values.row_stride;
+  const int64_t scale_bytes =
+      std::max<int64_t>(values.rows * scale.row_stride, 1) * bytes_of(DType::f32);
+  auto* q = static_cast<uint8_t*>(call.scratch(value_bytes + scale_bytes));
+  return {.q = q,
+          .block_cols = scale.block_cols,
+          .rule = problem.x_source.rule,
+          .given = {},
+          .scales = {.data = reinterpret_cast<float*>(q + value_bytes),
+                     .row_stride = scale.row_stride}};
 }
 
 Operand quantize_x(Call& call, const Problem& problem) {
   Operand x = problem.x;
-  const int64_t rows = x.values.rows;
-
-  // One allocation holds the values and then the scales.
-  const int64_t value_bytes = rows * x.values.row_stride;
-  const int64_t scale_bytes =
-      std::max<int64_t>(rows * x.scale.row_stride, 1) * bytes_of(DType::f32);
-  auto* values = static_cast<uint8_t*>(call.scratch(value_bytes + scale_bytes));
-  auto* scales = reinterpret_cast<float*>(values + value_bytes);
-
+  const Fp8Output out = allocate_quantized_x(call, problem, x.values.rows);
   const bool is_given = problem.x_source.mode == ActQuant::given;
   call.run(QuantizeProblem{
       .x = problem.x_source.values,
       .groups = groups_of(x),
-      .rule = problem.x_source.rule,
+      .rule = out.rule,
       .given = is_given ? x.scale : ScaleGrid{},
-      .computed = {.data = is_given ? nullptr : scales, .row_stride = x.scale.row_stride},
-      .q = values,
+      .computed = {.data = is_given ? nullptr : out.scales.data, .row_stride = x.scale.row_stride},
+      .q = out.q,
       .q_row_stride = x.values.row_stride,
       .routing = problem.routing});
 
-  x.values.data = values;
-  if (!is_given) x.scale.data = scales;
+  x.values.data = out.q;
+  if (!is_given) x.scale.data = out.scales.data;
   return x;
 }
 

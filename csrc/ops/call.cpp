@@ -7,8 +7,10 @@
 
 #include "cpu/fused.h"
 #include "cpu/launch.h"
+#include "cpu/mixture.h"
 #include "cuda/copy.h"
 #include "cuda/device.h"
+#include "experts/experts.h"
 #include "ops/error.h"
 #include "plan/memo.h"
 #include "quantize/fused.h"
@@ -134,6 +136,22 @@ void Call::run(const DequantizeProblem& problem) {
     cpu::dequantize(problem, plan::choose_isa(device_, forced_kernels()), *this);
   } else if constexpr (kWithCuda) {
     gpu::dequantize(problem, device_, *this);
+  }
+}
+
+void Call::run(const Dispatch& dispatch) {
+  if (!device_.is_cuda) {
+    cpu::dispatch(dispatch, *this);
+  } else if constexpr (kWithCuda) {
+    gpu::dispatch(dispatch, device_, *this);
+  }
+}
+
+void Call::run(const Combination& combination) {
+  if (!device_.is_cuda) {
+    cpu::combine(combination, *this);
+  } else if constexpr (kWithCuda) {
+    gpu::combine(combination, device_, *this);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/device.h"
+#include "core/experts.h"
 #include "core/fused.h"
 #include "core/problem.h"
 #include "core/quantization.h"
@@ -33,6 +34,9 @@ class Call final : public Runtime {
   // Holds a temporary until the call ends.
   Tensor keep(Tensor tensor);
 
+  // Ends all temporaries and scratch memory early. Work that has been launched may still use them.
+  void free_temporaries() { temporaries_.clear(); }
+
   // A temporary copy whose rows are dense and padded to a multiple of `row_bytes`.
   Tensor dense_copy(const Tensor& tensor, int row_bytes = 1);
 
@@ -50,6 +54,8 @@ class Call final : public Runtime {
   void run(const Problem& problem, const Plan& plan);
   void run(const QuantizeProblem& problem);
   void run(const DequantizeProblem& problem);
+  void run(const Dispatch& dispatch);
+  void run(const Combination& combination);
 
   // These take a Gating or a Normalization. The second says whether one kernel could do it all.
   template <typename Pass>

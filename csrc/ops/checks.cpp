@@ -45,6 +45,21 @@ void check_rows_and_columns(std::string_view name, const Tensor& tensor) {
   }
 }
 
+void check_integers(std::string_view name, const Tensor& tensor) {
+  const ScalarType type = tensor.scalar_type();
+  if (type != ScalarType::Int && type != ScalarType::Long) {
+    fail(name, " must be int32 or int64, got ", to_text(type));
+  }
+}
+
+void check_stack_shape(std::string_view name, const Tensor& stack) {
+  const ShapeView shape = shape_of(stack);
+  if (shape.size() != 3) fail(name, " must be 3-D, [E, N, K], got shape ", to_text(shape));
+  if (std::ranges::max(shape) > INT32_MAX) {
+    fail(name, " must have fewer than 2^31 experts, rows and columns, got shape ", to_text(shape));
+  }
+}
+
 void check_same_device(std::string_view name, const std::optional<Tensor>& tensor,
                        std::string_view first_name, const Tensor& first) {
   if (tensor && !on_same_device(*tensor, first)) {

@@ -32,6 +32,12 @@ void check_dtype(std::string_view name, ScalarType type, const DTypeSet& allowed
 // At least one dimension, and fewer than 2^31 rows and columns.
 void check_rows_and_columns(std::string_view name, const Tensor& tensor);
 
+// int32 or int64.
+void check_integers(std::string_view name, const Tensor& tensor);
+
+// [E, N, K], each below 2^31.
+void check_stack_shape(std::string_view name, const Tensor& stack);
+
 void check_same_device(std::string_view name, const std::optional<Tensor>& tensor,
                        std::string_view first_name, const Tensor& first);
 

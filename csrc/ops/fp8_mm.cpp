@@ -8,20 +8,12 @@
 namespace mirgemm::ops {
 namespace {
 
-// Copying x costs little beside the product, and spares every kernel a second way to load it.
-// It also keeps x's layout from choosing the kernel, as accum="invariant" demands.
-Matrix with_aligned_rows(Call& call, const Tensor& x) {
-  const std::optional<Matrix> view = view_as_matrix(x);
-  if (view && view->has_aligned_rows()) return *view;
-  return call.matrix(call.dense_copy(x, kVectorBytes));
-}
-
 Bias bias_of(const Fp8MmArguments& args) {
   if (!args.bias) return {};
   return {.data = address_of(*args.bias),
           .dtype = dtype_of(*args.bias),
           .stride = strides_of(*args.bias).back(),
-          .expert_stride = args.offsets ? expert_stride_of(*args.bias) : 0};
+          .expert_stride = args.is_grouped() ? expert_stride_of(*args.bias) : 0};
 }
 
 Tensor multiply(const Fp8MmArguments& args) {
@@ -40,6 +32,12 @@ Tensor multiply(const Fp8MmArguments& args) {
 
 }  // namespace
 
+Matrix with_aligned_rows(Call& call, const Tensor& x) {
+  const std::optional<Matrix> view = view_as_matrix(x);
+  if (view && view->has_aligned_rows()) return *view;
+  return call.matrix(call.dense_copy(x, kVectorBytes));
+}
+
 Problem prepare_product(Call& call, const Fp8MmArguments& args) {
   Problem problem;
   problem.y.dtype = args.output_dtype();
@@ -51,7 +49,7 @@ Problem prepare_product(Call& call, const Fp8MmArguments& args) {
     problem.x = {.values = with_aligned_rows(call, args.x),
                  .scale = scale_grid(call, args.x, args.x_scale, args.x_block)};
   } else {
-    describe_quantized_x(call, args, problem);
+    describe_quantized_x(call, args, call.matrix(args.x), problem);
   }
   return with_weight_of(call, args, problem);
 }
@@ -60,8 +58,8 @@ Problem with_weight_of(Call& call, const Fp8MmArguments& args, Problem problem) 
   problem.w = view_as_matrices(args.w).value_or(Operand{});
   problem.bias = bias_of(args);
   if (problem.k() == 0) return problem;
-  problem.w.scale = args.offsets ? expert_scale_grid(args.w, args.w_scale, args.w_block)
-                                 : scale_grid(call, args.w, args.w_scale, args.w_block);
+  problem.w.scale = args.is_grouped() ? expert_scale_grid(args.w, args.w_scale, args.w_block)
+                                      : scale_grid(call, args.w, args.w_scale, args.w_block);
   problem.w.scale.divides = args.w_scale_divides;
   return problem;
 }

@@ -7,6 +7,10 @@
 
 namespace mirgemm::ops {
 
+// Copying x costs little beside the product, and spares every kernel a second way to load it.
+// It also keeps x's layout from choosing the kernel, as accum="invariant" demands.
+Matrix with_aligned_rows(Call& call, const Tensor& x);
+
 // The product for checked arguments with M, N and any E above 0, lacking only its output's address.
 // Where x must be copied first, this starts that work.
 Problem prepare_product(Call& call, const Fp8MmArguments& args);

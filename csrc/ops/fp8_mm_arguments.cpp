@@ -38,11 +38,8 @@ void check_dense_shapes(const Tensor& x, std::string_view w_name, const Tensor& 
 
 void check_grouped_shapes(const Tensor& x, const Tensor& w, const Tensor& offsets) {
   if (x.dim() != 2) fail("x must be 2-D, [T, K], got shape ", to_text(shape_of(x)));
-  if (w.dim() != 3) fail("w must be 3-D, [E, N, K], got shape ", to_text(shape_of(w)));
   check_rows_and_columns("x", x);
-  if (std::ranges::max(shape_of(w)) > INT32_MAX) {
-    fail("w must have fewer than 2^31 experts, rows and columns, got shape ", to_text(shape_of(w)));
-  }
+  check_stack_shape("w", w);
   check_offsets(offsets, w.size(0));
 }
 
@@ -51,11 +48,7 @@ void check_operands(const Fp8MmArguments& args) {
   check_given("x", args.x);
   check_given(names.w, args.w);
   if (args.offsets) check_given("offsets", *args.offsets);
-  check_same_device(names.w, args.w, "x", args.x);
-  check_same_device("offsets", args.offsets, "x", args.x);
-  check_same_device("x_scale", args.x_scale, "x", args.x);
-  check_same_device(names.w_scale, args.w_scale, "x", args.x);
-  check_same_device(names.bias, args.bias, "x", args.x);
+  args.check_devices();
 
   check_dtype("x", args.x.scalar_type(), kActivationTypes);
   check_dtype(names.w, args.w.scalar_type(), kFp8Types);
@@ -71,8 +64,12 @@ void check_operands(const Fp8MmArguments& args) {
     fail("x must have shape [", args.offsets ? "T" : "...", ", ", w_shape.back(), "] for ", names.w,
          " of shape ", to_text(w_shape), ", got ", to_text(shape_of(args.x)));
   }
+}
 
+void check_bias(const Fp8MmArguments& args) {
   if (!args.bias) return;
+  const WeightNames& names = args.names;
+  const ShapeView w_shape = shape_of(args.w);
   check_dtype(names.bias, args.bias->scalar_type(), kFloatTypes);
   const ShapeView w_rows = w_shape.first(w_shape.size() - 1);
   if (!std::ranges::equal(shape_of(*args.bias), w_rows)) {
@@ -114,17 +111,18 @@ void check_fp8_x_scale(const Fp8MmArguments& args) {
 }
 
 void check_static_scale(const Fp8MmArguments& args) {
-  if (!args.x_scale) fail(R"(act_quant="static" needs x_scale, got None)");
+  const std::string& name = args.names.x_scale;
+  if (!args.x_scale) fail(R"(act_quant="static" needs )", name, ", got None");
   const ShapeView shape = shape_of(*args.x_scale);
-  const bool is_per_expert = args.offsets && std::ranges::equal(shape, shape_of(*args.offsets));
+  const ShapeView experts = shape_of(args.w).first(1);
+  const bool is_per_expert = args.is_grouped() && std::ranges::equal(shape, experts);
   if (args.x_scale->numel() != 1 && !is_per_expert) {
     const std::string other_form =
-        args.offsets ? ", or one for each expert (shape " + to_text(shape_of(*args.offsets)) + "),"
-                     : "";
-    fail("x_scale must have one element", other_form, R"( with act_quant="static", got shape )",
+        args.is_grouped() ? ", or one for each expert (shape " + to_text(experts) + ")," : "";
+    fail(name, " must have one element", other_form, R"( with act_quant="static", got shape )",
          to_text(shape));
   }
-  check_dtype("x_scale", args.x_scale->scalar_type(), kScaleTypes);
+  check_dtype(name, args.x_scale->scalar_type(), kScaleTypes);
 }
 
 void check_float_x_scale(const Fp8MmArguments& args) {
@@ -142,7 +140,7 @@ void check_float_x_scale(const Fp8MmArguments& args) {
 
   if (mode == ActQuant::given) return check_static_scale(args);
   if (args.x_scale) {
-    fail(R"(x_scale must be None for a float x with act_quant=")", args.act_quant_name,
+    fail(args.names.x_scale, R"( must be None for a float x with act_quant=")", args.act_quant_name,
          R"(", got shape )", to_text(shape_of(*args.x_scale)));
   }
 }
@@ -170,11 +168,25 @@ Fp8Options::Fp8Options(Stack& stack)
 
 void Fp8MmArguments::check() {
   check_operands(*this);
+  check_companions();
+}
+
+void Fp8MmArguments::check_devices() const {
+  check_same_device(names.w, w, "x", x);
+  check_same_device("offsets", offsets, "x", x);
+  check_same_device(names.x_scale, x_scale, "x", x);
+  check_same_device(names.w_scale, w_scale, "x", x);
+  check_same_device(names.bias, bias, "x", x);
+}
+
+void Fp8MmArguments::check_companions() {
+  check_bias(*this);
   act_quant = parse_act_quant(act_quant_name);
   accum = parse_accum(accum_name);
   check_mode(*this);
-  check_scale({.values = names.w, .scale = names.w_scale, .block = "w_block"}, w, w_scale, w_block,
-              /*of_experts=*/offsets.has_value());
+  check_scale({.values = names.w, .scale = names.w_scale, .block = names.w_block}, w, w_scale,
+              w_block,
+              /*of_experts=*/is_grouped());
   if (w_scale_divides && !w_scale) fail("w_scale_divides=True needs ", names.w_scale, ", got None");
   if (is_fp8(dtype_of(x))) {
     check_fp8_x_scale(*this);

@@ -16,6 +16,8 @@ struct WeightNames {
   std::string w = "w";
   std::string w_scale = "w_scale";
   std::string bias = "bias";
+  std::string w_block = "w_block";
+  std::string x_scale = "x_scale";
 };
 
 // This struct and the next are in schema order, which is the order in which they leave the stack.
@@ -32,13 +34,14 @@ struct Fp8Tensors {
 };
 
 struct Fp8Options {
+  Fp8Options() = default;
   explicit Fp8Options(Stack& stack);
 
   Block x_block;
   Block w_block;
-  bool w_scale_divides;
+  bool w_scale_divides = false;
   std::string act_quant_name;
-  bool act_pow2;
+  bool act_pow2 = false;
   std::optional<double> act_amax_limit;
   std::optional<ScalarType> out_dtype;
   std::string accum_name;
@@ -52,6 +55,12 @@ struct Fp8MmArguments : Fp8Tensors, Fp8Options {
 
   // Throws unless the call is legal. Sets `act_quant` and `accum`.
   void check();
+
+  // Parts of that. The second is all that follows the types and shapes of x and w.
+  void check_devices() const;
+  void check_companions();
+
+  [[nodiscard]] bool is_grouped() const { return w.dim() == 3; }
 
   [[nodiscard]] Shape output_shape() const;
   [[nodiscard]] DType output_dtype() const;

@@ -1,6 +1,7 @@
 // Schemas and kernel registrations. Fake kernels are registered from Python.
 #include <torch/csrc/stable/library.h>
 
+#include "ops/experts.h"
 #include "ops/fp8_mm.h"
 #include "ops/fused_mm.h"
 #include "ops/fused_quantize.h"
@@ -66,6 +67,15 @@ void define_operators(Library& library) {
       "gated_quantize(Tensor gate, Tensor? up=None, Tensor? scale=None, *, str "
       "activation=\"silu\", " MIRGEMM_FP8_RESULT_OPTIONS ") -> (Tensor, Tensor)");
   library.def(
+      "fp8_experts(Tensor x, Tensor top_k_ids, Tensor top_k_weights, Tensor gate_up, Tensor down, "
+      "Tensor? gate_up_scale=None, Tensor? down_scale=None, "
+      "Tensor? gate_up_bias=None, Tensor? down_bias=None, "
+      "Tensor? gate_up_input_scale=None, Tensor? down_input_scale=None, Tensor? expert_map=None, "
+      "*, int[]? gate_up_block=None, int[]? down_block=None, int[]? x_block=None, "
+      "str act_quant=\"none\", bool act_pow2=False, float? act_amax_limit=None, "
+      "str accum=\"precise\", str activation=\"silu\", str gate=\"halves\", float? limit=None, "
+      "float alpha=1.0, float up_offset=0.0, bool weights_on_input=False) -> Tensor");
+  library.def(
       "_quantize_gated(Tensor gate, Tensor x, int[]? block, bool pow2, float? amax_limit) -> "
       "(Tensor, Tensor)");
 }
@@ -82,6 +92,7 @@ void register_kernels(Library& library) {
   library.impl("fp8_fused_mm_quantize", boxed<fp8_fused_mm_quantize_op>);
   library.impl("norm_quantize", boxed<norm_quantize_op>);
   library.impl("gated_quantize", boxed<gated_quantize_op>);
+  library.impl("fp8_experts", boxed<fp8_experts_op>);
 }
 
 // A build without CUDA registers these too, so that it can say how to rebuild.

@@ -1,14 +1,12 @@
 #include "ops/offsets.h"
 
+#include "ops/checks.h"
 #include "ops/error.h"
 
 namespace mirgemm::ops {
 
 void check_offsets(const Tensor& offsets, int64_t experts) {
-  const ScalarType type = offsets.scalar_type();
-  if (type != ScalarType::Int && type != ScalarType::Long) {
-    fail("offsets must be int32 or int64, got ", to_text(type));
-  }
+  check_integers("offsets", offsets);
   if (offsets.dim() != 1 || offsets.size(0) != experts) {
     fail("offsets must have shape [", experts, "], an end row for each expert of w, got ",
          to_text(shape_of(offsets)));

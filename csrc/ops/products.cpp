@@ -78,30 +78,6 @@ std::optional<Problem> rows_of(Problem problem, int64_t first, int64_t rows) {
   return problem;
 }
 
-struct FusedLaunch {
-  Problem problem;  // its y has no address yet
-  Plan plan;
-};
-
-// A kernel whose epilogue does it all, if the planner finds that faster than a second pass.
-std::optional<FusedLaunch> plan_epilogue(const Call& call, const FusedProduct& product,
-                                         DType y_type) {
-  if (!call.device().runs_sm90) return std::nullopt;
-  const int64_t n = product.n();
-  const std::optional<Problem> gate = rows_of(product.gate, 0, n);
-  const std::optional<Problem> up = product.merged ? rows_of(product.gate, n, n) : product.up;
-  if (!gate || (product.merged && !up)) return std::nullopt;
-
-  Problem problem = up ? joined(std::array{*gate, *up}) : *gate;
-  problem.fusion.activation = product.activation;
-  problem.fusion.is_gated = up.has_value();
-  problem.fusion.residual = product.residual;
-  problem.y.dtype = y_type;
-  const std::optional<Plan> plan = call.find_plan(problem);
-  if (!plan || !plan->candidate.kernel().fuses()) return std::nullopt;
-  return FusedLaunch{.problem = problem, .plan = *plan};
-}
-
 // Gives a problem temporary memory for its output, unless it has some, and returns that output.
 Matrix place_output(Call& call, Problem& problem) {
   Output& y = problem.y;
@@ -127,6 +103,24 @@ Gating run_unfinished(Call& call, const FusedProduct& product, void* gate_data) 
 }
 
 }  // namespace
+
+std::optional<FusedLaunch> plan_epilogue(const Call& call, const FusedProduct& product,
+                                         DType y_type) {
+  if (!call.device().runs_sm90) return std::nullopt;
+  const int64_t n = product.n();
+  const std::optional<Problem> gate = rows_of(product.gate, 0, n);
+  const std::optional<Problem> up = product.merged ? rows_of(product.gate, n, n) : product.up;
+  if (!gate || (product.merged && !up)) return std::nullopt;
+
+  Problem problem = up ? joined(std::array{*gate, *up}) : *gate;
+  problem.fusion.activation = product.activation;
+  problem.fusion.is_gated = up.has_value();
+  problem.fusion.residual = product.residual;
+  problem.y.dtype = y_type;
+  const std::optional<Plan> plan = call.find_plan(problem);
+  if (!plan || !plan->candidate.kernel().fuses()) return std::nullopt;
+  return FusedLaunch{.problem = problem, .plan = *plan};
+}
 
 void run_products(Call& call, std::span<const Problem> problems) {
   Launcher launcher(call);

@@ -25,6 +25,15 @@ struct FusedProduct {
   [[nodiscard]] int64_t n() const { return merged ? gate.n() / 2 : gate.n(); }
 };
 
+struct FusedLaunch {
+  Problem problem;  // its y has no address yet
+  Plan plan;
+};
+
+// A kernel whose epilogue does it all, if the planner finds that faster than a second pass.
+std::optional<FusedLaunch> plan_epilogue(const Call& call, const FusedProduct& product,
+                                         DType y_type);
+
 // `y` has the type of the problems' outputs.
 void run_fused(Call& call, const FusedProduct& product, const Output& y);
 void run_fused(Call& call, const FusedProduct& product, const Fp8Result& result);

@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <sstream>
 #include <utility>
 
 #include "cpu/family.h"
@@ -31,11 +32,20 @@ const std::vector<Offer>& all_offers() {
   return offers;
 }
 
+// `pattern` is globs, with spaces between them.
+bool matches_any(const std::string& pattern, const std::string& name) {
+  std::istringstream globs(pattern);
+  for (std::string glob; globs >> glob;) {
+    if (fnmatch(glob.c_str(), name.c_str(), 0) == 0) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 Shortlist::Shortlist(std::string pattern) : pattern_(std::move(pattern)) {
   for (const auto& [candidate, name] : all_offers()) {
-    if (pattern_.empty() || fnmatch(pattern_.c_str(), name.c_str(), 0) == 0) {
+    if (pattern_.empty() || matches_any(pattern_, name)) {
       candidates_.push_back(candidate);
     }
   }

@@ -19,6 +19,17 @@ __device__ inline uint32_t pinned(uint32_t value) {
 // The same for a value that all lanes agree on, which can then live in a uniform register.
 __device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Combines the values of this lane and all before it.
+template <typename Combine>
+__device__ inline uint32_t scan_lanes(uint32_t value, Combine combine) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < kWarpSize; distance *= 2) {
+    const uint32_t before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value = combine(value, before);
+  }
+  return value;
+}
+
 // A branch that is never taken. ptxas cannot tell that, and moves no instruction across it.
 __device__ inline void end_basic_block(uint32_t nonzero) {
   asm volatile(

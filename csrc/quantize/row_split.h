@@ -70,17 +70,22 @@ constexpr int64_t cluster_size_for(int64_t rows, int64_t row_packets, const Devi
   return size;
 }
 
-// Nothing if rows are not whole packets or do not fit in registers, or if the threads that would
-// share a scale are neither a whole row's nor 4, 8, 16 or 32.
+// Whether the threads that would share a scale are a whole row's, or else 4, 8, 16 or 32.
+constexpr bool lanes_can_share(int32_t block_cols) {
+  const uint32_t lanes = block_cols / Teams::kPieceSize;
+  return block_cols == kWhole ||
+         (block_cols % Teams::kPieceSize == 0 && std::has_single_bit(lanes) &&
+          lanes >= kPacketsPerThread && lanes <= kWarpThreads);
+}
+
+// Nothing if rows are not whole packets or do not fit in registers, or if lanes cannot share
+// scales.
 constexpr std::optional<RowSplit> split_rows(int64_t rows, int64_t cols, int32_t block_cols,
                                              RowReduction reduction, const DeviceInfo& device) {
   constexpr int kSize = Teams::kPieceSize;
   constexpr int64_t kUsualThreads = 128;
   const uint32_t group_lanes = block_cols == kWhole ? 0 : block_cols / kSize;
-  const bool groups_fit =
-      block_cols == kWhole || (block_cols % kSize == 0 && std::has_single_bit(group_lanes) &&
-                               group_lanes >= kPacketsPerThread && group_lanes <= kWarpThreads);
-  if (cols % kSize != 0 || !groups_fit) return std::nullopt;
+  if (cols % kSize != 0 || !lanes_can_share(block_cols)) return std::nullopt;
 
   // While the GPU has a thread for each packet, latency counts. Beyond that, bytes in flight do.
   const int64_t row_packets = cols / kSize;

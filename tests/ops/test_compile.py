@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 import mirgemm
 from support.checks import assert_same_bits
 from support.data import BF16, E4M3, normal
-from support.models import FusedLayer, Layers
+from support.models import ExpertBlock, FusedLayer, Layers
 from support.process import run_python
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -27,8 +27,9 @@ def test_inductor_serves_every_m_with_one_graph(device):
     assert counter.frame_count == 1
 
 
-def test_the_fused_operators_compile_once_and_export(device):
-    layer = FusedLayer(device)
+@pytest.mark.parametrize("model", [FusedLayer, ExpertBlock])
+def test_the_fused_operators_compile_once_and_export(device, model):
+    layer = model(device)
     inputs = [normal((m, layer.WIDTH), BF16, device) for m in (5, 130)]
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True):

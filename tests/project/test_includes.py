@@ -13,6 +13,7 @@ LAYERS = [
     {"explain"},
     {"plan"},
     {"sm90", "portable", "cpu"},
+    {"experts"},
     {"quantize"},
     {"epilogue"},
     {"cuda"},

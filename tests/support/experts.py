@@ -56,7 +56,7 @@ def inputs(tokens, device="cpu", dtype=F32, choices=E + 1):
 
 
 def float_stack(experts, name):
-    weight, scale, _, scheme, _ = experts._stack(name)
+    weight, scale, _, scheme, *_ = experts._stack(name)
     if scale is not None and scale.dim() == 1:
         scale = scale[:, None].expand(weight.shape[:2])
     return reference.dequantize(weight, scale, scheme.w_block, dtype=F32)

@@ -30,7 +30,7 @@ def _known(tensor):
     return None if tensor is None else Estimate(tensor.double())
 
 
-def _gated(gate, up, residual, activation):
+def gated(gate, up, residual, activation):
     exact = ACTIVATIONS[activation](gate.exact)
     error = _STEEPEST_SLOPE * gate.error + _FLOAT32_STEPS * gate.exact.abs()
     if up is not None:
@@ -62,7 +62,7 @@ def fused_product(call):
         gate, up = map(Estimate, *(part.tensor_split(2, -1) for part in gate))
     elif call.get("up") is not None:
         up = _product(call, call["up"], call.get("up_scale"), call.get("up_bias"))
-    return _gated(gate, up, call.get("residual"), call.get("activation", "none"))
+    return gated(gate, up, call.get("residual"), call.get("activation", "none"))
 
 
 def _normalized(x, call):
@@ -133,7 +133,7 @@ def _check_norm_quantize(results, call):
 
 def _check_gated_quantize(results, call):
     gate, up = _known(call["gate"]), _known(call.get("up"))
-    _assert_quantized(*results, _gated(gate, up, None, call.get("activation", "silu")), call)
+    _assert_quantized(*results, gated(gate, up, None, call.get("activation", "silu")), call)
 
 
 # Each takes a call's results, in a sequence, and its arguments by name.

@@ -86,6 +86,10 @@ def each_fused_kernel(wanted=lambda _: True):
     return _parametrize(k for k in _UNCLUSTERED if k.fuses and not k.gathers and wanted(k))
 
 
+def each_gathering_kernel():
+    return _parametrize(kernel for kernel in _UNCLUSTERED if kernel.gathers)
+
+
 def each_grouped_kernel(wanted=lambda _: True):
     return _parametrize(filter(wanted, grouped_kernels()))
 

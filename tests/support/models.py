@@ -72,6 +72,24 @@ class Experts(torch.nn.Module):
         return x
 
 
+class ExpertBlock(torch.nn.Module):
+    """A router, and a block of experts in one call."""
+
+    WIDTH = 64
+
+    def __init__(self, device):
+        super().__init__()
+        shapes = (4, 2 * self.WIDTH, self.WIDTH), (4, self.WIDTH, self.WIDTH)
+        stacks = (mirgemm.quantize(normal(shape, BF16, device, 1 / 8)) for shape in shapes)
+        self.gate_up, self.down = (frozen(*stack) for stack in stacks)
+
+    def forward(self, x):
+        (gate_up, gate_up_scale), (down, down_scale) = self.gate_up, self.down
+        weights, ids = x[:, :4].topk(2)
+        stacks = gate_up, down, gate_up_scale, down_scale
+        return mirgemm.fp8_experts(x, ids, weights, *stacks, act_quant="token", limit=7.0)
+
+
 class Lora(torch.nn.Module):
     """An adapter beside a frozen FP8 layer. Its gradient must cross a second such layer."""
 

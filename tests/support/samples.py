@@ -10,6 +10,7 @@ from mirgemm._library import flatten, parameter_of, tensor_operators, unflatten
 from support.cases import BLOCKS, Case
 from support.data import BF16, E5M2, E8M0, F16, F32, FLOATS, arrange, normal
 from support.grouped import routed
+from support.mixture import BLOCK, Block
 from support.tiled import TiledCase
 
 # From the dispatcher, so that a new operator is tested, or fails for lack of samples.
@@ -48,6 +49,11 @@ def _grouped(options=None, **case):
 def _static_grouped(device):
     x_scale = torch.tensor([0.01, 0.02, 0.03], device=device)
     return _grouped({"act_quant": "static", "x_scale": x_scale}, x=F16, w_scale="expert")(device)
+
+
+def _clamped_experts(device):
+    block = Block(5, hidden=24, width=16, act_quant="static", gate="interleaved", bias=BF16)
+    return block.call(device, expert_map=torch.randperm(5, device=device), limit=2.0, alpha=1.7)
 
 
 def multi_call(cases, device):
@@ -137,6 +143,10 @@ SAMPLES = {
         "blocks": _grouped(offsets=torch.int64, **BLOCKS),
         "token": _grouped({"act_quant": "token"}, x=BF16, bias=BF16, out=BF16),
         "static": _static_grouped,
+    },
+    "fp8_experts": {
+        "blocks": lambda device: Block(5, hidden=200, width=128, **BLOCK).call(device),
+        "clamped": _clamped_experts,
     },
     "fp8_multi_mm": {"token": _multi},
     "fp8_fused_mm": {"apart": _gated("apart", BF16, activation="silu")},

@@ -11,6 +11,7 @@ ACT_QUANTS = ("none", "token", "group", "tensor", "static")
 ACCUMS = ("precise", "fast", "invariant")
 PRECISIONS = ("fp32", "tf32")
 ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh")
+GATES = ("halves", "interleaved", "none")
 NORMS = ("rms", "layer")
 
 one = st.sampled_from
@@ -144,6 +145,33 @@ def _fp8_fused_mm(draw, *, quantizes=False):
 
 
 @st.composite
+def _fp8_experts(draw):
+    tokens, hidden, width = draw(sizes), draw(sizes), draw(sizes.filter(bool))
+    experts, choices = draw(one([3, 0, 1, 5])), (tokens, draw(one([2, 0, 1])))
+    mode, gate = draw(one(ACT_QUANTS)), draw(one(GATES))
+    call = {
+        "x": draw(tensors((tokens, hidden), FLOATS)),
+        "top_k_ids": draw(tensors(choices, (torch.int32, torch.int64))),
+        "top_k_weights": draw(tensors(choices, FLOATS)),
+        "expert_map": draw(st.none() | sizes.flatmap(offsets)),
+        "act_quant": mode,
+        "accum": draw(one(ACCUMS[:2] if mode == "tensor" else ACCUMS)),
+        "activation": draw(one(ACTIVATIONS)),
+        "gate": gate,
+        "limit": None if gate == "none" else draw(limits),
+        "weights_on_input": draw(st.booleans()),
+    }
+    rows = width if gate == "none" else 2 * width
+    for name, shape in ("gate_up", (experts, rows, hidden)), ("down", (experts, hidden, width)):
+        call[name] = draw(tensors(shape, FP8S if mode == "none" else [E4M3]))
+        call[f"{name}_scale"], call[f"{name}_block"] = draw(scales(shape, of_experts=True))
+        call[f"{name}_bias"] = draw(_maybe_floats(shape[:2]))
+        if mode == "static":
+            call[f"{name}_input_scale"] = draw(tensors(draw(one([(experts,), ()])), SCALE_DTYPES))
+    return call
+
+
+@st.composite
 def _norm_quantize(draw):
     shape = draw(shapes())
     affine = one([shape[-1:], *[(shape[0], 1, shape[-1])] * (len(shape) == 3)])
@@ -218,6 +246,7 @@ def _sum_by_expert(draw):
 GOOD_CALLS = {
     "fp8_mm": _fp8_mm(),
     "fp8_grouped_mm": _fp8_mm(grouped=True),
+    "fp8_experts": _fp8_experts(),
     "fp8_multi_mm": _fp8_multi_mm(),
     "fp8_fused_mm": _fp8_fused_mm(),
     "fp8_fused_mm_quantize": _fp8_fused_mm(quantizes=True),
@@ -241,7 +270,7 @@ _ANY_VALUE = {
     "ScalarType": one(_ANY_DTYPE),
     "bool": st.booleans(),
     "float": one([2.0, 0.0, -1.5, float("nan")]),
-    "str": one([*ACT_QUANTS, *ACCUMS, *PRECISIONS, *ACTIVATIONS, *NORMS, ""]),
+    "str": one([*ACT_QUANTS, *ACCUMS, *PRECISIONS, *ACTIVATIONS, *GATES, *NORMS, ""]),
 }
 
 

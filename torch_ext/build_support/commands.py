@@ -113,7 +113,7 @@ def link_flags(settings: Settings) -> tuple[str, ...]:
 
 def _device_folders(cuda: Cuda) -> dict[str, tuple[Architecture, ...]]:
     hopper: dict[str, tuple[Architecture, ...]] = {"sm90": (HOPPER,)} if cuda.with_sm90 else {}
-    return hopper | dict.fromkeys(("portable", "quantize", "cuda"), cuda.architectures)
+    return hopper | dict.fromkeys(("portable", "experts", "quantize", "cuda"), cuda.architectures)
 
 
 def _common_flags(csrc: Path, settings: Settings) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from mirgemm._checkpoint import (
     read_weight_formats,
     save_checkpoint,
 )
+from mirgemm._experts_op import fp8_experts
 from mirgemm._explain import explain
 from mirgemm._fused_ops import (
     fp8_fused_mm,
@@ -36,6 +37,7 @@ __all__ = [
     "dequantize",
     "enable_fp8_training",
     "explain",
+    "fp8_experts",
     "fp8_fused_mm",
     "fp8_fused_mm_quantize",
     "fp8_grouped_mm",

@@ -31,9 +31,22 @@ def _fused_flops(
     return _product_flops(rows, w) * (1 if up is None else 2)
 
 
+def _experts_flops(
+    x: Sequence[int],
+    ids: Sequence[int],
+    weights: Sequence[int],
+    gate_up: Sequence[int],
+    down: Sequence[int],
+    *args: object,
+    **kwargs: object,
+) -> int:
+    return 2 * math.prod(ids) * (math.prod(gate_up[1:]) + math.prod(down[1:]))
+
+
 def register() -> None:
     # A formula sees only shapes, so rows past the last offset count too.
     grouped = ops.fp8_grouped_mm, ops._fp8_grouped_mm_grad_x
     register_flop_formula([ops.fp8_mm, ops._fp8_mm_grad_x, *grouped, ops.tiled_mm])(_product_flops)
+    register_flop_formula(ops.fp8_experts)(_experts_flops)
     register_flop_formula(ops.fp8_multi_mm)(_multi_flops)
     register_flop_formula([ops.fp8_fused_mm, ops.fp8_fused_mm_quantize])(_fused_flops)

@@ -89,10 +89,10 @@ def catalogue() -> list[Kernel]:
 
 @contextmanager
 def forced(pattern: str) -> Iterator[None]:
-    """Limits this thread's planner to the kernels whose names match a glob.
+    """Limits this thread's planner to the kernels whose names match a glob, or one of several.
 
-    A call that none of them can run raises. A ``cpu_<isa>_*`` pattern also sets the instruction
-    set of ``quantize`` and ``dequantize``.
+    Spaces separate the globs. A call that none of the kernels can run raises. A ``cpu_<isa>_*``
+    pattern also sets the instruction set of ``quantize`` and ``dequantize``.
     """
     previous = ops._force_kernel(pattern)
     try:

@@ -21,7 +21,7 @@ from support.data import (
     short_name,
 )
 from support.fused import ACTIVATIONS
-from support.fuzz.operands import Exactly, Normal, Operand, Scales, draw_operand
+from support.fuzz.operands import Exactly, Integers, Normal, Operand, Scales, draw_operand
 
 _DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32}
 _ANY_TILE = (32, 64, 128)
@@ -50,6 +50,8 @@ class Call:
         """The elements of its largest tensor."""
         operands = [value for value in tree_leaves(self.keywords) if isinstance(value, Operand)]
         counts = [max(operand.span, math.prod(operand.shape)) for operand in operands]
+        if self.op == "fp8_experts":
+            counts.append(self.sizes[0] * max(self.sizes[1:]))
         return max(*counts, self.sizes[0] * self.sizes[1] if "_mm" in self.op else 0)
 
     def arguments(self, device, guard_bytes=0):
@@ -59,7 +61,7 @@ class Call:
 def draw_call(rng, kernel=None):
     if kernel is None:
         draws = (_dense, _grouped, _tiled, _quantize, _dequantize, _multi, _fused, _norm, _gate)
-        return rng.choices(draws, (4, 2, 2, 3, 1, 1, 3, 2, 2))[0](rng, None)
+        return rng.choices((*draws, _experts), (4, 2, 2, 3, 1, 1, 3, 2, 2, 3))[0](rng, None)
     if kernel.scaling == "none":
         return _tiled(rng, kernel)
     if kernel.grouped:
@@ -186,6 +188,47 @@ def _grouped(rng, kernel):
     offsets = draw_operand(rng, Exactly(ends), [experts], rng.choice((torch.int32, torch.int64)))
     keywords = _fp8_keywords(rng, kernel, (m, k), (experts, n, k))
     return Call("fp8_grouped_mm", (m, n, k), keywords | {"offsets": offsets})
+
+
+def _integers(rng, shape, low, high):
+    return draw_operand(rng, Integers(low, high), shape, rng.choice((torch.int32, torch.int64)))
+
+
+def _experts(rng, _):
+    tokens, width, hidden = _sizes(rng, None)
+    width, top_k, experts = max(width, 1), rng.randint(1, 9), rng.choice((1, 3, 8, 40))
+    gate = rng.choice(("halves", "halves", "interleaved", "none"))
+    keywords = _to_be_quantized(rng, (tokens, hidden), rng.choice((BF16, *FLOATS)), experts)
+    if rng.random() < 0.2:
+        keywords = {"x": keywords["x"]}
+    input_scale = keywords.pop("x_scale", None)
+    rows = width if gate == "none" else 2 * width
+    for name, shape in ("gate_up", (experts, rows, hidden)), ("down", (experts, hidden, width)):
+        # Each product keeps the size of its input, or float16 would overflow.
+        form, around = _form(rng) or "expert", max(shape[2], 1) ** -0.5 / (2 * _FP8_SPREAD)
+        keywords |= {
+            name: _values(rng, shape, E4M3, form),
+            f"{name}_scale": _scale(rng, shape, form, around, has_experts=True),
+            f"{name}_block": block_of(form),
+            f"{name}_bias": _maybe_floats(rng, shape[:2]),
+            f"{name}_input_scale": input_scale,
+        }
+    if gate != "none" and rng.random() < 0.3:
+        keywords |= {
+            "limit": rng.uniform(1, 7),
+            "alpha": 1.702,
+            "up_offset": rng.choice((0.0, 1.0)),
+        }
+    ids = rng.choice((experts, 4 * experts))
+    keywords |= {
+        "top_k_ids": _integers(rng, (tokens, top_k), -1, ids),
+        "top_k_weights": draw_operand(rng, Normal(0.5), (tokens, top_k), rng.choice(FLOATS)),
+        "expert_map": None if ids == experts else _integers(rng, (ids,), -1, experts),
+        "activation": rng.choice(list(ACTIVATIONS)),
+        "gate": gate,
+        "weights_on_input": rng.random() < 0.2,
+    }
+    return Call("fp8_experts", (tokens * top_k, rows, hidden), keywords)
 
 
 def _tiled(rng, kernel):

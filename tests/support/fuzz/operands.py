@@ -29,6 +29,15 @@ class Scales:
 
 
 @dataclass(frozen=True)
+class Integers:
+    low: int
+    high: int  # which is among them
+
+    def make(self, shape, dtype, device):
+        return torch.randint(self.low, self.high + 1, shape, dtype=dtype, device=device)
+
+
+@dataclass(frozen=True)
 class Exactly:
     values: tuple
 
@@ -38,7 +47,7 @@ class Exactly:
 
 @dataclass(frozen=True)
 class Operand:
-    values: Normal | Scales | Exactly
+    values: Normal | Scales | Integers | Exactly
     shape: tuple
     dtype: torch.dtype
     strides: tuple

@@ -12,6 +12,7 @@ from mirgemm._torch_private import check
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 SCALE_TYPES = (*FLOAT_TYPES, torch.float8_e8m0fnu)
+INTEGER_TYPES = (torch.int32, torch.int64)
 
 _SIZE_LIMIT = 2**31
 
@@ -71,6 +72,14 @@ def check_rows_and_columns(name: str, tensor: Tensor) -> None:
         fail(f"{name} must have at least 1 dimension, got shape []")
     if exceeds_size_limit(math.prod(tensor.shape[:-1]), tensor.shape[-1]):
         fail(f"{name} must have fewer than 2^31 rows and columns, got shape {list(tensor.shape)}")
+
+
+def check_stack_shape(name: str, stack: Tensor) -> None:
+    shape = list(stack.shape)
+    if stack.dim() != 3:
+        fail(f"{name} must be 3-D, [E, N, K], got shape {shape}")
+    if exceeds_size_limit(*shape):
+        fail(f"{name} must have fewer than 2^31 experts, rows and columns, got shape {shape}")
 
 
 def check_same_device(name: str, tensor: Tensor | None, first_name: str, first: Tensor) -> None:

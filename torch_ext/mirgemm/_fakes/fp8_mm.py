@@ -16,6 +16,29 @@ class WeightNames(NamedTuple):
     w: str
     w_scale: str
     bias: str
+    w_block: str = "w_block"
+    x_scale: str = "x_scale"
+
+
+class Weight(NamedTuple):
+    """A weight, and the tensors that go with it."""
+
+    names: WeightNames
+    w: Tensor
+    x_scale: Tensor | None
+    w_scale: Tensor | None
+    bias: Tensor | None
+
+    def check_devices(self, x: Tensor, offsets: Tensor | None = None) -> None:
+        others = {
+            self.names.w: self.w,
+            "offsets": offsets,
+            self.names.x_scale: self.x_scale,
+            self.names.w_scale: self.w_scale,
+            self.names.bias: self.bias,
+        }
+        for name, tensor in others.items():
+            checks.check_same_device(name, tensor, "x", x)
 
 
 _X_NAMES = ScaleNames("x", "x_scale", "x_block")
@@ -45,39 +68,49 @@ def _fake_product(
     w_scale: Tensor | None = None,
     bias: Tensor | None = None,
     *,
+    out_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Tensor:
+    weight = Weight(names, w, x_scale, w_scale, bias)
+    weight.check_devices(x, offsets)
+    _check_operands(names, x, w, offsets, out_dtype)
+    check_companions(x, weight, **options)
+    default_dtype = torch.bfloat16 if x.dtype in FP8_TYPES else x.dtype
+    return x.new_empty([*x.shape[:-1], w.shape[-2]], dtype=out_dtype or default_dtype)
+
+
+def check_companions(
+    x: Tensor,
+    weight: Weight,
+    *,
     x_block: list[int] | None = None,
     w_block: list[int] | None = None,
     w_scale_divides: bool = False,
     act_quant: str = "none",
     act_pow2: bool = False,
     act_amax_limit: float | None = None,
-    out_dtype: torch.dtype | None = None,
     accum: str = "precise",
-) -> Tensor:
-    others = {
-        names.w: w,
-        "offsets": offsets,
-        "x_scale": x_scale,
-        names.w_scale: w_scale,
-        names.bias: bias,
-    }
-    for name, tensor in others.items():
-        checks.check_same_device(name, tensor, "x", x)
-    _check_operands(names, x, w, offsets, bias, out_dtype)
+) -> None:
+    """All that follows the types and shapes of x and w."""
+    names, w, x_scale, w_scale, bias = weight
+    if bias is not None:
+        w_rows = list(w.shape[:-1])
+        checks.check_dtype(names.bias, bias.dtype, FLOAT_TYPES)
+        require(
+            checks.same_shape(bias.shape, w_rows),
+            lambda: f"{names.bias} must have shape {w_rows}, got {list(bias.shape)}",
+        )
     _check_mode(x, names.w, w, act_quant, accum)
     _check_act_options(act_quant, act_pow2, act_amax_limit)
-    scale_names = ScaleNames(names.w, names.w_scale, "w_block")
-    checks.check_scale(scale_names, w, w_scale, w_block, of_experts=offsets is not None)
+    scale_names = ScaleNames(names.w, names.w_scale, names.w_block)
+    checks.check_scale(scale_names, w, w_scale, w_block, of_experts=w.dim() == 3)
     if w_scale_divides and w_scale is None:
         fail(f"w_scale_divides=True needs {names.w_scale}, got None")
     if x.dtype in FP8_TYPES:
         _check_fp8_x_scale(x, x_scale, x_block)
     else:
         _check_float_x_block(x, x_block, act_quant)
-        _check_float_x_scale(x_scale, offsets, act_quant)
-
-    default_dtype = torch.bfloat16 if x.dtype in FP8_TYPES else x.dtype
-    return x.new_empty([*x.shape[:-1], w.shape[-2]], dtype=out_dtype or default_dtype)
+        _check_float_x_scale(weight, act_quant)
 
 
 def _check_operands(
@@ -85,7 +118,6 @@ def _check_operands(
     x: Tensor,
     w: Tensor,
     offsets: Tensor | None,
-    bias: Tensor | None,
     out_dtype: torch.dtype | None,
 ) -> None:
     checks.check_dtype("x", x.dtype, FP8_TYPES + FLOAT_TYPES)
@@ -97,7 +129,7 @@ def _check_operands(
         _check_dense_shapes(x, names.w, w)
     else:
         _check_grouped_shapes(x, w, offsets)
-    *w_rows, k = w.shape
+    k = w.shape[-1]
     require(
         x.shape[-1] == k,
         lambda: (
@@ -105,13 +137,6 @@ def _check_operands(
             f"for {names.w} of shape {list(w.shape)}, got {list(x.shape)}"
         ),
     )
-
-    if bias is not None:
-        checks.check_dtype(names.bias, bias.dtype, FLOAT_TYPES)
-        require(
-            checks.same_shape(bias.shape, w_rows),
-            lambda: f"{names.bias} must have shape {w_rows}, got {list(bias.shape)}",
-        )
 
 
 def _check_dense_shapes(x: Tensor, w_name: str, w: Tensor) -> None:
@@ -124,12 +149,9 @@ def _check_dense_shapes(x: Tensor, w_name: str, w: Tensor) -> None:
 def _check_grouped_shapes(x: Tensor, w: Tensor, offsets: Tensor) -> None:
     if x.dim() != 2:
         fail(f"x must be 2-D, [T, K], got shape {list(x.shape)}")
-    if w.dim() != 3:
-        fail(f"w must be 3-D, [E, N, K], got shape {list(w.shape)}")
     checks.check_rows_and_columns("x", x)
-    if checks.exceeds_size_limit(*w.shape):
-        fail(f"w must have fewer than 2^31 experts, rows and columns, got shape {list(w.shape)}")
-    checks.check_dtype("offsets", offsets.dtype, (torch.int32, torch.int64))
+    checks.check_stack_shape("w", w)
+    checks.check_dtype("offsets", offsets.dtype, checks.INTEGER_TYPES)
     require(
         checks.same_shape(offsets.shape, w.shape[:1]),
         lambda: (
@@ -185,28 +207,28 @@ def _check_float_x_block(x: Tensor, x_block: list[int] | None, act_quant: str) -
         fail(f'x_block must be 1 row high with act_quant="group", got {x_block}')
 
 
-def _check_float_x_scale(x_scale: Tensor | None, offsets: Tensor | None, act_quant: str) -> None:
+def _check_float_x_scale(weight: Weight, act_quant: str) -> None:
     if act_quant == "static":
-        _check_static_scale(x_scale, offsets)
-    elif x_scale is not None:
+        _check_static_scale(weight.names.x_scale, weight.x_scale, weight.w)
+    elif weight.x_scale is not None:
         fail(
-            f'x_scale must be None for a float x with act_quant="{act_quant}", '
-            f"got shape {list(x_scale.shape)}"
+            f'{weight.names.x_scale} must be None for a float x with act_quant="{act_quant}", '
+            f"got shape {list(weight.x_scale.shape)}"
         )
 
 
-def _check_static_scale(x_scale: Tensor | None, offsets: Tensor | None) -> None:
+def _check_static_scale(name: str, x_scale: Tensor | None, w: Tensor) -> None:
     if x_scale is None:
-        fail('act_quant="static" needs x_scale, got None')
+        fail(f'act_quant="static" needs {name}, got None')
     fits, other_form = x_scale.numel() == 1, ""
-    if offsets is not None:
-        fits |= checks.same_shape(x_scale.shape, offsets.shape)
-        other_form = f", or one for each expert (shape {list(offsets.shape)}),"
+    if w.dim() == 3:
+        fits |= checks.same_shape(x_scale.shape, w.shape[:1])
+        other_form = f", or one for each expert (shape [{w.shape[0]}]),"
     require(
         fits,
         lambda: (
-            f'x_scale must have one element{other_form} with act_quant="static", '
+            f'{name} must have one element{other_form} with act_quant="static", '
             f"got shape {list(x_scale.shape)}"
         ),
     )
-    checks.check_dtype("x_scale", x_scale.dtype, SCALE_TYPES)
+    checks.check_dtype(name, x_scale.dtype, SCALE_TYPES)
