@@ -139,8 +139,8 @@ def test_vmap_still_checks_the_indices():
         (1, lambda index: index.float(), "top_k_index must be int64 or int32"),
         (1, lambda index: index[1:], "top_k_index must have shape [4, top_k]"),
         (1, lambda index: index[:, :0], "with top_k above 0"),
-        (1, lambda index: index + 256, f"top_k_index must hold values from 0 to {E}"),
-        (1, lambda index: index - E, f"top_k_index must hold values from 0 to {E}"),
+        (1, lambda index: index + 256, f"top_k_index must hold values from -1 to {E}"),
+        (1, lambda index: index - E, f"top_k_index must hold values from -1 to {E}"),
         (2, lambda weights: weights.T, f"top_k_weights must have shape [4, {TOP_K}]"),
     ],
 )

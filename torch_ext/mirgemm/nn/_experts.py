@@ -11,7 +11,7 @@ from typing_extensions import Self
 from mirgemm._fakes.checks import grid_shape
 from mirgemm.nn._float_experts import STACKS, Sizes, activation_of, oddities, sizes_of
 from mirgemm.nn._functional import autocast_input
-from mirgemm.nn._mixture import check_call, float_experts, fp8_experts
+from mirgemm.nn._mixture import Mixture, check_call, float_experts
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._requantize import requantize
 from mirgemm.nn._scheme import RECIPE_FORMS, Recipe, ScaleForm, Scheme, scheme_of
@@ -153,7 +153,7 @@ class Fp8Experts(Fp8Module):
 
         Args:
             hidden_states: Float ``[T, H]``.
-            top_k_index: int64 or int32 ``[T, top_k]``, from 0 to E. E stands for no expert.
+            top_k_index: int64 or int32 ``[T, top_k]``, from -1 to E. Both ends stand for no expert.
             top_k_weights: Float ``[T, top_k]``.
 
         Returns:
@@ -168,7 +168,7 @@ class Fp8Experts(Fp8Module):
         gate_up, down = self._stack("gate_up_proj"), self._stack("down_proj")
         check_call(hidden_states, top_k_index, top_k_weights, down.weight)
         x = autocast_input(hidden_states)
-        return fp8_experts(x, top_k_index, top_k_weights, gate_up, self.act_fn, down)
+        return Mixture(self.act_fn).of_fp8(x, top_k_index, top_k_weights, gate_up, down)
 
     if TYPE_CHECKING:  # to which a call of nn.Module returns Any
 

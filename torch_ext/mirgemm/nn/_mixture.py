@@ -1,120 +1,93 @@
 """An expert block's forward pass, on tensors that are passed in.
 
-With few rows, launches are what costs, so each product quantizes its own input. With many it is
-bytes: a token is quantized once, before it is copied for each of its experts, and a top-k weight
-joins the scale of the down product's input, which spares a pass over the result.
+``fp8_experts`` does it all in one call, but has no gradients and knows only some activations. Other
+calls are composed of PyTorch's operators and two grouped products.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mirgemm._experts_op import fp8_experts
 from mirgemm._facades import Facade
 from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype, check_same_device, fail
-from mirgemm._fusing.quantization import Quantization
-from mirgemm._ops import fp8_grouped_mm, quantize
 from mirgemm._torch_private import assert_async, is_transforming
-from mirgemm.nn._functional import is_fusing, needs_grad
+from mirgemm.nn._functional import needs_grad
+from mirgemm.nn._gate import Gate, name_of
 from mirgemm.nn._routing import Routing
 from mirgemm.nn._stack import Stack
 
 
-def fp8_experts(
-    x: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    gate_up: Stack,
-    activation: Callable[[Tensor], Tensor],
-    down: Stack,
-) -> Tensor:
-    routing = Routing.of(top_k_index, down.weight.shape[0])
-    hidden = _gated(_expand(x, gate_up, routing), activation)
-    return _reduce(hidden, top_k_weights, down, routing).to(x.dtype)
+class Mixture(NamedTuple):
+    """How a block computes, whatever its weights."""
+
+    activation: Callable[[Tensor], Tensor]
+    gate: Gate = Gate()
+    weights_on_input: bool = False
+
+    def of_fp8(
+        self, x: Tensor, index: Tensor, weights: Tensor, gate_up: Stack, down: Stack
+    ) -> Tensor:
+        name, gate, scheme = name_of(self.activation), self.gate, down.scheme
+        if name is None or _may_differentiate(x, weights, gate_up.bias, down.bias):
+            count = down.weight.shape[0]
+            return self.composed(x, index, weights, gate_up.times, down.times, count).to(x.dtype)
+        return fp8_experts(
+            x,
+            index,
+            weights,
+            gate_up.weight,
+            down.weight,
+            gate_up.scale,
+            down.scale,
+            gate_up.bias,
+            down.bias,
+            gate_up.input_scale,
+            down.input_scale,
+            gate_up_block=gate_up.scheme.w_block,
+            down_block=scheme.w_block,
+            x_block=scheme.x_block,
+            act_quant=scheme.act_quant,
+            act_pow2=scheme.act_pow2,
+            act_amax_limit=scheme.act_amax_limit,
+            activation=name,
+            gate=gate.layout,
+            limit=gate.limit,
+            alpha=gate.alpha,
+            up_offset=gate.up_offset,
+            weights_on_input=self.weights_on_input,
+        )
+
+    def composed(
+        self,
+        x: Tensor,
+        index: Tensor,
+        weights: Tensor,
+        gate_up: Callable[[Tensor, Tensor], Tensor],
+        down: Callable[[Tensor, Tensor], Tensor],
+        num_experts: int,
+    ) -> Tensor:
+        """For any two products that take sorted float rows and their offsets."""
+        routing = Routing.of(index, num_experts)
+        rows = routing.spread(x)
+        if self.weights_on_input:
+            rows = (rows * routing.sort(weights)[:, None]).to(x.dtype)
+        hidden = self.gate.apply(gate_up(rows, routing.offsets), self.activation)
+        rows = routing.collect(down(hidden, routing.offsets))
+        return rows.sum(1) if self.weights_on_input else _weighted_sum(rows, weights)
 
 
-def mixture_of(
-    x: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    gate_up: Callable[[Tensor, Tensor], Tensor],
-    activation: Callable[[Tensor], Tensor],
-    down: Callable[[Tensor, Tensor], Tensor],
-    num_experts: int,
-) -> Tensor:
-    """As ``fp8_experts``, for any two products that take sorted float rows and their offsets."""
-    routing = Routing.of(top_k_index, num_experts)
-    hidden = _gated(gate_up(routing.spread(x), routing.offsets), activation)
-    return _weighted_sum(routing.collect(down(hidden, routing.offsets)), top_k_weights)
-
-
-def _gated(rows: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-    gate, up = rows.chunk(2, dim=-1)
-    if getattr(activation, "inplace", False) and needs_grad(gate):
-        gate = gate.clone()  # autograd lets nothing write to one of two views
-    # Autocast runs some activations, and every sum, in float32.
-    return (activation(gate) * up).to(rows.dtype)
+def _may_differentiate(*inputs: Tensor | None) -> bool:
+    """Under ``vmap``, a tensor does not show that an outer transform wants its gradient."""
+    return needs_grad(*inputs) or (not torch.compiler.is_compiling() and is_transforming())
 
 
 def _weighted_sum(rows: Tensor, top_k_weights: Tensor) -> Tensor:
     if torch.compiler.is_compiling():  # this fuses with the gather, which bmm would not
         return (rows.float() * top_k_weights[..., None]).sum(1)
     return torch.bmm(top_k_weights.to(rows.dtype)[:, None], rows).squeeze(1)
-
-
-def _expand(x: Tensor, stack: Stack, routing: Routing) -> Tensor:
-    """From tokens to the sorted rows of their products."""
-    if not _quantizes_apart(stack, routing, x):
-        return stack.times(routing.spread(x), routing.offsets)
-    q, scale = _quantized(x, stack)
-    tokens = routing.tokens()
-    # As bytes, since not every device and compiler can index FP8.
-    q = q.view(torch.uint8).index_select(0, tokens).view(q.dtype)
-    return _fp8_product(q, scale.index_select(0, tokens), stack, routing, x.dtype)
-
-
-def _reduce(hidden: Tensor, top_k_weights: Tensor, stack: Stack, routing: Routing) -> Tensor:
-    """From sorted rows to each token's weighted sum of their products."""
-    if not _quantizes_apart(stack, routing, hidden, top_k_weights):
-        return _weighted_sum(routing.collect(stack.times(hidden, routing.offsets)), top_k_weights)
-    q, scale = _quantized(hidden, stack)
-    scale = scale * top_k_weights.flatten().index_select(0, routing.order)[:, None]
-    rows = routing.collect(_fp8_product(q, scale, stack, routing, hidden.dtype))
-    return rows.sum(1, dtype=rows.dtype)
-
-
-def _quantizes_apart(stack: Stack, routing: Routing, *inputs: Tensor) -> bool:
-    """Other modes' scales depend on the routing, and FP8 values and scales carry no gradient."""
-    if not torch.compiler.is_compiling() and is_transforming():
-        return False  # in PyTorch 2.11, vmap cannot view FP8 as bytes
-    has_row_scales = stack.scheme.act_quant in ("token", "group")
-    return has_row_scales and not routing.has_few_rows and not needs_grad(*inputs)
-
-
-def _quantized(x: Tensor, stack: Stack) -> tuple[Tensor, Tensor]:
-    how = _quantization(stack)
-    if is_fusing():
-        return how.in_aten(x)
-    return quantize(x, **how.by_rows())
-
-
-def _fp8_product(
-    q: Tensor, scale: Tensor, stack: Stack, routing: Routing, out_dtype: torch.dtype
-) -> Tensor:
-    return fp8_grouped_mm(
-        q,
-        stack.weight,
-        routing.offsets,
-        scale,
-        stack.scale,
-        x_block=_quantization(stack).block,
-        w_block=stack.scheme.w_block,
-        out_dtype=out_dtype,
-    )
-
-
-def _quantization(stack: Stack) -> Quantization:
-    return Quantization.of(stack.scheme.keywords())
 
 
 def float_experts(
@@ -125,7 +98,7 @@ def float_experts(
     activation: Callable[[Tensor], Tensor],
     down: Tensor,
 ) -> Tensor:
-    """As ``fp8_experts``, for float stacks that may need gradients. It waits for the GPU."""
+    """A plain block, for float stacks that may need gradients. It waits for the GPU."""
     # An FP8 weight is dequantized whole for each read, so it is read once.
     gate_up, down = (stack.to(x.dtype, copy=isinstance(stack, Facade)) for stack in (gate_up, down))
     y = torch.zeros_like(x, dtype=torch.float32)
@@ -156,6 +129,6 @@ def check_call(x: Tensor, index: Tensor, weights: Tensor, down: Tensor) -> None:
     # On a GPU, reading the values would stall the host, and asserting would cost launches.
     if index.is_cpu and not torch.compiler.is_compiling():
         values = torch.func.debug_unwrap(index)  # those of all samples, as vmap cannot assert
-        is_valid = ((values >= 0) & (values <= num_experts)).all()
-        message = f"mirgemm: top_k_index must hold values from 0 to {num_experts}"
+        is_valid = ((values >= -1) & (values <= num_experts)).all()
+        message = f"mirgemm: top_k_index must hold values from -1 to {num_experts}"
         assert_async(is_valid, message)

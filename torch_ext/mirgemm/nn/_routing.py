@@ -26,6 +26,7 @@ class Routing(NamedTuple):
     @classmethod
     def of(cls, top_k_index: Tensor, num_experts: int) -> "Routing":
         keys = top_k_index.flatten()
+        keys = keys.where(keys >= 0, num_experts)
         if not _are_few(keys):
             keys = keys.to(_narrowest_type(num_experts))
         keys, order = keys.sort(stable=True)
@@ -33,13 +34,9 @@ class Routing(NamedTuple):
         offsets = torch.searchsorted(keys, experts, right=True, out_int32=True)
         return cls(order, offsets, top_k_index.shape[1])
 
-    @property
-    def has_few_rows(self) -> bool:
-        return _is_at_most(self.order, _FEW_ROWS)
-
-    def tokens(self) -> Tensor:
-        """The token of each sorted row."""
-        return self.order // self.top_k
+    def sort(self, values: Tensor) -> Tensor:
+        """From ``[tokens, top_k]`` to one value for each sorted row."""
+        return values.flatten().index_select(0, self.order)
 
     def spread(self, x: Tensor) -> Tensor:
         """From ``[tokens, K]`` to the sorted rows."""
@@ -48,11 +45,11 @@ class Routing(NamedTuple):
         if needs_grad(x):
             # The gradient of a gather adds atomically where an index repeats.
             return x.repeat_interleave(self.top_k, 0).index_select(0, self.order)
-        return x.index_select(0, self.tokens())
+        return x.index_select(0, self.order // self.top_k)
 
     def collect(self, rows: Tensor) -> Tensor:
         """From the sorted rows to ``[tokens, top_k, N]``."""
-        if self.has_few_rows:
+        if _is_at_most(self.order, _FEW_ROWS):
             rows = torch.empty_like(rows).index_copy_(0, self.order, rows)
         else:  # PyTorch gathers 16 bytes at a time, but scatters single elements
             places = torch.arange(rows.shape[0], device=rows.device)

@@ -23,17 +23,18 @@ class Stack(NamedTuple):
     input_scale: Tensor | None  # [E]
     scheme: Scheme
     training_recipe: TrainingRecipe | None
+    bias: Tensor | None = None  # [E, N]
 
     def times(self, rows: Tensor, offsets: Tensor) -> Tensor:
         """The product with float rows that are sorted by expert."""
-        weight, scale, input_scale, scheme, recipe = self
+        weight, scale, input_scale, scheme, recipe, bias = self
 
         def run(x: Tensor, bias: Tensor | None) -> Tensor:
             return fp8_grouped_mm(x, weight, offsets, input_scale, scale, bias, **scheme.keywords())
 
-        if recipe is None or not needs_only_grad_of(rows, weight, input_scale, scale):
-            return run(rows, None)
-        return frozen(run, rows, Operand(weight, scale, scheme.w_block), None, offsets, recipe)
+        if recipe is None or not needs_only_grad_of(rows, weight, input_scale, scale, bias):
+            return run(rows, bias)
+        return frozen(run, rows, Operand(weight, scale, scheme.w_block), bias, offsets, recipe)
 
     def read(
         self, experts: int | slice, rows: range, block: Block | None, *, per_tensor: bool

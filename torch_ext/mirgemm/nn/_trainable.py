@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mirgemm._training import TrainingRecipe
 from mirgemm.nn._accelerate import forward_of, rebind_forward
 from mirgemm.nn._functional import autocast_input, trained_linear, trained_product
-from mirgemm.nn._mixture import check_call, mixture_of
+from mirgemm.nn._mixture import Mixture, check_call
 from mirgemm.nn._origins import is_conv1d
 
 
@@ -56,15 +56,18 @@ class _Experts(Trainable):
 
         gate_up, down = self.gate_up_proj, self.down_proj
         check_call(hidden_states, top_k_index, top_k_weights, down)
-        return mixture_of(
-            autocast_input(hidden_states),
-            top_k_index,
-            top_k_weights,
-            functools.partial(times, gate_up),
-            self.act_fn,
-            functools.partial(times, down),
-            down.shape[0],
-        ).to(hidden_states.dtype)
+        return (
+            Mixture(self.act_fn)
+            .composed(
+                autocast_input(hidden_states),
+                top_k_index,
+                top_k_weights,
+                functools.partial(times, gate_up),
+                functools.partial(times, down),
+                down.shape[0],
+            )
+            .to(hidden_states.dtype)
+        )
 
 
 def make_trainable(layer: nn.Module) -> None:
