@@ -164,6 +164,24 @@ def _model_bar(
     return Bar("worst case", recipes, "bf16", limit, only=band)
 
 
+# The most microseconds for a block, and the most times as long as its two bare products.
+_EXPERT_TIMES = [
+    (experts.QWEN3_30B.layer(tokens), limit) for tokens, limit in ((1, 24), (64, 215), (4096, 500))
+]
+_EXPERT_OVERHEADS = [
+    (model.layer(tokens), limit)
+    for model in (experts.DEEPSEEK_V3, experts.MIXTRAL_8X7B)
+    for tokens, limit in ((64, 1.1), (4096, 1.35))
+]
+
+
+def _expert_bars() -> Iterator[Bar]:
+    for (m, n, k, _), limit in _EXPERT_TIMES:
+        yield Bar("microseconds", ("row", "block"), "-", limit, only=f"{m}×{n}×{k}")
+    for ((m, n, k, _), factor), recipe in itertools.product(_EXPERT_OVERHEADS, ("row", "block")):
+        yield Bar("worst case", (recipe,), f"{recipe}_products", 1 / factor, only=f"{m}×{n}×{k}")
+
+
 _TILED = Suite("tiled", (), (), (tiled.MATMUL,), (tiled.TiledProduct(),), tiled_shapes=tiled.CUBES)
 _GROUPED = Suite(
     "grouped", (), (), (grouped.BF16,), _COMMON_PRODUCTS, grouped_shapes=grouped.SHAPES
@@ -340,11 +358,13 @@ _ALL = (
     ),
     Suite(
         "experts",
-        shapes=((768, 2048),),
-        rows=(1, 64, 4096),
+        shapes=(),
+        rows=(),
+        listed=tuple(layer for layer, _ in (*_EXPERT_TIMES, *_EXPERT_OVERHEADS)),
         baselines=(experts.FLOAT,),
-        others=experts.RECIPES,
+        others=experts.RECIPES + experts.PRODUCTS,
         on_request=experts.COMPILED,
+        bars=tuple(_expert_bars()),
         band_per_m=True,
     ),
     Suite(

@@ -1,5 +1,7 @@
 """The figures that bars name, from times that are made up."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks import tables
@@ -28,7 +30,12 @@ def verdicts(suite, results):
 @pytest.mark.parametrize("suite", [name for name, suite in SUITES.items() if suite.bars])
 def test_every_bar_covers_cases_and_contenders_of_its_suite(suite):
     assert {verdict for _, verdict in verdicts(suite, timed(suite, lambda *_: 1))} == {"met"}
-    assert {verdict for _, verdict in verdicts(suite, timed(suite, lambda *_: 8))} == {"missed"}
+    judged = {name for bar in SUITES[suite].bars for name in bar.contenders}
+    slow = [
+        replace(result, microseconds=1000) if result.contender in judged else result
+        for result in timed(suite, lambda *_: 1)
+    ]
+    assert {verdict for _, verdict in verdicts(suite, slow)} == {"missed"}
 
 
 @pytest.mark.parametrize(("slow", "share"), [(16, ("8.0%", "met")), (17, ("8.5%", "missed"))])

@@ -25,7 +25,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_the_recipes_are_timed_and_checked(run, device):
-    expected = {("row", "ok"), ("block", "ok"), ("bf16", "ok")}
+    expected = {(name, "ok") for name in ("row", "block", "row_products", "block_products", "bf16")}
     assert run(f"--device {device} --m 1 200") == (0, expected)
 
 
@@ -34,7 +34,7 @@ def test_compiled_blocks_come_on_request_and_a_wrong_result_fails(run, monkeypat
     forward = mirgemm.Fp8Experts.forward
     monkeypatch.setattr(mirgemm.Fp8Experts, "forward", lambda *call: 1.2 * forward(*call))
     expected = {("row_compiled", "wrong"), ("bf16", "ok")}
-    assert run("--device cpu --m 20 --contender row_*") == (1, expected)
+    assert run("--device cpu --m 20 --contender row_compiled") == (1, expected)
 
 
 def test_the_routings_of_one_token_take_each_expert_once():
