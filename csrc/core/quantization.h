@@ -106,12 +106,8 @@ struct ScaleOutput {
 // With a routing, x is one group, or no group has more than one row. Rows past the last expert's
 // then stay out of amax, and what they get in q and as scales does not matter. If `given` has an
 // expert_stride, each row takes its expert's scale.
-//
-// On a GPU, `gate` may have data, of x's type and shape. x then stands for silu(gate) * x, where
-// both results are rounded to that type.
 struct QuantizeProblem {
   Matrix x;
-  Matrix gate{};
   Groups groups;
   ScaleRule rule;
   ScaleGrid given;

@@ -45,12 +45,11 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
     }
   }
 
-  template <bool kLastUse = false>
   __device__ static Packet load(const Matrix& matrix, int64_t row, int64_t col, int count) {
     const auto* first = static_cast<const uint8_t*>(matrix.data) +
                         (row * matrix.row_stride + col * matrix.col_stride) * bytes_of(kType);
     if (count >= kSize && matrix.col_stride == 1 && is_aligned(first, alignof(Packet))) {
-      return load_whole<kLastUse>(first);
+      return load_whole</*kLastUse=*/false>(first);
     }
     return gather(first, matrix.col_stride, count);
   }

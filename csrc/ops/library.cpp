@@ -75,9 +75,6 @@ void define_operators(Library& library) {
       "str act_quant=\"none\", bool act_pow2=False, float? act_amax_limit=None, "
       "str accum=\"precise\", str activation=\"silu\", str gate=\"halves\", float? limit=None, "
       "float alpha=1.0, float up_offset=0.0, bool weights_on_input=False) -> Tensor");
-  library.def(
-      "_quantize_gated(Tensor gate, Tensor x, int[]? block, bool pow2, float? amax_limit) -> "
-      "(Tensor, Tensor)");
 }
 
 template <typename Library>
@@ -93,13 +90,6 @@ void register_kernels(Library& library) {
   library.impl("norm_quantize", boxed<norm_quantize_op>);
   library.impl("gated_quantize", boxed<gated_quantize_op>);
   library.impl("fp8_experts", boxed<fp8_experts_op>);
-}
-
-// A build without CUDA registers these too, so that it can say how to rebuild.
-template <typename Library>
-void register_cuda_kernels(Library& library) {
-  register_kernels(library);
-  library.impl("_quantize_gated", boxed<quantize_gated_op>);
 }
 
 }  // namespace
@@ -128,7 +118,8 @@ STABLE_TORCH_LIBRARY(mirgemm, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mirgemm, CPU, library) { register_kernels(library); }
-STABLE_TORCH_LIBRARY_IMPL(mirgemm, CUDA, library) { register_cuda_kernels(library); }
+// A build without CUDA registers these too, so that it can say how to rebuild.
+STABLE_TORCH_LIBRARY_IMPL(mirgemm, CUDA, library) { register_kernels(library); }
 
 STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
   library.impl("_catalogue", boxed<catalogue_op>);
@@ -152,6 +143,6 @@ STABLE_TORCH_LIBRARY_IMPL(mirgemm, CompositeExplicitAutograd, library) {
 // are sent here: see mirgemm/_autograd/shortcut.py.
 STABLE_TORCH_LIBRARY(_mirgemm, library) { define_operators(library); }
 STABLE_TORCH_LIBRARY_IMPL(_mirgemm, CPU, library) { register_kernels(library); }
-STABLE_TORCH_LIBRARY_IMPL(_mirgemm, CUDA, library) { register_cuda_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(_mirgemm, CUDA, library) { register_kernels(library); }
 
 }  // namespace mirgemm::ops

@@ -35,8 +35,7 @@ Groups computed_groups(const Tensor& x, const QuantizeOptions& options) {
   return groups_of(x, block_size(*options.block, shape_of(x).back()), false);
 }
 
-Quantized quantize(const Tensor& x, const QuantizeOptions& options,
-                   const std::optional<Tensor>& gate = std::nullopt) {
+Quantized quantize(const Tensor& x, const QuantizeOptions& options) {
   Call call(x);
   const ShapeView shape = shape_of(x);
   Quantized result{.q = allocate(x, shape, options.rule().dtype),
@@ -46,9 +45,7 @@ Quantized quantize(const Tensor& x, const QuantizeOptions& options,
     if (!options.scale) fill(result.scale, options.rule().scale(0));
     return result;
   }
-  QuantizeProblem problem = describe_quantize(call, x, options, result);
-  problem.gate = call.matrix_if_given(gate);
-  call.run(problem);
+  call.run(describe_quantize(call, x, options, result));
   return result;
 }
 
@@ -104,24 +101,6 @@ void quantize_op(Stack stack) {
   const Quantized result = quantize(x, options);
   stack.push(result.q);
   stack.push(options.scale ? copy_of(result.scale, DType::f32) : result.scale);
-}
-
-void quantize_gated_op(Stack stack) {
-  const auto gate = stack.pop<Tensor>();
-  const auto x = stack.pop<Tensor>();
-  const QuantizeOptions options{.block = stack.pop<Block>(),
-                                .pow2 = stack.pop<bool>(),
-                                .amax_limit = stack.pop<std::optional<double>>()};
-  check_quantize(x, options);
-  check_given("gate", gate);
-  check_same_device("gate", gate, "x", x);
-  if (gate.scalar_type() != x.scalar_type() || !std::ranges::equal(shape_of(gate), shape_of(x))) {
-    fail("gate must have the dtype and shape of x");
-  }
-
-  const Quantized result = quantize(x, options, gate);
-  stack.push(result.q);
-  stack.push(result.scale);
 }
 
 void dequantize_op(Stack stack) {

@@ -37,7 +37,6 @@ QuantizeProblem describe_quantize(Call& call, const Tensor& x, const QuantizeOpt
 ScaleRule scale_rule(DType dtype, bool pow2, std::optional<double> amax_limit);
 
 void quantize_op(Stack stack);
-void quantize_gated_op(Stack stack);  // of silu(gate) * x, on a GPU
 void dequantize_op(Stack stack);
 
 }  // namespace mirgemm::ops

@@ -24,21 +24,6 @@ enum class Pass : uint8_t {
 template <DType kX>
 using Packets = Packet<kX>[kPacketsPerThread];
 
-// silu(gate) * packet, rounded as two operators would round it.
-template <DType kX>
-__device__ Packet<kX> gated(const Packet<kX>& gate, const Packet<kX>& packet) {
-  float factors[kPacketSize];
-  float values[kPacketSize];
-  gate.decode(factors);
-#pragma unroll
-  for (float& factor : factors) factor = __fdividef(factor, 1 + __expf(-factor));
-  Packet<kX>::encode(factors).decode(factors);
-  packet.decode(values);
-#pragma unroll
-  for (int i = 0; i < kPacketSize; ++i) values[i] *= factors[i];
-  return Packet<kX>::encode(values);
-}
-
 template <DType kX>
 __device__ float team_amax(const Packets<kX>& packets, uint32_t team_threads) {
   float amax = 0;
@@ -80,7 +65,7 @@ __device__ void leave_out_unrouted(const QuantizeProblem& problem, Share& share)
   for (Piece& piece : share.pieces) piece.count = piece.row < rows ? piece.count : 0;
 }
 
-template <DType kX, bool kGated, Pass kPass>
+template <DType kX, Pass kPass>
 __global__ void __launch_bounds__(kMostTeamThreads)
     quantize_kernel(const __grid_constant__ QuantizeProblem problem, const Teams teams,
                     uint32_t* amax_bits) {
@@ -92,15 +77,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   ptx::wait_for_earlier_kernels();
   if (problem.routing.exists()) leave_out_unrouted(problem, share);
   Packets<kX> packets;
-  // Products have just written a gated x. What is read from memory must not push the rest from L2.
-  constexpr bool kLastUse = kGated && kPass != Pass::find_amax;
-  load_share<kLastUse, kPlain>(packets, problem.x, share);
-  if constexpr (kGated) {
-    Packets<kX> gates;
-    load_share<kLastUse, kPlain>(gates, problem.gate, share);
-#pragma unroll
-    for (int i = 0; i < kPacketsPerThread; ++i) packets[i] = gated(gates[i], packets[i]);
-  }
+  load_share<kPlain>(packets, problem.x, share);
 
   const auto group_amax = [&] {
     return amax_bits + int64_t{share.grid_row} * problem.groups.grid_cols() + share.grid_col;
@@ -125,7 +102,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   }
 }
 
-template <DType kX, bool kGated>
+template <DType kX>
 void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
   const bool is_given = problem.given.data != nullptr;
   const Teams teams(problem.groups, /*whole_groups=*/!is_given);
@@ -133,10 +110,9 @@ void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runt
       .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
   uint32_t* amax_bits = nullptr;
   if (!is_given && !teams.slices_groups()) {
-    const bool is_aligned =
-        problem.x.has_aligned_rows() && (!kGated || problem.gate.has_aligned_rows());
-    const auto pass = is_aligned && teams.are_plain() ? quantize_kernel<kX, kGated, Pass::plain>
-                                                      : quantize_kernel<kX, kGated, Pass::whole>;
+    const auto pass = problem.x.has_aligned_rows() && teams.are_plain()
+                          ? quantize_kernel<kX, Pass::plain>
+                          : quantize_kernel<kX, Pass::whole>;
     return launch(pass, shape, runtime, problem, teams, amax_bits);
   }
   if (!is_given) {
@@ -144,14 +120,9 @@ void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runt
     amax_bits = static_cast<uint32_t*>(runtime.scratch(bytes));
     check(cudaMemsetAsync(amax_bits, 0, bytes, static_cast<cudaStream_t>(runtime.stream())),
           "clearing scratch memory");
-    launch(quantize_kernel<kX, kGated, Pass::find_amax>, shape, runtime, problem, teams, amax_bits);
+    launch(quantize_kernel<kX, Pass::find_amax>, shape, runtime, problem, teams, amax_bits);
   }
-  launch(quantize_kernel<kX, kGated, Pass::encode>, shape, runtime, problem, teams, amax_bits);
-}
-
-template <DType kX>
-void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
-  (problem.gate.data != nullptr ? run<kX, true> : run<kX, false>)(problem, device, runtime);
+  launch(quantize_kernel<kX, Pass::encode>, shape, runtime, problem, teams, amax_bits);
 }
 
 // A row belongs to the first expert whose offset lies beyond it, even if some offsets fall.

@@ -15,7 +15,7 @@ __device__ inline uint32_t packet_index(const Piece& piece) {
 
 // All loads are in flight together. What a piece lacks is zeros. kPlain promises whole packets in
 // aligned rows.
-template <bool kLastUse = false, bool kPlain = false, DType kType>
+template <bool kPlain = false, DType kType>
 __device__ inline void load_share(Packet<kType> (&packets)[kPacketsPerThread], const Matrix& matrix,
                                   const Share& share) {
 #pragma unroll
@@ -25,10 +25,9 @@ __device__ inline void load_share(Packet<kType> (&packets)[kPacketsPerThread], c
     if (piece.count == 0) continue;
     if constexpr (kPlain) {
       const auto* row = reinterpret_cast<const Packet<kType>*>(matrix.row_data(piece.row));
-      packets[i] = Packet<kType>::template load_whole<kLastUse>(row + packet_index(piece));
+      packets[i] = row[packet_index(piece)];
     } else {
-      packets[i] =
-          Packet<kType>::template load<kLastUse>(matrix, piece.row, piece.col, piece.count);
+      packets[i] = Packet<kType>::load(matrix, piece.row, piece.col, piece.count);
     }
   }
 }

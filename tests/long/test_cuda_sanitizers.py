@@ -114,7 +114,7 @@ def run_others(device):
         assert_accurate(y, reference.fp8_mm(**reference.quantized_beforehand(arguments)))
     for dtype, shape in itertools.product(FLOATS, [(37, 13), (37, 40), (5, 1001), (2, 40_001)]):
         gate, up = (normal(shape, dtype, "cpu").to(device) for _ in range(2))
-        _, scale = torch.ops.mirgemm._quantize_gated(gate, up, None, False, None)
+        _, scale = torch.ops.mirgemm.gated_quantize(gate, up)
         amax = (torch.nn.functional.silu(gate) * up).abs().amax(-1, keepdim=True)
         torch.testing.assert_close(scale * 448, amax.float(), rtol=2**-6, atol=0)
 

@@ -272,9 +272,8 @@ def test_running_out_of_memory_raises_pytorchs_error_and_harms_nothing(device, r
         lambda: mirgemm.fp8_mm(tall, wide),
         lambda: torch.ops.mirgemm.tiled_mm(tall, x.expand(2**20, -1)),
         lambda: mirgemm.quantize(huge),
+        lambda: mirgemm.gated_quantize(huge, huge),
     ]
-    if device == "cuda":
-        calls.append(lambda: torch.ops.mirgemm._quantize_gated(huge, huge, None, False, None))
     for call in calls:
         with pytest.raises(torch.OutOfMemoryError, match="mirgemm: could not allocate"):
             call()

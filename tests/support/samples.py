@@ -16,9 +16,9 @@ from support.tiled import TiledCase
 # From the dispatcher, so that a new operator is tested, or fails for lack of samples.
 OPERATORS = tensor_operators()
 PUBLIC = [name for name in OPERATORS if not name.startswith("_")]
-# _refuse always raises. test_autograd.py tests it. Nothing calls _quantize_gated.
+# _refuse always raises. test_autograd.py tests it.
 # _guard has no values. test_training.py tests it.
-_APART = "_refuse", "_quantize_gated", "_guard"
+_APART = "_refuse", "_guard"
 RUNNABLE = [name for name in OPERATORS if name not in _APART]
 # The arguments that have gradients, if they are float.
 DIFFERENTIABLE = {

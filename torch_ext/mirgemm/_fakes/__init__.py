@@ -10,7 +10,7 @@ from mirgemm._fakes.experts import fake_fp8_experts
 from mirgemm._fakes.fp8_mm import fake_fp8_grouped_mm, fake_fp8_mm
 from mirgemm._fakes.fused_mm import fake_fp8_fused_mm, fake_fp8_fused_mm_quantize, fake_fp8_multi_mm
 from mirgemm._fakes.fused_quantize import fake_gated_quantize, fake_norm_quantize
-from mirgemm._fakes.quantize import fake_dequantize, fake_quantize, fake_quantize_gated
+from mirgemm._fakes.quantize import fake_dequantize, fake_quantize
 from mirgemm._fakes.tiled_mm import fake_tiled_mm
 from mirgemm._library import ops
 
@@ -20,7 +20,6 @@ def register() -> None:
     torch.library.register_fake(ops.fp8_grouped_mm.default, fake_fp8_grouped_mm)
     torch.library.register_fake(ops.fp8_experts.default, fake_fp8_experts)
     torch.library.register_fake(ops.quantize.default, fake_quantize)
-    torch.library.register_fake(ops._quantize_gated.default, fake_quantize_gated)
     torch.library.register_fake(ops.dequantize.default, fake_dequantize)
     torch.library.register_fake(ops.tiled_mm.default, fake_tiled_mm)
     torch.library.register_fake(ops.fp8_fused_mm.default, fake_fp8_fused_mm)

@@ -44,17 +44,6 @@ def fake_quantize(
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(scale_shape, dtype=torch.float32)
 
 
-def fake_quantize_gated(
-    gate: Tensor, x: Tensor, block: list[int] | None, pow2: bool, amax_limit: float | None
-) -> tuple[Tensor, Tensor]:
-    results = fake_quantize(x, block, pow2=pow2, amax_limit=amax_limit)
-    checks.check_given("gate", gate)
-    checks.check_same_device("gate", gate, "x", x)
-    is_alike = gate.dtype == x.dtype and checks.same_shape(gate.shape, x.shape)
-    checks.require(is_alike, lambda: "gate must have the dtype and shape of x")
-    return results
-
-
 def fake_dequantize(
     q: Tensor,
     scale: Tensor | None = None,
