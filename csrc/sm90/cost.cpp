@@ -33,11 +33,11 @@ MIRGEMM_FITTED(kPingPongColumnCycles, 4.03);
 
 MIRGEMM_FITTED(kSwapABStepCycles, 138);
 MIRGEMM_FITTED(kSwapABColumnCycles, 3);
-MIRGEMM_FITTED(kSwapABScaledStepCycles, 170);
-MIRGEMM_FITTED(kSwapABScaledColumnCycles, 4);
-MIRGEMM_FITTED(kSwapABThreeStepCycles, 170);
+MIRGEMM_FITTED(kSwapABScaledStepCycles, 235);
+MIRGEMM_FITTED(kSwapABScaledColumnCycles, 6.7);
+MIRGEMM_FITTED(kSwapABThreeStepCycles, 240);
 MIRGEMM_FITTED(kSwapABThreeColumnCycles, 4.5);
-MIRGEMM_FITTED(kSwapABThreeScaledColumnCycles, 5.5);
+MIRGEMM_FITTED(kSwapABThreeScaledColumnCycles, 10);
 MIRGEMM_FITTED(kSwapABWideStepCycles, 30);
 MIRGEMM_FITTED(kSwapABWideColumnCycles, 4.2);
 MIRGEMM_FITTED(kSwapABLoneStepCycles, 205);
@@ -49,7 +49,7 @@ MIRGEMM_FITTED(kSwapABLoneScaledColumnCycles, 2.17);
 MIRGEMM_FITTED(kMixedHalfStepCycles, 360);
 MIRGEMM_FITTED(kMixedHalfScaledStepCycles, 395);
 MIRGEMM_FITTED(kMixedLoneStepCycles, 394);
-MIRGEMM_FITTED(kMixedLoneColumnCycles, 0.8);
+MIRGEMM_FITTED(kMixedLoneColumnCycles, 1.3);
 MIRGEMM_FITTED(kMixedLoneScaledStepCycles, 404);
 MIRGEMM_FITTED(kMixedLoneScaledColumnCycles, 2.66);
 MIRGEMM_FITTED(kMixedTwoStepCycles, 504);
@@ -69,8 +69,10 @@ MIRGEMM_FITTED(kMixedThreeOperandColumnCycles, 6.8);
 // latter is for the warp itself, and for each one on its scheduler.
 MIRGEMM_FITTED(kResidentRowsCycles, 500);
 MIRGEMM_FITTED(kResidentRunCycles, 50);
-MIRGEMM_FITTED(kResidentWarpRunCycles, 70);
-MIRGEMM_FITTED(kResidentGroupRunCycles, 15);
+MIRGEMM_FITTED(kResidentWarpRunCycles, 110);
+MIRGEMM_FITTED(kResidentGroupRunCycles, 25);
+// Memory idles meanwhile, once the stages are full.
+MIRGEMM_FITTED(kResidentIdleShare, 0.6);
 
 // What fine-grained scales add, for each column of each warpgroup, and most for each chunk too.
 MIRGEMM_FITTED(kFineOperandColumnCycles, 0.15);
@@ -97,8 +99,8 @@ MIRGEMM_FITTED(kScaledEpilogueColumnCycles, 8.4);
 MIRGEMM_FITTED(kPingPongEpilogueColumnCycles, 16);
 MIRGEMM_FITTED(kSwapABEpilogueColumnCycles, 15.4);
 // What a fused epilogue adds for each column of y.
-MIRGEMM_FITTED(kActivationColumnCycles, 14);
-MIRGEMM_FITTED(kResidualColumnCycles, 8);
+MIRGEMM_FITTED(kActivationColumnCycles, 18);
+MIRGEMM_FITTED(kResidualColumnCycles, 24);
 MIRGEMM_FITTED(kFp8OutputColumnCycles, 3);
 MIRGEMM_FITTED(kThreadStoreCycles, 300);
 MIRGEMM_FITTED(kHalfOutputColumnCycles, 1.35);
@@ -116,7 +118,9 @@ MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
 MIRGEMM_FITTED(kFixupCycles, 7500);
 MIRGEMM_FITTED(kFixupFloatCycles, 0.07);
 MIRGEMM_FITTED(kWorkspaceFloatCycles, 0.002);
-MIRGEMM_FITTED(kReductionKernelCycles, 4000);
+// The same where a second kernel adds up the parts.
+MIRGEMM_FITTED(kReductionKernelCycles, 3000);
+MIRGEMM_FITTED(kReducedFloatCycles, 0.006);
 // A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.
 MIRGEMM_FITTED(kFreshWaveCycles, 8000);
 // How much longer a K step takes with two blocks on an SM.
@@ -291,7 +295,7 @@ double fixup_cycles(const Plan& plan) {
   const bool end_together = blocks * cut.parts <= plan.blocks;
   const double written = end_together ? real(blocks * cut.parts) : 0;
   if (plan.candidate.reduces_apart) {
-    return kReductionKernelCycles + (kWorkspaceFloatCycles * written * tile.m * tile.n);
+    return kReductionKernelCycles + (kReducedFloatCycles * written * tile.m * tile.n);
   }
   const int moves = cut.parts > 2 ? cut.parts + 1 : (end_together ? 2 : 1);
   return kFixupCycles +
@@ -328,8 +332,10 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
   cost.between_waves_cycles = cost.epilogue_cycles;
   if (kernel.mainloop_quantizes()) {
     cost.wave_tiles = plan.blocks;
-    cost.prologue_cycles = resident_cycles(layout, problem);
-    if (plan.blocks % plan.schedule.tiles_m != 0) cost.between_waves_cycles += cost.prologue_cycles;
+    const double cycles = resident_cycles(layout, problem);
+    cost.launch_cycles += kResidentIdleShare * cycles;
+    cost.prologue_cycles = (1 - kResidentIdleShare) * cycles;
+    if (plan.blocks % plan.schedule.tiles_m != 0) cost.between_waves_cycles += cycles;
   }
   if (kernel.is_pingpong()) {
     const double hidden = real(ceil_div(problem.k(), kernel.tile.k)) * cost.step_cycles;

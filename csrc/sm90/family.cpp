@@ -14,6 +14,11 @@ namespace {
 
 constexpr bool kWithSm90 = MIRGEMM_WITH_SM90 != 0;
 
+// The weight of the worst routing in a grouped call's cost. Converting weights leaves a kernel
+// little time to spare for rows that may not come.
+constexpr double kSkewShare = 0.25;
+constexpr double kMixedSkewShare = 0.04;
+
 // Then bfloat16 holds the scaled values exactly.
 bool is_power_of_two(const ScaleGrid& scale) {
   return scale.data != nullptr && scale.dtype == DType::e8m0;
@@ -228,10 +233,10 @@ class HopperBackend final : public Backend {
     if (problem.routing.experts > 1) {
       // The planner never sees the offsets. Of two kernels that are about as fast when rows spread
       // evenly, it takes the one that is faster when they all go to one expert.
-      constexpr double kSkewShare = 1.0 / 6;
+      const double share = is_fp8(candidate.kernel().x) ? kSkewShare : kMixedSkewShare;
       Problem skewed = problem;
       skewed.routing.experts = 1;
-      plan.skew_cycles = kSkewShare * (plan_for(candidate, skewed, device).cycles - plan.cycles);
+      plan.skew_cycles = share * (plan_for(candidate, skewed, device).cycles - plan.cycles);
       plan.cycles += plan.skew_cycles;
     }
     return plan;

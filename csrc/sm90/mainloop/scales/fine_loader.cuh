@@ -43,12 +43,13 @@ class ScalarFetch {
     if (first_group_ >= kGroups) return;
     float values[kScales];
     scales_.decode(raw_, values);
-    float4* first = reinterpret_cast<float4*>(groups) + first_group_ * kDepth * ptx::kWarpSize;
+    float4* first = reinterpret_cast<float4*>(groups) +
+                    ptx::pinned(first_group_ * kDepth * ptx::kWarpSize + ptx::lane_index());
 #pragma unroll
     for (int fragment = 0; fragment < kOwnGroups * kDepth; ++fragment) {
       if (first_group_ + fragment / kDepth >= kGroups) break;
       const float* own = values + fragment * kLaneLines;
-      first[fragment * ptx::kWarpSize + ptx::lane_index()] = {own[0], own[1], own[2], own[3]};
+      first[fragment * ptx::kWarpSize] = {own[0], own[1], own[2], own[3]};
     }
   }
 
@@ -83,7 +84,7 @@ class WordFetch {
   }
 
   __device__ void store(float* groups) const {
-    const uint32_t lane = ptx::lane_index();
+    const uint32_t lane = ptx::pinned(ptx::lane_index());
 #pragma unroll
     for (int i = 0; i < kOwnGroups && first_group_ + i < Scales::kWGroups; ++i) {
 #pragma unroll
@@ -198,9 +199,11 @@ class FineScaleLoader {
     const gpu::ScaleReader& x_scales = params_.x_scales.loop;
     const gpu::ScaleReader& w_scales = params_.weights[0].scales.loop;
     const uint32_t last_k = params_.k - 1;
-    // With many rows of x, the addresses that depend on the warp would spill if they were hoisted
-    // out of the loop. The compiler does not move a shuffle.
+    // Addresses that were hoisted out of the loop would spill. The compiler does not move a
+    // shuffle, which is what these are for, and those in the fetches' store().
     const uint32_t warp = Shape::kSwapAB ? warp_ : ptx::uniform(warp_);
+    [[maybe_unused]] const uint32_t row = Shape::kSwapAB ? ptx::uniform(tile.row) : tile.row;
+    const uint32_t col = Shape::kSwapAB ? ptx::uniform(tile.col) : tile.col;
     auto& groups = state_.tiles[pipeline_.stage()];
     const auto fill_x = [&](const auto& x) {
       pipeline_.producer_acquire();
@@ -212,23 +215,22 @@ class FineScaleLoader {
       if constexpr (Scales::kXGroups == 0) {
         pipeline_.producer_acquire();
       } else if (!Shape::kSwapAB && params_.mainloop.x_has_vectors) {
-        fill_x(VectorFetch<Scales, kWarps>(x_scales, tile.row, k, last_k, x_warp));
+        fill_x(VectorFetch<Scales, kWarps>(x_scales, row, k, last_k, x_warp));
       } else {
-        fill_x(ScalarFetch<Scales, kWarps, Scales::kXGroups, 1>(x_scales, tile.row, k, last_k,
-                                                                x_warp));
+        fill_x(ScalarFetch<Scales, kWarps, Scales::kXGroups, 1>(x_scales, row, k, last_k, x_warp));
       }
       w.store(groups[0][0]);
     };
     if constexpr (Scales::kSegmentRows == 1 && Scales::kChunks == 4 && Scales::kTileSteps == 8) {
       using enum StepWord;
       if (params_.mainloop.w_step_word == four_e8m0) {
-        return fill(WordFetch<Scales, kWarps, four_e8m0>(w_scales, tile.col, k, last_k, warp));
+        return fill(WordFetch<Scales, kWarps, four_e8m0>(w_scales, col, k, last_k, warp));
       }
       if (params_.mainloop.w_step_word == one_f32) {
-        return fill(WordFetch<Scales, kWarps, one_f32>(w_scales, tile.col, k, last_k, warp));
+        return fill(WordFetch<Scales, kWarps, one_f32>(w_scales, col, k, last_k, warp));
       }
     }
-    fill(ScalarFetch<Scales, kWarps, Scales::kWGroups, Scales::kSegmentRows>(w_scales, tile.col, k,
+    fill(ScalarFetch<Scales, kWarps, Scales::kWGroups, Scales::kSegmentRows>(w_scales, col, k,
                                                                              last_k, warp));
   }
 
