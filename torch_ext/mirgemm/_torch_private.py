@@ -138,9 +138,9 @@ def mark_constant(function: _Function) -> _Function:
 
 # Modules
 
+FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 _HOOKS = (
-    "_forward_pre_hooks",
-    "_forward_hooks",
+    *FORWARD_HOOKS,
     "_backward_pre_hooks",
     "_backward_hooks",
     "_state_dict_pre_hooks",
@@ -159,10 +159,6 @@ COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 def has_hooks(module: nn.Module) -> bool:
     """Hooks can be added and removed in public, but not listed."""
     return any(getattr(module, hooks) for hooks in _HOOKS)
-
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def has_global_forward_hooks() -> bool:

@@ -56,8 +56,8 @@ class _Diversion:
                 if x.dtype not in self.plans:
                     self.plans[x.dtype] = plan_for(module, x.dtype, *self.width)
                 plan = self.plans[x.dtype]
-                if plan is not None and (y := plan.run(module, x)) is not None:
-                    return y
+                if plan is not None and (tensors := plan.check(module)) is not None:
+                    return plan.function(x, *tensors)
         return call_with_hooks(module)(*args, **kwargs)
 
     def __bool__(self) -> bool:

@@ -1,31 +1,25 @@
 """Turns a module's trace into a function of few launches."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
-from mirgemm._eager.facts import Facts
+from mirgemm._eager.facts import Check, check_of
 from mirgemm._eager.tracing import trace
 from mirgemm._fusing.calls import insert, replace
-from mirgemm._fusing.nodes import is_like
-from mirgemm._fusing.norms import norm_of
+from mirgemm._fusing.nodes import example, is_like
+from mirgemm._fusing.norms import Norm, norm_of
 from mirgemm._fusing.passes import fuse
 
 
 class Plan(NamedTuple):
     """For inputs of one dtype and width."""
 
-    facts: Facts
-    input_count: int
-    function: Callable[..., Tensor]
-
-    def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
-        """Gives None, and has done nothing, unless the module is as it was traced."""
-        inputs: list[Any] = [x] * self.input_count
-        return self.function(*inputs) if self.facts.gather(module, inputs) else None
+    check: Check
+    function: Callable[..., Tensor]  # of x, and of the tensors that the check gives
 
 
 def plan_for(module: nn.Module, dtype: torch.dtype, width: int) -> Plan | None:
@@ -39,8 +33,7 @@ def plan_for(module: nn.Module, dtype: torch.dtype, width: int) -> Plan | None:
     _fuse_rms_norms(graph)
     if list(graph.nodes) == before:
         return None
-    function = GraphModule(nn.Module(), graph).forward
-    return Plan(facts, len(graph.find_nodes(op="placeholder")), function)
+    return Plan(check_of(facts), GraphModule(nn.Module(), graph).forward)
 
 
 def _fuse_rms_norms(graph: Graph) -> None:
@@ -48,12 +41,16 @@ def _fuse_rms_norms(graph: Graph) -> None:
     for result in reversed(graph.nodes):
         norm = norm_of(result)
         if norm and norm.norm == "rms" and norm.bias is None and is_like(norm.x, result):
-            arguments = norm.x, norm.weight, norm.weight_offset, norm.eps
-            replace(result, insert(result, _rms_norm, arguments))
+            replace(result, _insert_rms_norm(result, norm))
 
 
-def _rms_norm(x: Tensor, weight: Tensor | None, offset: float, eps: float) -> Tensor:
-    if weight is None or (weight.dtype == x.dtype and not offset):
-        return torch.rms_norm(x, x.shape[-1:], weight, eps)
-    # In 16 bits, adding the offset would round away most of a small weight.
+def _insert_rms_norm(before: Node, norm: Norm) -> Node:
+    x, weight = example(norm.x), norm.weight
+    if weight is None or (example(weight).dtype == x.dtype and not norm.weight_offset):
+        return insert(before, torch.rms_norm, (norm.x, [x.shape[-1]], weight, norm.eps))
+    return insert(before, _rms_norm_in_float32, (norm.x, weight, norm.weight_offset, norm.eps))
+
+
+def _rms_norm_in_float32(x: Tensor, weight: Tensor, offset: float, eps: float) -> Tensor:
+    """In 16 bits, adding the offset would round away most of a small weight."""
     return torch.rms_norm(x.float(), x.shape[-1:], weight.float() + offset, eps).to(x.dtype)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from mirgemm._eager.facts import Facts, TensorFact
+from mirgemm._eager.facts import Facts, Input
 from mirgemm._eager.symbols import Symbol, UntraceableError, is_constant, require, stand_in_for
 from mirgemm._fusing.calls import insert_call
 from mirgemm._library import ops
@@ -28,12 +28,7 @@ from mirgemm.nn._linear import Fp8Linear
 # Code with these could write to something, or go on after a stand-in has refused.
 _FORBIDDEN = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "POP_EXCEPT")
 _LAYER_FORWARD = Fp8Linear.forward
-_LAYER_TENSORS = {
-    "w": "weight",
-    "x_scale": "input_scale",
-    "w_scale": "weight_scale",
-    "bias": "bias",
-}
+_PASSED_ON = {"x_scale": "input_scale", "w_scale": "weight_scale", "bias": "bias"}
 
 
 def trace(module: nn.Module, dtype: torch.dtype, width: int) -> tuple[Graph, Facts]:
@@ -62,6 +57,7 @@ class _Reader:
         return self._method("forward")(*args, **kwargs)
 
     def read(self, name: str) -> Any:
+        require(type(self.module) is not Fp8Linear)  # which shows facades, and not what it stores
         state = vars(self.module)
         if name == "training":
             return False
@@ -94,25 +90,26 @@ class _Reader:
         facts = self.facts.children.setdefault(name, Facts(type(child)))
         return _StandIn(_Reader(child, facts, self.graph))
 
-    def _tensor(self, name: str) -> Node | None:
-        state = vars(self.module)
+    def _tensor(self, name: str, *, is_passed_on: bool = False) -> Node | None:
+        state, inputs = vars(self.module), self.facts.inputs
         table = PARAMETERS if name in state[PARAMETERS] else BUFFERS
         if (tensor := state[table][name]) is None:
-            self.facts.absent.append((table, name))
+            self.facts.absent[name] = table
             return None
-        inputs = self.graph.find_nodes(op="placeholder")
-        for fact in self.facts.tensors:
-            if fact.name == name:
-                return inputs[fact.position]  # type: ignore[no-any-return]
-        self.facts.tensors.append(TensorFact(table, name, len(inputs), tensor.dtype, tensor.shape))
-        return _new_input(self.graph, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+        nodes: list[Node] = self.graph.find_nodes(op="placeholder")
+        if name not in inputs:
+            like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            inputs[name] = Input(table, len(nodes), None if is_passed_on else like)
+            nodes.append(_new_input(self.graph, like))
+        return nodes[inputs[name].position]
 
     def _product(self, input: Symbol) -> Symbol:
         """What ``Fp8Linear.forward`` does with no gradient and no autocast."""
         self.facts.methods["forward"] = _LAYER_FORWARD
         scheme = self.facts.attributes["_scheme"] = vars(self.module)["_scheme"]
-        tensors = {argument: self._tensor(name) for argument, name in _LAYER_TENSORS.items()}
-        call = {"x": input.node, **tensors, **scheme.keywords()}
+        call = {"x": input.node, "w": self._tensor("weight"), **scheme.keywords()}
+        for argument, name in _PASSED_ON.items():
+            call[argument] = self._tensor(name, is_passed_on=True)
         return Symbol(insert_call(self.graph.output_node(), ops.fp8_mm.default, call))
 
 
