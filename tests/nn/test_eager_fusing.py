@@ -72,7 +72,8 @@ def calls_of(module, x=None, context=torch.no_grad):
         with register_module_forward_hook(lambda *_: None):
             expected = module(x)
     assert (y.dtype, y.shape) == (expected.dtype, expected.shape)
-    assert (y - expected).norm() <= (0.005 if y.dtype == torch.float32 else 0.06) * expected.norm()
+    bound = 0.005 if y.dtype == torch.float32 and y.is_cpu else 0.06
+    assert (y - expected).norm() <= bound * expected.norm()
     return " ".join(calls)
 
 

@@ -28,9 +28,9 @@ def layers(count, form="row", device="cpu", dtype=F32, n=K):
 
 
 def assert_near(actual, expected):
-    """In float32, a last bit tips the rounding of a few FP8 values. In 16 bits it tips many."""
+    """Float32's last bit tips few FP8 roundings. 16 bits, or a GPU's approximations, tip many."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    bound = 0.005 if expected.dtype == F32 else 0.06
+    bound = 0.005 if expected.dtype == F32 and expected.is_cpu else 0.06
     assert (actual - expected).float().norm() <= bound * expected.float().norm()
 
 
