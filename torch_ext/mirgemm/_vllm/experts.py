@@ -9,14 +9,10 @@ from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEMethodBase, RoutedExperts
 
-from mirgemm import WeightFormat, fp8_grouped_mm
+from mirgemm import WeightFormat, fp8_experts
 from mirgemm._vllm.loader import WeightLoader
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": nn.functional.silu,
-    "gelu": nn.functional.gelu,
-    "gelu_tanh": partial(nn.functional.gelu, approximate="tanh"),
-}
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # vLLM's names for these are ours
 _PLAIN_CLASSES = ("RoutedExperts", "TransformersRoutedExperts")
 _STACKS = ("gate_up_proj", "down_proj")
 
@@ -49,7 +45,6 @@ class MirgemmExpertsMethod(FusedMoEMethodBase):
     ) -> None:
         super().__init__(moe)
         self._format, self._prefix, self._is_dummy = format, prefix, is_dummy
-        self._activation = _ACTIVATIONS[moe.activation.value]
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, *args: Any, **kwargs: Any
@@ -84,29 +79,33 @@ class MirgemmExpertsMethod(FusedMoEMethodBase):
         self._w2_loader = loader_for("w2", (e, h, i), self.moe.tp_size)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        layer.w13_x_scale, layer.w13_w_scale, self._w13_keywords = self._w13_loader.finish()
-        layer.w2_x_scale, layer.w2_w_scale, self._w2_keywords = self._w2_loader.finish()
+        layer.w13_x_scale, layer.w13_w_scale, w13 = self._w13_loader.finish()
+        layer.w2_x_scale, layer.w2_w_scale, w2 = self._w2_loader.finish()
+        # The two differ only in their blocks. If w2 names x's groups, those are w13's too.
+        self._keywords: dict[str, Any] = {
+            **{name: value for name, value in w2.items() if name != "w_block"},
+            "gate_up_block": w13["w_block"],
+            "down_block": w2["w_block"],
+            "activation": self.moe.activation.value,
+        }
 
     def apply(
         self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **unused: Any
     ) -> Tensor:
-        # A choice of another rank's expert, or of none, sorts last, where products are zero.
-        count, top_k = layer.w2_weight.shape[0], topk_ids.shape[1]
-        ids = topk_ids.flatten().long()
-        if layer.expert_map is not None:
-            ids = layer.expert_map[ids].where(ids >= 0, -1)
-        ids, order = ids.where(ids >= 0, count).sort(stable=True)
-        offsets = torch.searchsorted(ids, torch.arange(count, device=x.device), right=True)
-
-        rows, weights = x[order // top_k], topk_weights.flatten()[order, None]
-        if layer.apply_router_weight_on_input:
-            rows, weights = (rows * weights).to(x.dtype), torch.ones_like(weights)
-        w13 = layer.w13_weight, offsets, layer.w13_x_scale, layer.w13_w_scale
-        gate, up = fp8_grouped_mm(rows, *w13, **self._w13_keywords).chunk(2, -1)
-        w2 = layer.w2_weight, offsets, layer.w2_x_scale, layer.w2_w_scale
-        rows = fp8_grouped_mm(self._activation(gate) * up, *w2, **self._w2_keywords)
-        rows = torch.empty_like(rows).index_copy_(0, order, rows.mul_(weights))
-        return torch.unflatten(rows, 0, (-1, top_k)).sum(1)
+        return fp8_experts(
+            x,
+            topk_ids,
+            topk_weights,
+            layer.w13_weight,
+            layer.w2_weight,
+            layer.w13_w_scale,
+            layer.w2_w_scale,
+            gate_up_input_scale=layer.w13_x_scale,
+            down_input_scale=layer.w2_x_scale,
+            expert_map=layer.expert_map,
+            weights_on_input=layer.apply_router_weight_on_input,
+            **self._keywords,
+        )
 
 
 def _parameter_name(stack: str, stored: str) -> str:
