@@ -319,7 +319,7 @@ def test_every_route_gives_the_same_model(build, recipe, device, tmp_path, capsy
     (model := build().to(BF16)).save_pretrained(tmp_path / "float", max_shard_size="300KB")
     skip, empty = "*.0.*experts", copy.deepcopy(model)
     report = mirgemm.quantize_model(model.to(device), recipe, skip=skip)
-    assert any("experts" in name for name in report.converted) == (build is not gpt_oss)
+    assert any("experts" in name for name in report.converted)
     convert(tmp_path, recipe, "--skip", skip)
     assert str(report).splitlines()[0] in capsys.readouterr().out
     mirgemm.save_checkpoint(model, tmp_path / "saved")

@@ -46,9 +46,8 @@ def tied():
 
 
 LEFT = {
-    "has biases": lambda: language_models.gpt_oss().model.layers[0].mlp,
-    "transposed or interleaved": lambda: changed(is_concatenated=False),
-    "has no gate": lambda: changed(has_gate=False),
+    "has a gating function": lambda: changed(is_concatenated=False),  # which takes halves
+    "its weights are not": lambda: changed(has_gate=False),
     "gating function of its own": lambda: changed(_apply_gate=lambda rows: rows),
     "normalizes": lambda: changed(has_post_expert_norm=True),
     "are not [E, 2I, H]": lambda: changed(gate_up_proj=nn.Parameter(torch.ones(E, 7, H))),

@@ -142,5 +142,5 @@ def test_a_bad_call_is_refused():
     experts, (_, x, index, weights) = enabled(float_experts()), batch()
     with pytest.raises(RuntimeError, match=r"hidden_states must have shape \[T, 200\]"):
         experts(x[:, 1:], index, weights)
-    with pytest.raises(RuntimeError, match="top_k_index must hold values from 0 to 5"):
+    with pytest.raises(RuntimeError, match="top_k_index must hold values from -1 to 5"):
         experts(x, index + 2, weights)

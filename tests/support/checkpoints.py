@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import mirgemm
-from mirgemm.nn._float_experts import STACKS
 from support import layers, reference
 from support.data import BF16, E4M3, E5M2, E8M0, F16, F32, block_of, normal, scales
 
@@ -287,8 +286,11 @@ def dequantized(model, floats):
         if isinstance(layer, mirgemm.Fp8Experts):
             from support.experts import float_stack
 
-            for stack in STACKS:
-                twin.get_parameter(f"{name}.{stack}").data.copy_(float_stack(layer, stack))
+            for key, tensor in twin.get_submodule(name).named_parameters():
+                values = float_stack(layer, key) if tensor.dim() == 3 else getattr(layer, key)
+                tensor.data.copy_(
+                    values.mT if layer._was_transposed and tensor.dim() == 3 else values
+                )
         elif isinstance(layer, mirgemm.Fp8Linear):
             other, state = twin.get_submodule(name), layer.state_dict()
             scale, block = state.get("weight_scale"), layer._scheme.w_block

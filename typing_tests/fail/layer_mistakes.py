@@ -19,4 +19,4 @@ report.left["0"] = "no"  # E: Unsupported target for indexed assignment ("Mappin
 experts = mirgemm.Fp8Experts(4, 256, 64)
 
 mirgemm.Fp8Experts(4, 256, 64, activation="silu")  # E: Argument "activation" to "Fp8Experts" has incompatible type "str"; expected "Callable[[Tensor], Tensor] | None"  [arg-type]
-experts(torch.ones(1, 256), torch.ones(1, 2))  # E: Missing positional argument "top_k_weights" in call to "__call__" of "Fp8Experts"  [call-arg]
+experts(torch.ones(1, 256), 0, torch.ones(1, 2))  # E: Argument 2 to "__call__" of "Fp8Experts" has incompatible type "int"; expected "Tensor | None"  [arg-type]

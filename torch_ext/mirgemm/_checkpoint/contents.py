@@ -11,7 +11,7 @@ from mirgemm._checkpoint.files import Files, Stored
 from mirgemm._checkpoint.formats.base import Format, Layout, beside_stack, member
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES
 from mirgemm._ops import dequantize
-from mirgemm.nn._float_experts import STACKS
+from mirgemm.nn._float_experts import ANY_STACK
 from mirgemm.nn._scheme import Scheme
 
 CASTABLE = (*FLOAT_TYPES, torch.float64)
@@ -124,7 +124,7 @@ def is_spare(name: str, format: Format) -> bool:
 
 
 def _is_stack(values: Stored) -> bool:
-    return len(values.shape) == 3 and values.name.rpartition(".")[2] in STACKS
+    return len(values.shape) == 3 and values.name.rpartition(".")[2] in ANY_STACK
 
 
 def _layout_of(values: Stored, format: Format) -> Layout | None:

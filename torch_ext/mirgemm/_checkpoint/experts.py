@@ -18,7 +18,7 @@ from mirgemm._checkpoint.stacks import Piece, Stacked
 from mirgemm._checkpoint.swaps import Swap, float_for_fp8, reason_to_leave, release, trying_out
 from mirgemm._fakes.checks import FLOAT_TYPES, fail
 from mirgemm.nn._experts import Fp8Experts, Storage
-from mirgemm.nn._float_experts import STACKS, activation_of, sizes_of
+from mirgemm.nn._float_experts import sizes_of, stacks_of
 from mirgemm.nn._scheme import Recipe
 from mirgemm.nn._stack import Stack, cut_at
 
@@ -31,7 +31,7 @@ class StoredExperts:
     storage: Storage
 
     def empty(self, old: nn.Module, device: torch.device) -> Fp8Experts:
-        return Fp8Experts._empty(sizes_of(old), activation_of(old), self.storage, device)
+        return Fp8Experts._like(old, self.storage, device)
 
     def build(self, old: nn.Module, device: torch.device) -> Fp8Experts:
         module = self.empty(old, device)
@@ -56,11 +56,12 @@ def claim(
     """
     swaps, left = [], {}
     for name, obstacle in obstacles.items():
-        keys = {stack: member(name, stack) for stack in STACKS if member(name, stack) in stacks}
+        own = stacks_of(model.get_submodule(name))
+        keys = {stack: member(name, stack) for stack in own if member(name, stack) in stacks}
         pieces = [(stack, piece) for stack, key in keys.items() for piece in stacks[key].pieces]
         entries = [piece.entry for _, piece in pieces]
         fp8 = next((entry for entry in entries if isinstance(entry, Fp8Weight)), None)
-        usable = obstacle is None and len(keys) == len(STACKS)
+        usable = obstacle is None and len(keys) == len(own)
         if usable and (source := _source(model.get_submodule(name), pieces, recipe)):
             swaps.append(Swap(name, source, release(model, name, Fp8Experts, slots)))
             for key in keys.values():
@@ -108,11 +109,12 @@ def _source(
         return None
 
     storage = _storage(weights)
-    if any(name == "gate_up_proj" and piece.experts == slice(None) for name, piece in pieces):
+    sizes = sizes_of(module)
+    if any(len(sizes.parts_of(name)) > 1 and p.experts == slice(None) for name, p in pieces):
         # There a block can lie in both gate and up, and saving has to part them.
-        storage = storage._replace(scheme=cut_at(storage.scheme, sizes_of(module).intermediate_dim))
+        storage = storage._replace(scheme=cut_at(storage.scheme, sizes.intermediate_dim))
     source = StoredExperts(pieces, storage)
-    stack = source.empty(module, torch.device("meta"))._stack("down_proj")
+    stack = source.empty(module, torch.device("meta"))._stack("down_proj")._replace(bias=None)
     count, _, k = stack.weight.shape
     with trying_out(weights[0]), torch.device("meta"):
         stack.times(torch.empty(1, k, dtype=torch.float32), torch.empty(count, dtype=torch.int32))
@@ -158,8 +160,8 @@ def _quantize(piece: Piece, name: str, module: Fp8Experts) -> None:
 
 def check_repeats(name: str, module: Fp8Experts) -> None:
     """A scale that is repeated over several cells is saved once, so they must still agree."""
-    stack, block = module._stack("gate_up_proj"), module._scheme.w_block
-    if stack.scale is None:
+    stack, block = module._stack(module._WEIGHTS[0]), module._scheme.w_block
+    if stack.scale is None or sizes_of(module).layout != "halves":
         return
     repeated = stack.scale.clone(memory_format=torch.contiguous_format)
     for rows in sizes_of(module).parts_of("gate_up_proj"):

@@ -19,10 +19,11 @@ from mirgemm._checkpoint.ignore_list import float_layers_of
 from mirgemm._checkpoint.naming import PROJECTIONS
 from mirgemm._checkpoint.notes import Outline
 from mirgemm._checkpoint.packing import AsFloats, Dialect, Item, Packed
+from mirgemm._experts_op import GateLayout
 from mirgemm._fakes.checks import FLOAT_TYPES
 from mirgemm._ops import Block
 from mirgemm.nn._experts import Fp8Experts
-from mirgemm.nn._float_experts import STACKS
+from mirgemm.nn._float_experts import ANY_STACK, sizes_of
 from mirgemm.nn._linear import Fp8Linear
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._origins import is_transformers
@@ -91,10 +92,11 @@ class Export:
             return [
                 AsFloats(
                     self.name_of(member(name, stack)),
-                    Outline(self._dtype, tuple(layer._stack(stack).weight.shape)),
+                    Outline(self._dtype, sizes_of(layer).shape_of(stack)),
                     [p for p, at in zip(weights, layer._matrices(), strict=True) if at[0] == stack],
+                    is_turned=layer._was_transposed,
                 )
-                for stack in STACKS
+                for stack in layer._WEIGHTS
             ]
         (packed,) = weights
         shape = tuple((packed.weight.T if packed.layout.transposed else packed.weight).shape)
@@ -122,18 +124,18 @@ class Export:
 
     def _pack(self, name: str, layer: Fp8Module) -> list[Packed]:
         if isinstance(layer, Fp8Experts):
-            return list(experts.pack(name, layer, self._projections(name)))
+            return list(experts.pack(name, layer, self._projections(name, sizes_of(layer).layout)))
         if not isinstance(layer, Fp8Linear):  # or its scheme would be lost without a word
             raise RuntimeError(f"mirgemm: {name} is a {type(layer).__name__}, which has no format")
         # An Fp8Linear does not know if it was a Conv1D, whose weight transformers wants as [K, N].
         was_conv1d = name in self._twins and linear.is_conv1d(self._twins[name])
         return [linear.pack(name, layer, transposed=was_conv1d)]
 
-    def _projections(self, module: str) -> list[str]:
+    def _projections(self, module: str, layout: GateLayout = "halves") -> list[str]:
         """What transformers calls an expert's matrices here, or else their usual names."""
-        stacks = (member(module, stack) for stack in ("gate_up_proj", "up_proj", "down_proj"))
+        stacks = (member(module, stack) for stack in ANY_STACK)
         labels = [label for stack in stacks for label in self._labels.get(stack, ())]
-        return labels or list(PROJECTIONS)
+        return labels or list(PROJECTIONS[layout])
 
     def _matrices_in(self, stack: str, count: int) -> list[str]:
         module, labels = stack.rpartition(".")[0], self._labels[stack]
@@ -181,7 +183,8 @@ class Export:
         recipes = {packed.recipe() for packed in weights}
         if None in recipes or recipes <= {"block"} or any(p.layout.transposed for p in weights):
             return False
-        if hf.names.fails_on_compressed_tensors(self._model, has_blocks="block" in recipes):
+        as_built = self._twins.get("", self._model)
+        if hf.names.fails_on_compressed_tensors(as_built, has_blocks="block" in recipes):
             return False
         # There transformers applies a grid of scales neither to an expert nor to a partial block.
         modules = dict(self._model.named_modules())

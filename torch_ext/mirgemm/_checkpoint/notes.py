@@ -54,8 +54,13 @@ class Notes:
         for name, tensor in tensors.items():
             self.tensors[name] = tensor.detach().to("cpu", copy=True).contiguous()
 
-    def dequantize(self, name: str, outline: Outline, matrices: Iterable[Matrix]) -> Tensor:
-        """Returns the tensor to store as `name`. Its rows are those of the matrices, in order."""
+    def dequantize(
+        self, name: str, outline: Outline, matrices: Iterable[Matrix], *, turned: bool = False
+    ) -> Tensor:
+        """Returns the tensor to store as `name`. Its rows are those of the matrices, in order.
+
+        With `turned`, it is a stack that is then transposed, and the matrices lie in its columns.
+        """
         floats = torch.empty(outline.shape, dtype=outline.dtype, device="cpu")
         start = 0
         for tensors, weight_name, scale_name, block in matrices:
@@ -68,10 +73,12 @@ class Notes:
             indices = (_codes(rows, factors, weight.dtype) != codes).nonzero().flatten()
             self.tensors[weight_name + _INDICES] = indices
             self.tensors[weight_name + _CODES] = codes[indices].view(weight.dtype)
-            place = {"in": name, "start": start, "rows": len(weight)}
+            place = {"in": name, "start": start, "rows": len(weight)} | (
+                {"turned": True} if turned else {}
+            )
             self.places[weight_name] = place | {"scale": scale_name, "block": block}
             start += len(weight)
-        return floats
+        return floats.mT.contiguous() if turned else floats
 
     def metadata(self) -> dict[str, str]:
         from safetensors.torch import save
@@ -90,6 +97,13 @@ class _Place(NamedTuple):
     block: Block | None
     indices: Tensor
     codes: Tensor
+    turned: bool
+
+    def rows_in(self, floats: Tensor) -> Tensor:
+        if not self.turned:
+            return floats.flatten(0, -2)[self.rows]
+        matrix, first = divmod(self.rows.start, floats.shape[-1])
+        return floats[matrix].T[first : first + self.rows.stop - self.rows.start].contiguous()
 
 
 class Recovered:
@@ -123,7 +137,7 @@ class Recovered:
         if name in self._tensors:
             return self._tensors[name].clone()
         place = self._places[name]
-        rows = self._read(place.floats).flatten(0, -2)[place.rows]
+        rows = place.rows_in(self._read(place.floats))
         codes = _codes(rows, _factors(place.scale, place.block, rows.shape), place.codes.dtype)
         codes[place.indices] = place.codes.view(torch.uint8)
         return codes.view(place.codes.dtype).view(rows.shape)
@@ -131,6 +145,9 @@ class Recovered:
     def _add(self, name: str, record: Settings, stored: Mapping[str, Outline]) -> None:
         floats, start, rows = record.get("in", str), record.get("start", int), record.size("rows")
         dtype, shape = stored.get(floats, (None, ()))
+        if turned := record.get("turned", bool, False):
+            fits = len(shape) == 3 and shape[2] > 0 and start % shape[2] + rows <= shape[2]
+            shape = (shape[0], shape[2], shape[1]) if fits else ()
         if dtype not in FLOAT_TYPES or not 0 <= start <= math.prod(shape[:-1]) - rows or not shape:
             raise record.wrong("in", "a float tensor of this file that has such rows")
         indices, codes = (self._tensors.pop(name + part, None) for part in (_INDICES, _CODES))
@@ -146,7 +163,7 @@ class Recovered:
             raise fault(record.file, f"{_TENSORS} in its header is damaged at {name}")
         block = record.block("block") if "block" in record else None
         self._places[name] = _Place(
-            floats, slice(start, start + rows), scale, block, indices, codes
+            floats, slice(start, start + rows), scale, block, indices, codes, turned
         )
         self.outlines[name] = Outline(codes.dtype, (rows, shape[-1]))
 

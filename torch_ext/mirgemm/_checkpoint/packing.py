@@ -58,6 +58,7 @@ class AsFloats:
     name: str
     outline: Outline
     weights: Sequence[Packed]
+    is_turned: bool = False  # each matrix of the outline is written transposed
 
 
 Item: TypeAlias = Packed | AsFloats | tuple[str, Tensor]
@@ -139,7 +140,8 @@ class Dialect:
             return part
         if isinstance(item, AsFloats):
             notes, layouts = Notes(), {packed.layer: packed.layout for packed in item.weights}
-            floats = notes.dequantize(item.name, item.outline, map(self._matrix, item.weights))
+            matrices = map(self._matrix, item.weights)
+            floats = notes.dequantize(item.name, item.outline, matrices, turned=item.is_turned)
             return _Shard({item.name: floats}, layouts, notes)
         return _Shard(dict([item]))
 

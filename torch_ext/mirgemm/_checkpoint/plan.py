@@ -20,7 +20,7 @@ from mirgemm._checkpoint.placement import Placement
 from mirgemm._checkpoint.slots import Slot, slots_of
 from mirgemm._checkpoint.stacks import Stacked
 from mirgemm._checkpoint.swaps import Swap, is_bare
-from mirgemm.nn._float_experts import STACKS, stacks_experts
+from mirgemm.nn._float_experts import stacks_experts, stacks_of
 from mirgemm.nn._float_layers import linear_class
 from mirgemm.nn._scheme import Recipe
 from mirgemm.nn._survey import survey
@@ -166,7 +166,7 @@ def _was_swapped(
     layer = model.get_submodule(name)
     if not (name and is_bare(layer)):
         return False
-    for attribute in STACKS if stacks_experts(layer) else ["weight"]:
+    for attribute in stacks_of(layer) if stacks_experts(layer) else ["weight"]:
         key = member(name, attribute)
         if key not in sources or key not in slots or not _is_fp8(sources[key]):
             return False

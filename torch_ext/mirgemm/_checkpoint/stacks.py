@@ -35,6 +35,7 @@ class Stacked:
 
     shape: tuple[int, ...]
     pieces: list[Piece]
+    is_held_turned: bool = False  # the model's float tensor is [E, K, N]
 
     @classmethod
     def whole(cls, shape: tuple[int, ...], entry: Entry, *, turned: bool) -> "Stacked":
@@ -70,13 +71,15 @@ class Stacked:
         return cls(shape, list(pieces.values()))
 
     def read_float(self, dtype: torch.dtype) -> Tensor:
+        """As the model holds it."""
         first = self.pieces[0]
         if first.experts == slice(None):
-            return first.read_float()
-        stack = torch.empty(self.shape, dtype=dtype, device="cpu")
-        for piece in self.pieces:
-            piece.copy_into(stack, piece.read_float())
-        return stack
+            stack = first.read_float()
+        else:
+            stack = torch.empty(self.shape, dtype=dtype, device="cpu")
+            for piece in self.pieces:
+                piece.copy_into(stack, piece.read_float())
+        return stack.mT if self.is_held_turned else stack
 
 
 def _check(entry: Entry, shape: tuple[int, ...]) -> None:

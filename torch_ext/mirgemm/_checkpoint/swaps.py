@@ -16,7 +16,7 @@ from mirgemm._checkpoint.files import Stored
 from mirgemm._checkpoint.formats.base import member
 from mirgemm._checkpoint.slots import Slot
 from mirgemm._torch_private import has_hooks, member_names
-from mirgemm.nn._float_experts import STACKS, oddities, stacks_experts
+from mirgemm.nn._float_experts import bias_names_of, oddities, stacks_experts, stacks_of
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._report import Swapped
 from mirgemm.nn._scheme import Recipe
@@ -70,7 +70,13 @@ def is_bare(layer: nn.Module) -> bool:
         return False
     if stacks_experts(layer) and any(oddities(layer)):
         return False
-    return member_names(layer) <= {"weight", "bias", *STACKS, "act_fn"}
+    return member_names(layer) <= {
+        "weight",
+        "bias",
+        "act_fn",
+        *stacks_of(layer),
+        *bias_names_of(layer),
+    }
 
 
 def reason_to_leave(obstacle: str | None, entry: Entry | None, recipe: Recipe | None) -> str:

@@ -23,8 +23,9 @@ class Gate(NamedTuple):
 
     layout: GateLayout = "halves"
     limit: float | None = None
-    alpha: float = 1.0
-    up_offset: float = 0.0
+    # As floats, these two would be traced as symbols at first, and every block compiled twice.
+    alpha: float = 1
+    up_offset: float = 0
 
     def apply(self, rows: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
         """What the operator computes from the first product's rows, for any activation."""

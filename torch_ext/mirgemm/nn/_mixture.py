@@ -4,7 +4,7 @@
 calls are composed of PyTorch's operators and two grouped products.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,7 +25,6 @@ class Mixture(NamedTuple):
 
     activation: Callable[[Tensor], Tensor]
     gate: Gate = Gate()
-    weights_on_input: bool = False
 
     def of_fp8(
         self, x: Tensor, index: Tensor, weights: Tensor, gate_up: Stack, down: Stack
@@ -57,7 +56,6 @@ class Mixture(NamedTuple):
             limit=gate.limit,
             alpha=gate.alpha,
             up_offset=gate.up_offset,
-            weights_on_input=self.weights_on_input,
         )
 
     def composed(
@@ -71,12 +69,31 @@ class Mixture(NamedTuple):
     ) -> Tensor:
         """For any two products that take sorted float rows and their offsets."""
         routing = Routing.of(index, num_experts)
-        rows = routing.spread(x)
-        if self.weights_on_input:
-            rows = (rows * routing.sort(weights)[:, None]).to(x.dtype)
-        hidden = self.gate.apply(gate_up(rows, routing.offsets), self.activation)
-        rows = routing.collect(down(hidden, routing.offsets))
-        return rows.sum(1) if self.weights_on_input else _weighted_sum(rows, weights)
+        hidden = self.gate.apply(gate_up(routing.spread(x), routing.offsets), self.activation)
+        return _weighted_sum(routing.collect(down(hidden, routing.offsets)), weights)
+
+    def of_floats(
+        self,
+        x: Tensor,
+        index: Tensor,
+        weights: Tensor,
+        stacks: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+    ) -> Tensor:
+        """For two float stacks that may need gradients. It waits for the GPU."""
+        # An FP8 weight is dequantized whole for each read, so it is read once.
+        matrices = [stack.to(x.dtype, copy=isinstance(stack, Facade)).unbind() for stack in stacks]
+
+        def times(rows: Tensor, stack: int, expert: int) -> Tensor:
+            product, bias = rows @ matrices[stack][expert].T, biases[stack]
+            return product if bias is None else product + bias[expert].to(x.dtype)
+
+        y = torch.zeros_like(x, dtype=torch.float32)
+        for expert in range(len(stacks[0])):
+            tokens, choices = torch.where(index == expert)
+            rows = times(self.gate.apply(times(x[tokens], 0, expert), self.activation), 1, expert)
+            y.index_add_(0, tokens, rows.float() * weights[tokens, choices, None])
+        return y.to(x.dtype)
 
 
 def _may_differentiate(*inputs: Tensor | None) -> bool:
@@ -90,24 +107,22 @@ def _weighted_sum(rows: Tensor, top_k_weights: Tensor) -> Tensor:
     return torch.bmm(top_k_weights.to(rows.dtype)[:, None], rows).squeeze(1)
 
 
-def float_experts(
-    x: Tensor,
-    index: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    activation: Callable[[Tensor], Tensor],
-    down: Tensor,
-) -> Tensor:
-    """A plain block, for float stacks that may need gradients. It waits for the GPU."""
-    # An FP8 weight is dequantized whole for each read, so it is read once.
-    gate_up, down = (stack.to(x.dtype, copy=isinstance(stack, Facade)) for stack in (gate_up, down))
-    y = torch.zeros_like(x, dtype=torch.float32)
-    for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
-        tokens, choices = torch.where(index == expert)
-        gate, up = (x[tokens] @ first.T).chunk(2, -1)
-        rows = (activation(gate) * up) @ second.T
-        y.index_add_(0, tokens, rows.float() * weights[tokens, choices, None])
-    return y.to(x.dtype)
+def routing_of_runs(x: Tensor, num_experts: int, *, skips_zeros: bool) -> tuple[Tensor, Tensor]:
+    """A top-1 routing for rows that come in one equal run for each expert, as Llama 4's do.
+
+    That model gives every token to every expert, times a weight that is 0 unless it was chosen.
+    Leaving out rows of zeros spares their work, and the weights of experts that have no others.
+    """
+    if x.dim() != 2 or x.shape[0] % num_experts != 0:
+        fail(
+            f"hidden_states must have shape [{num_experts} * T, H] without top_k_index, "
+            f"got {list(x.shape)}"
+        )
+    experts = torch.arange(num_experts, device=x.device)[:, None]
+    index = experts.expand(-1, x.shape[0] // num_experts).reshape(-1, 1)
+    if skips_zeros:
+        index = index.where(x.any(1, keepdim=True), -1)
+    return index, x.new_ones(index.shape)
 
 
 def check_call(x: Tensor, index: Tensor, weights: Tensor, down: Tensor) -> None:

@@ -26,17 +26,13 @@ class Routing(NamedTuple):
     @classmethod
     def of(cls, top_k_index: Tensor, num_experts: int) -> "Routing":
         keys = top_k_index.flatten()
-        keys = keys.where(keys >= 0, num_experts)
+        keys = keys.where((keys >= 0) & (keys < num_experts), num_experts)
         if not _are_few(keys):
             keys = keys.to(_narrowest_type(num_experts))
         keys, order = keys.sort(stable=True)
         experts = torch.arange(num_experts, dtype=keys.dtype, device=keys.device)
         offsets = torch.searchsorted(keys, experts, right=True, out_int32=True)
         return cls(order, offsets, top_k_index.shape[1])
-
-    def sort(self, values: Tensor) -> Tensor:
-        """From ``[tokens, top_k]`` to one value for each sorted row."""
-        return values.flatten().index_select(0, self.order)
 
     def spread(self, x: Tensor) -> Tensor:
         """From ``[tokens, K]`` to the sorted rows."""

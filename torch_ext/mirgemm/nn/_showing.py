@@ -4,7 +4,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +22,9 @@ class ShowsFacades(nn.Module):
     """Attributes, ``parameters()`` and ``buffers()`` give facades, a state dict plain tensors."""
 
     # The attributes that hold FP8 values.
-    _WEIGHTS: ClassVar[tuple[str, ...]]
+    _WEIGHTS: tuple[str, ...]
     # Those, and the ones that hold scales. An instance may have None in some.
-    _QUANTIZED: ClassVar[tuple[str, ...]]
+    _QUANTIZED: tuple[str, ...]
 
     _scheme: Scheme
     # The dtype that its weights show: that of the float ones which they replace.

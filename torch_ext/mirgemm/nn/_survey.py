@@ -13,7 +13,7 @@ from mirgemm._fakes.checks import FLOAT_TYPES
 from mirgemm._torch_private import has_hooks
 from mirgemm.nn import _float_experts, _float_layers
 from mirgemm.nn._accelerate import HOOK, is_offloaded
-from mirgemm.nn._float_experts import STACKS, stacks_experts
+from mirgemm.nn._float_experts import bias_names_of, is_plain, stacks_experts, stacks_of
 from mirgemm.nn._float_layers import linear_class
 from mirgemm.nn._module import Fp8Module
 from mirgemm.nn._peft import is_in_adapter, without_adapters
@@ -26,13 +26,19 @@ _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 class _Kind(NamedTuple):
     weights: tuple[str, ...]
-    other_member: str
+    other_members: tuple[str, ...]
     oddities: Callable[[nn.Module], Iterator[str]]
     converter: str
 
 
-_LINEAR = _Kind(("weight",), "bias", _float_layers.oddities, "Fp8Linear.from_linear")
-_EXPERTS = _Kind(STACKS, "act_fn", _float_experts.oddities, "Fp8Experts.from_experts")
+_LINEAR = _Kind(("weight",), ("bias",), _float_layers.oddities, "Fp8Linear.from_linear")
+
+
+def _kind_of(layer: nn.Module) -> _Kind:
+    if not stacks_experts(layer):
+        return _LINEAR
+    others = "act_fn", *bias_names_of(layer)
+    return _Kind(stacks_of(layer), others, _float_experts.oddities, "Fp8Experts.from_experts")
 
 
 def choose_layers(
@@ -87,11 +93,13 @@ def survey(
             yield f"it matches {glob!r} in skip"
         if isinstance(layer, Fp8Module):
             return
-        kind = _EXPERTS if stacks_experts(layer) else _LINEAR
+        kind = _kind_of(layer)
         if names == [""] and not training:
             yield f"it has no parent to swap it in; use {kind.converter}"
         yield from _obstacles_around(model, names)
         yield from _obstacles_within(layer, kind)
+        if training and kind is not _LINEAR and not is_plain(layer):
+            yield "it has biases, transposed weights or an unusual gate"
         for weight in kind.weights:
             if tie := ties.get(f"{names[0]}.{weight}"):
                 yield f"its {weight} is tied to {tie}"
@@ -155,7 +163,7 @@ def _obstacles_within(layer: nn.Module, kind: _Kind) -> Iterator[str]:
         yield "it has hooks"
     members = (*layer.named_parameters(), *layer.named_buffers(), *layer.named_children())
     for name, _ in members:
-        if name not in (*kind.weights, kind.other_member):
+        if name not in (*kind.weights, *kind.other_members):
             yield f"it also holds {name}"
     for name in kind.weights:
         weight = getattr(layer, name)

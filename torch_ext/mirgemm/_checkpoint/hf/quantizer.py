@@ -23,8 +23,8 @@ from mirgemm._checkpoint.hf.config import MirgemmConfig
 from mirgemm._checkpoint.placement import DISK, place_of
 from mirgemm._eager import fuse_modules
 from mirgemm._fakes.checks import FP8_TYPES
-from mirgemm.nn._experts import Fp8Experts, Storage
-from mirgemm.nn._float_experts import STACKS, activation_of, sizes_of, stacks_experts
+from mirgemm.nn._experts import Fp8Experts, Storage, is_stored_transposed
+from mirgemm.nn._float_experts import ANY_STACK, sizes_of, stacks_experts, stacks_of
 from mirgemm.nn._float_layers import bias_of, is_transposed
 from mirgemm.nn._linear import Fp8Linear
 from mirgemm.nn._module import Fp8Module
@@ -109,7 +109,7 @@ class Quantizer(HfQuantizer):
             return {name: values}
         path, attribute = self._layer_of[name], name.rpartition(".")[2]
         layer = model.get_submodule(path)
-        if values.shape != (shape := getattr(layer, attribute).shape):
+        if values.shape != (shape := _stored_shape(layer, attribute)):
             raise ValueError(
                 f"mirgemm: {name} has shape {list(values.shape)}, but the model needs "
                 f"{list(shape)}: name the layer in skip, if it is to start anew"
@@ -124,13 +124,13 @@ class Quantizer(HfQuantizer):
 
     def _quantized(self, layer: nn.Module, attribute: str, values: Tensor) -> Fp8Module:
         recipe = self._config.recipe
-        if attribute not in STACKS:
+        if attribute not in ANY_STACK:
             weight = values.T if is_transposed(layer) else values
             return Fp8Linear._from_floats(weight, bias_of(layer), recipe)
         if not isinstance(layer, Fp8Experts):  # the first of its two stacks
-            sizes, storage = sizes_of(layer), Storage.of(recipe)
-            layer = Fp8Experts._empty(sizes, activation_of(layer), storage, values.device)
+            layer = Fp8Experts._like(layer, Storage.of(recipe), values.device)
             layer._float_dtype = values.dtype
+        values = values.mT if layer._was_transposed else values
         for stack, expert, rows in layer._matrices():
             if stack == attribute:
                 layer._quantize(stack, expert, rows, values[expert, rows.start : rows.stop])
@@ -151,8 +151,16 @@ class _Quantize(ConversionOps):
 
 
 def _weights_of(model: nn.Module, layer: str) -> Iterator[str]:
-    is_stacked = stacks_experts(model.get_submodule(layer))
-    return (member(layer, attribute) for attribute in (STACKS if is_stacked else ["weight"]))
+    module = model.get_submodule(layer)
+    attributes = stacks_of(module) if stacks_experts(module) else ["weight"]
+    return (member(layer, attribute) for attribute in attributes)
+
+
+def _stored_shape(layer: nn.Module, attribute: str) -> tuple[int, ...]:
+    if attribute not in ANY_STACK:
+        return tuple(layer.get_parameter(attribute).shape)
+    e, n, k = sizes_of(layer).shape_of(attribute)
+    return (e, k, n) if is_stored_transposed(layer) else (e, n, k)
 
 
 def _check_float(paths: Sequence[str]) -> None:
