@@ -1,4 +1,4 @@
-"""Tensor parallelism, in two gloo processes on the CPU. support/ranks.py holds the checks."""
+"""Tensor and expert parallelism, in two gloo processes on the CPU. support/ holds the checks."""
 
 import pytest
 import torch
@@ -12,6 +12,13 @@ def test_sharded_layers_agree_with_whole_ones(tmp_path, monkeypatch):
     from support import ranks
 
     ranks.assert_all_pass(ranks.CHECKS, tmp_path, monkeypatch)
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_sharded_experts_agree_with_whole_ones(tmp_path, monkeypatch):
+    from support import expert_ranks, ranks
+
+    ranks.assert_all_pass(expert_ranks.CHECKS, tmp_path, monkeypatch)
 
 
 def test_only_the_styles_need_torch_distributed():

@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
-from mirgemm.nn import Fp8Linear
+from mirgemm.nn import Fp8Experts, Fp8Linear
+from mirgemm.nn._float_experts import bias_names_of
 from mirgemm.nn._scheme import Scheme
+
+_MaybeTensor = TypeVar("_MaybeTensor", bound=Tensor | None)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,29 @@ def shard(layer: Fp8Linear, dim: int, mesh: DeviceMesh, source_rank: int | None)
     return cut
 
 
+def shard_experts(module: Fp8Experts, mesh: DeviceMesh, source_rank: int | None) -> int:
+    """Splits every tensor along its experts, in place. Returns this rank's first expert."""
+    tensors = module._quantized_tensors()
+    if isinstance(tensors["down_proj"], DTensor):
+        raise ValueError("mirgemm: this Fp8Experts is sharded already")
+    tensors |= {name: module.get_parameter(name) for name in bias_names_of(module)}
+    shards = {
+        name: _distribute(tensor.detach(), mesh, Shard(0), source_rank)
+        for name, tensor in tensors.items()
+    }
+    # Only now, so that a collective that fails leaves the module whole.
+    for name, part in shards.items():
+        is_parameter = isinstance(tensors[name], nn.Parameter)
+        setattr(
+            module, name, nn.Parameter(part, tensors[name].requires_grad) if is_parameter else part
+        )
+    return mesh.get_local_rank() * -(-module.num_experts // mesh.size())
+
+
+def local(tensor: _MaybeTensor) -> Tensor | _MaybeTensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def _cut_of(layer: Fp8Linear, dim: int, mesh: DeviceMesh) -> Cut | None:
     """None unless a shard ends inside a block.
 
@@ -89,8 +116,8 @@ def _distribute(
     tensor: Tensor, mesh: DeviceMesh, placement: Placement, source_rank: int | None
 ) -> DTensor:
     whole = distribute_tensor(_portable(tensor), mesh, [placement], src_data_rank=source_rank)
-    local = whole.to_local().view(tensor.dtype)
-    return DTensor.from_local(local, mesh, [placement], shape=whole.shape, stride=whole.stride())
+    own = whole.to_local().view(tensor.dtype)
+    return DTensor.from_local(own, mesh, [placement], shape=whole.shape, stride=whole.stride())
 
 
 def _portable(tensor: Tensor) -> Tensor:

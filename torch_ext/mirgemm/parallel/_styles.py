@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -12,9 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from mirgemm.nn import Fp8Linear
 from mirgemm.nn._functional import fp8_linear, refuse_fp8
-from mirgemm.parallel._sharding import Cut, shard
-
-_MaybeTensor = TypeVar("_MaybeTensor", bound=Tensor | None)
+from mirgemm.parallel._sharding import Cut, local, shard
 
 
 class _Fp8Style(ParallelStyle):
@@ -46,8 +44,8 @@ class Fp8ColwiseParallel(_Fp8Style, ColwiseParallel):
         refuse_fp8("input", input)
         x = _whole(input, mesh, self.input_layouts[0], layer.in_features)
         # Each rank's columns of y give one term of the gradient.
-        local = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
-        y = _whole(_product(layer, cut, local, layer.bias), mesh, Shard(-1), layer.out_features)
+        own = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+        y = _whole(_product(layer, cut, own, layer.bias), mesh, Shard(-1), layer.out_features)
         y = y.redistribute(placements=self.output_layouts)
         return y.to_local() if self.use_local_output else y
 
@@ -65,25 +63,21 @@ class Fp8RowwiseParallel(_Fp8Style, RowwiseParallel):
     ) -> Tensor:
         refuse_fp8("input", input)
         x = _whole(input, mesh, self.input_layouts[0], layer.in_features)
-        local = x.redistribute(placements=[Shard(-1)]).to_local()
-        terms = DTensor.from_local(_product(layer, cut, local, bias=None), mesh, [Partial()])
+        own = x.redistribute(placements=[Shard(-1)]).to_local()
+        terms = DTensor.from_local(_product(layer, cut, own, bias=None), mesh, [Partial()])
         y: Tensor = terms.redistribute(placements=self.output_layouts)
         if layer.bias is not None:
             y = (y + layer.bias).to(y.dtype)  # after the sum, so that it counts once
-        return _local(y) if self.use_local_output else y
+        return local(y) if self.use_local_output else y
 
 
 def _product(layer: Fp8Linear, cut: Cut | None, x: Tensor, bias: Tensor | None) -> Tensor:
     stored = layer._quantized_tensors()
-    scale, scheme = _local(stored.get("weight_scale")), layer._scheme
+    scale, scheme = local(stored.get("weight_scale")), layer._scheme
     if cut is not None and scale is not None:
         scale, scheme = cut.apply(scale, scheme)
-    weight, input_scale = _local(stored["weight"]), _local(stored.get("input_scale"))
-    return fp8_linear(x, weight, input_scale, scale, _local(bias), scheme, layer._training_recipe)
-
-
-def _local(tensor: _MaybeTensor) -> Tensor | _MaybeTensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    weight, input_scale = local(stored["weight"]), local(stored.get("input_scale"))
+    return fp8_linear(x, weight, input_scale, scale, local(bias), scheme, layer._training_recipe)
 
 
 def _whole(tensor: Tensor, mesh: DeviceMesh, layout: Placement, width: int) -> DTensor:
