@@ -348,6 +348,16 @@ _ALL = (
         bars=(_model_bar(1.15),),
     ),
     Suite(
+        "generate_moe",
+        shapes=((experts.QWEN3_30B.intermediate, experts.QWEN3_30B.hidden),),
+        rows=(1, 16),
+        baselines=(generate.MOE_FLOAT,),
+        others=generate.MOE_RECIPES,
+        band_per_m=True,
+        is_wall_clock=True,
+        bars=(_model_bar(1.2),),
+    ),
+    Suite(
         "flux",
         shapes=((12288, 3072),),
         rows=(4096,),

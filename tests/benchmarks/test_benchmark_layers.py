@@ -26,7 +26,7 @@ def run(tmp_path, monkeypatch, fresh_compiler):
     return run
 
 
-@pytest.mark.parametrize("suite", ["layers", "layers_eager", "generate", "flux"])
+@pytest.mark.parametrize("suite", ["layers", "layers_eager", "generate", "generate_moe", "flux"])
 def test_the_recipes_are_timed_and_checked(run, suite, device, monkeypatch):
     # Inductor would take a minute, and test_layers_compiled.py covers it.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
