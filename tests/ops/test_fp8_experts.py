@@ -181,6 +181,21 @@ def test_it_takes_at_most_five_launches(recipe, tokens):
 
 
 @pytest.mark.cuda
+@every_recipe
+@pytest.mark.parametrize("width", [256, 2048])
+def test_each_buffer_is_freed_after_its_last_reader(recipe, width):
+    block = Block(1000, 4, hidden=1024, width=width, **recipe)
+    call = block.call("cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    mirgemm.fp8_experts(**call)
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    # A row's bytes, if each product's input is there both as floats and in FP8.
+    steps = 3 * block.hidden + 4 * width, 6 * width, 3 * width + 3 * block.hidden
+    assert peak <= 1.03 * block.tokens * block.top_k * max(steps)
+
+
+@pytest.mark.cuda
 @rows_and_blocks
 def test_the_portable_kernels_serve_too(recipe):
     with _kernels.forced("portable_*"):

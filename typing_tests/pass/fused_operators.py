@@ -28,3 +28,8 @@ assert_type(
     tuple[Tensor, Tensor, Tensor],
 )
 assert_type(mirgemm.gated_quantize(x, x, activation="gelu", pow2=True), tuple[Tensor, Tensor])
+
+assert_type(
+    mirgemm.fp8_experts(x, x.long(), x, w, w, scale, scale, gate="interleaved", limit=7, alpha=1.7),
+    Tensor,
+)
