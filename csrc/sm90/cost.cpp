@@ -49,7 +49,7 @@ MIRGEMM_FITTED(kSwapABLoneScaledColumnCycles, 2.17);
 MIRGEMM_FITTED(kMixedHalfStepCycles, 360);
 MIRGEMM_FITTED(kMixedHalfScaledStepCycles, 395);
 MIRGEMM_FITTED(kMixedLoneStepCycles, 394);
-MIRGEMM_FITTED(kMixedLoneColumnCycles, 1.3);
+MIRGEMM_FITTED(kMixedLoneColumnCycles, 1.5);
 MIRGEMM_FITTED(kMixedLoneScaledStepCycles, 404);
 MIRGEMM_FITTED(kMixedLoneScaledColumnCycles, 2.66);
 MIRGEMM_FITTED(kMixedTwoStepCycles, 504);
@@ -67,7 +67,7 @@ MIRGEMM_FITTED(kMixedThreeOperandColumnCycles, 6.8);
 
 // The quantizing mainloop: the time for a warp to take its rows, and for each run of a lane's. The
 // latter is for the warp itself, and for each one on its scheduler.
-MIRGEMM_FITTED(kResidentRowsCycles, 500);
+MIRGEMM_FITTED(kResidentRowsCycles, 600);
 MIRGEMM_FITTED(kResidentRunCycles, 50);
 MIRGEMM_FITTED(kResidentWarpRunCycles, 110);
 MIRGEMM_FITTED(kResidentGroupRunCycles, 25);

@@ -47,7 +47,8 @@ struct Geometry {
         warp_rows(std::min(a_rows() / kWarpgroupWarps, kWarpRows)),
         consumer_warps(a_rows() / warp_rows),
         tiles_in_flight(kernel.is_pingpong() ? 2 : 1),
-        draws_tiles(tile.m >= 64 && !kernel.mainloop_quantizes()) {}
+        draws_tiles(tile.m >= 64 && !kernel.mainloop_quantizes()),
+        queued_tiles(draws_tiles && tile.m * tile.n < 128 * 256 ? 16 : 8) {}
 
   [[nodiscard]] constexpr int a_rows() const { return swaps_ab ? tile.n : tile.m; }
   [[nodiscard]] constexpr int warpgroups() const { return consumer_warps / kWarpgroupWarps; }
@@ -66,6 +67,8 @@ struct Geometry {
   // It can take its tiles from a counter. A kernel for fewer rows is short, and its start must be
   // too. One that keeps its rows of x must stay with them.
   bool draws_tiles;
+  int queued_tiles;  // that it has drawn, at most. The largest tiles have few stages, and little
+                     // room
 };
 
 }  // namespace mirgemm::sm90

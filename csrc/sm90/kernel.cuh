@@ -89,6 +89,7 @@ struct Parts {
   // The planner and the launch go by the layout.
   static_assert(Composed::kThreads == kLayout.warps * ptx::kWarpSize);
   static_assert(sizeof(typename Composed::SharedStorage) <= kLayout.shared_bytes);
+  static_assert(!Shape::kDrawsTiles || Shape::kQueuedTiles > Producer::kStages + 2);
   static_assert(kKernel.blocks_per_sm == 1 || Shape::kConsumerWarps == kWarpgroupWarps);
 };
 

@@ -49,8 +49,9 @@ struct Layout {
   static constexpr int least_stages(const Kernel& kernel) { return kernel.is_grouped() ? 4 : 3; }
 
   [[nodiscard]] constexpr int fixed_bytes() const {
-    // With the tile scheduler's state.
-    const int barrier_bytes = geometry.draws_tiles ? 704 : 512;
+    constexpr int kBarrierBytes = 320;
+    constexpr int kQueueEntryBytes = 24;
+    const int barrier_bytes = kBarrierBytes + (geometry.queued_tiles * kQueueEntryBytes);
     return producer.scale_bytes + producer.source_bytes + scales.bytes + mainloop.term_bytes +
            mainloop.resident_bytes + EpilogueLayout::operand_bytes(geometry) + barrier_bytes;
   }

@@ -32,6 +32,7 @@ struct TileShape {
   static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
   static constexpr int kTilesInFlight = kGeometry.tiles_in_flight;
   static constexpr bool kDrawsTiles = kGeometry.draws_tiles;
+  static constexpr int kQueuedTiles = kGeometry.queued_tiles;
   static constexpr int kTileWarps = kConsumerWarps / kTilesInFlight;  // that share one tile
 
   // A warp tile is a warp's part of one wgmma's result. A warpgroup that has a whole tile to itself

@@ -35,9 +35,9 @@ struct alignas(kVectorBytes) TilePlace {
 // With kHasParts, several work tiles may belong to one tile.
 template <typename TileShape, bool kHasParts = false>
 class PersistentScheduler {
-  // The producer is at most 12 stages ahead of the consumers, so no role is more than 14 tiles
-  // behind the last that was drawn. A longer queue needs no barriers to say that an entry is free.
-  static constexpr uint32_t kQueueSize = TileShape::kDrawsTiles ? 16 : 1;
+  // The producer is at most a round of stages ahead of the consumers, so no role is further behind
+  // the last tile drawn than two more than that. A longer queue needs no barriers to free an entry.
+  static constexpr uint32_t kQueueSize = TileShape::kDrawsTiles ? TileShape::kQueuedTiles : 1;
 
  public:
   using Shape = TileShape;
