@@ -74,7 +74,21 @@ class Calls {
       problem.routing.experts = size(2, 256);
       problem.w.batch_stride = problem.n() * problem.k();
     }
+    if (one_in(4)) fuse(problem);
     return problem;
+  }
+
+  // An activation, perhaps with a gate. Grouped calls have that only in an expert block.
+  void fuse(Problem& problem) {
+    problem.fusion.activation = Activation::silu;
+    if (problem.routing.exists()) {
+      problem.routing.sources = static_cast<const int32_t*>(stand_in_address(0));
+    } else if (one_in(2)) {
+      return;
+    }
+    problem.fusion.is_gated = true;
+    problem.siblings.front() = problem.weight(0);
+    problem.weights = 2;
   }
 
   std::mt19937 random_;
