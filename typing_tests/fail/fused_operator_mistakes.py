@@ -23,5 +23,5 @@ mirgemm.gated_quantize(x, block=128)  # E: Argument "block" to "gated_quantize" 
 q, q_scale = mirgemm.norm_quantize(x)  # E: Too many values to unpack (2 expected, 3 provided)  [misc]
 
 # An expert block says how its gate lies, and has a block for each stack.
-mirgemm.fp8_experts(x, x, x, w, w, gate=False)  # E: Argument "gate" to "fp8_experts" has incompatible type "bool"; expected "Literal['halves', 'interleaved', 'none']"  [arg-type]
+mirgemm.fp8_experts(x, x, x, w, w, gate=False)  # E: Argument "gate" to "fp8_experts" has incompatible type "Literal[False]"; expected "Literal['halves', 'interleaved', 'none']"  [arg-type]
 mirgemm.fp8_experts(x, x, x, w, w, down_block=128)  # E: Argument "down_block" to "fp8_experts" has incompatible type "int"; expected "tuple[int, int] | None"  [arg-type]
