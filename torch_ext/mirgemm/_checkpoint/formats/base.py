@@ -32,7 +32,10 @@ class Layout:
         rows, cols = (n, 1) if block is None else (-(-n // block[0]), -(-k // block[1]))
         grid = (cols, rows) if self.transposed else (rows, cols)
         # A row scale may be flat, and ModelOpt keeps the blocks' dimensions.
-        shapes: list[tuple[int, ...]] = [grid, (rows,) if self.form == "row" else (grid[0], 1, grid[1], 1)]
+        shapes: list[tuple[int, ...]] = [
+            grid,
+            (rows,) if self.form == "row" else (grid[0], 1, grid[1], 1),
+        ]
         # fbgemm turns the scale of only one of Llama 4's stacks. As both cannot be square, scales
         # that lie along K still fail on the other.
         is_turned_stack = self.transposed and len(shape) == 3
