@@ -272,7 +272,9 @@ constexpr void list_hopper_unaligned(auto add) {
 constexpr void list_hopper_grouped(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     for (const int n : {256, 128}) add(grouped(plain(scaling, {.m = 128, .n = n})));
-    for (const int n : {256, 128}) add(gathering(plain(scaling, {.m = 128, .n = n})));
+    add(gathering(plain(scaling, {.m = 128, .n = 256})));
+    // With block scales the result is FP8, so a tile must hold a whole group of each half.
+    if (scaling == epilogue) add(gathering(plain(scaling, {.m = 128, .n = 128})));
     for (const int m : {16, 32, 64}) add(grouped(swap_ab(scaling, {.m = m, .n = 64})));
     for (const DType x : {bf16, f16}) {
       for (const int m : {16, 32}) add(grouped(swap_ab(scaling, {.m = m, .n = 64}, {.x = x})));

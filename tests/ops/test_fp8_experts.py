@@ -150,9 +150,6 @@ def test_a_gathering_kernel(kernel):
     ]
     if kernel.scaling == "epilogue":
         cases.append((replace(base, width=200), {}))
-    elif kernel.tile[1] < 256:  # its tiles hold half a group, so groups are of another width
-        cases = [(block, options | {"x_block": (1, 256)}) for block, options in cases]
-        cases = [(replace(b, hidden=max(b.hidden, 512)), options) for b, options in cases]
 
     def check_forced(case):
         call = case[0].call("cuda", **case[1])

@@ -102,8 +102,10 @@ int main() {
   Calls calls;
   for (int call = 0; call < kCalls; ++call) {
     const DeviceInfo& device = call % 10 == 0 ? kA100 : kH100;
-    const Plan plan = plan::choose(calls.next(), device, plan::Shortlist::all());
-    is_picked.at(plan.candidate.kernel_id) = true;
+    const Problem problem = calls.next();
+    const std::optional<Plan> plan = plan::find(problem, device, plan::Shortlist::all());
+    EXPECT(plan || problem.weights > 1);
+    if (plan) is_picked.at(plan->candidate.kernel_id) = true;
   }
   int unused = 0;
   for (int id = 0; id < std::ssize(kKernels); ++id) {
