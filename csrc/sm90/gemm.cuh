@@ -72,7 +72,8 @@ class Gemm {
     if (threadIdx.x == kFirstConsumerWarp * ptx::kWarpSize) init_barriers(params, shared);
     if (has_peers(params)) cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
 
-    // Each role calls await_barriers once. Each that reads global memory then waits for earlier
+    // Each role calls await_barriers once, and only after it has given up registers, as consumers
+    // cannot get that far without them. Each that reads global memory then waits for earlier
     // kernels. Consumers need not, as they write only after the producer has fed them.
     if (warp < kFirstConsumerWarp) {
       if constexpr (kMovesRegisters) ptx::shrink_registers_to<kLoaderRegisters>();
@@ -87,6 +88,9 @@ class Gemm {
         load_scales(params, shared);
       }
     } else if (kHelperWarps > 0 && warp >= kFirstHelperWarp) {
+      if constexpr (kMovesRegisters && kHelperWarps > 0) {
+        ptx::shrink_registers_to<kHelperRegisters>();
+      }
       await_barriers(params);
       help(params, shared, warp);
     } else {
@@ -146,7 +150,6 @@ class Gemm {
   }
 
   __device__ static void help(const Params& params, SharedStorage& shared, uint32_t warp) {
-    if constexpr (kMovesRegisters && kHelperWarps > 0) ptx::shrink_registers_to<kHelperRegisters>();
     if constexpr (Producer::kHelperWarps > 0) {
       Producer::help(params, shared.of_producer(), shared.scheduler, warp % kWarpgroupWarps);
     } else if constexpr (Mainloop::kHelperWarps > 0) {
