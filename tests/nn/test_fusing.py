@@ -12,7 +12,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 import mirgemm
-from mirgemm._fusing import install_passes, passes
+from mirgemm._fusing import inductor, install_passes
 from support.data import BF16, E4M3, F16, F32, normal
 from support.graphs import Recorder, compiled, our_calls, summary
 from support.layers import make_layer
@@ -261,12 +261,6 @@ def test_a_fixed_scale_is_applied_by_the_producer(device):
     assert calls == "norm_quantize fused_mm_quantize mm"
 
 
-def test_the_products_can_add_every_residual(device, monkeypatch):
-    monkeypatch.setattr(passes, "RESIDUAL_IN_EPILOGUE", True)
-    calls = fused(Block("row", device), normal(SHAPE, F32, device))
-    assert calls == "norm_quantize multi_mm fused_mm+ norm_quantize fused_mm_quantize fused_mm+"
-
-
 def test_under_autocast_the_residual_stream_stays_float32(device):
     block, x = Block("row", device), normal(SHAPE, F32, device)
     with torch.no_grad(), torch.autocast(device, F16):
@@ -335,7 +329,7 @@ def test_the_key_of_inductors_caches_follows_both_passes(monkeypatch):
         return getattr(config.post_grad_custom_pre_pass, "uuid", lambda: None)()
 
     keys = [key(None), key(Counting("a")), key(Counting("b"))]
-    monkeypatch.setattr(passes, "RESIDUAL_IN_EPILOGUE", True)
+    monkeypatch.setattr(inductor, "_hash_of_sources", lambda: b"another version")
     assert len({*keys, key(None), None}) == 5
     assert key(Counting(None)) is key(lambda graph: None) is None
 

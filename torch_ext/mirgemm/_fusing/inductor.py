@@ -34,7 +34,7 @@ class FusingPass(_CustomGraphPass):  # type: ignore[misc, valid-type]
     def uuid(self) -> object:
         """Part of the key of Inductor's caches."""
         earlier = None if self.earlier is None else self.earlier.uuid()  # type: ignore[attr-defined]
-        return _hash_of_sources(), passes.RESIDUAL_IN_EPILOGUE, earlier
+        return _hash_of_sources(), earlier
 
 
 def install() -> None:

@@ -10,9 +10,6 @@ from mirgemm._fusing.siblings import merge_siblings
 from mirgemm._library import ops
 from mirgemm._torch_private import is_mutating
 
-# Who adds a residual that a norm then reads: the product before it, or else norm_quantize.
-RESIDUAL_IN_EPILOGUE = False
-
 
 def fuse(graph: Graph) -> None:
     """Leaves a graph alone unless it has a product with a float x, as a layer's is."""
@@ -23,9 +20,7 @@ def fuse(graph: Graph) -> None:
         return
     fuse_activations(graph)
     merge_siblings(graph)
-    if RESIDUAL_IN_EPILOGUE:
-        fuse_residuals(graph)
-    fuse_quantization(graph)
+    fuse_quantization(graph)  # first, as a norm adds a residual more cheaply than an epilogue
     fuse_residuals(graph)
 
 
