@@ -195,9 +195,8 @@ constexpr void list_hopper_fp8(auto add) {
 constexpr void list_hopper_quantizing(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     add(quantizing(swap_ab(scaling, {.m = 16, .n = 64})));
-    add(resident(swap_ab(scaling, {.m = 16, .n = 64})));
     for (const int m : {16, 32}) add(resident(swap_ab(scaling, {.m = m, .n = 128})));
-    for (const int m : {32, 48}) add(resident(swap_ab(scaling, {.m = m, .n = 192})));
+    add(resident(swap_ab(scaling, {.m = 48, .n = 192})));
   }
 }
 

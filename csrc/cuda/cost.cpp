@@ -22,7 +22,6 @@ MIRGEMM_FITTED(kEarlyStartCycles, 400);
 MIRGEMM_FITTED(kUnevenSpreadShare, 0.033);
 
 MIRGEMM_FITTED(kQuantizeInProducerCycles, 1410);
-MIRGEMM_FITTED(kQuantizeInMainloopCycles, 600);
 MIRGEMM_FITTED(kQuantizePassCycles, 2290);
 MIRGEMM_FITTED(kQuantizeGroupsCycles, 240);
 MIRGEMM_FITTED(kWidenPassCycles, 3000);
@@ -46,9 +45,8 @@ double sm_cycles(const Plan& plan, const TileCost& cost, const Problem& problem)
 // Of act_quant, beyond what sm_cycles counts.
 double quantizing_cycles(const Kernel& kernel, const Problem& problem, const DeviceInfo& device) {
   const XSource& source = problem.x_source;
-  if (source.mode == ActQuant::none) return 0;
+  if (source.mode == ActQuant::none || kernel.mainloop_quantizes()) return 0;
   if (kernel.producer_quantizes()) return kQuantizeInProducerCycles;
-  if (kernel.mainloop_quantizes()) return kQuantizeInMainloopCycles;
   const double bytes = real(problem.m() * problem.k()) * (bytes_of(source.values.dtype) + 1);
   return kQuantizePassCycles + (source.mode == ActQuant::group ? kQuantizeGroupsCycles : 0.0) +
          (bytes / device.memory_bytes_per_cycle);

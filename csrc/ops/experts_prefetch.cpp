@@ -8,11 +8,11 @@ namespace mirgemm::ops {
 namespace {
 
 // Nothing is prefetched for a call that reads more, as the gaps then hardly count.
-MIRGEMM_FITTED(kPrefetchedCallBytes, 4e+07);
+constexpr double kPrefetchedCallBytes = 40e6;
 
 // What memory can deliver during each gap. Dispatch's share goes to the first stack first.
-MIRGEMM_FITTED(kDispatchPrefetchBytes, 1e+07);
-MIRGEMM_FITTED(kGatingPrefetchBytes, 8e+06);
+constexpr double kDispatchPrefetchBytes = 10e6;
+constexpr double kGatingPrefetchBytes = 8e6;
 
 double chosen_bytes(const Choices& choices, const Operand& w) {
   return choices.count() * real(w.values.rows) * real(w.values.cols);

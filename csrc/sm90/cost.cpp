@@ -67,12 +67,10 @@ MIRGEMM_FITTED(kMixedThreeOperandColumnCycles, 6.8);
 
 // The quantizing mainloop: the time for a warp to take its rows, and for each run of a lane's. The
 // latter is for the warp itself, and for each one on its scheduler.
-MIRGEMM_FITTED(kResidentRowsCycles, 600);
-MIRGEMM_FITTED(kResidentRunCycles, 50);
+MIRGEMM_FITTED(kResidentRowsCycles, 100);
+MIRGEMM_FITTED(kResidentRunCycles, 250);
 MIRGEMM_FITTED(kResidentWarpRunCycles, 110);
 MIRGEMM_FITTED(kResidentGroupRunCycles, 25);
-// Memory idles meanwhile, once the stages are full.
-MIRGEMM_FITTED(kResidentIdleShare, 0.6);
 
 // What fine-grained scales add, for each column of each warpgroup, and most for each chunk too.
 MIRGEMM_FITTED(kFineOperandColumnCycles, 0.15);
@@ -87,6 +85,8 @@ MIRGEMM_FITTED(kLoadedBytesPerCycle, 50);
 MIRGEMM_FITTED(kFp8LoadedBytesPerCycle, 110);
 MIRGEMM_FITTED(kPrefetchedCycles, 1560);
 MIRGEMM_FITTED(kAlignRowCycles, 4.5);
+MIRGEMM_FITTED(kGatherStepCycles, 280);
+MIRGEMM_FITTED(kScaledGatherStepCycles, 500);
 MIRGEMM_FITTED(kAmaxValueCycles, 0.138);
 MIRGEMM_FITTED(kGroupQuantizeStepCycles, 96);
 MIRGEMM_FITTED(kGroupQuantizeFourRowsCycles, 164);
@@ -216,6 +216,9 @@ double fp8_step_cycles(const Kernel& kernel, const Layout& layout, const Problem
   }
   if (kernel.is_fine()) cycles += fine_cycles(kernel, geometry);
   if (kernel.aligns()) cycles += kAlignRowCycles * kernel.tile.n;
+  if (kernel.gathers()) {
+    cycles += kernel.scales_in_loop() ? kScaledGatherStepCycles : kGatherStepCycles;
+  }
   return cycles * kernel.tile.k / 128;
 }
 
@@ -333,8 +336,7 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
   if (kernel.mainloop_quantizes()) {
     cost.wave_tiles = plan.blocks;
     const double cycles = resident_cycles(layout, problem);
-    cost.launch_cycles += kResidentIdleShare * cycles;
-    cost.prologue_cycles = (1 - kResidentIdleShare) * cycles;
+    cost.launch_cycles += cycles;  // as memory idles meanwhile, once the stages are full
     if (plan.blocks % plan.schedule.tiles_m != 0) cost.between_waves_cycles += cycles;
   }
   if (kernel.is_pingpong()) {

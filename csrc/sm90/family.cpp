@@ -14,10 +14,8 @@ namespace {
 
 constexpr bool kWithSm90 = MIRGEMM_WITH_SM90 != 0;
 
-// The weight of the worst routing in a grouped call's cost. Converting weights leaves a kernel
-// little time to spare for rows that may not come.
+// The weight of the worst routing in a grouped call's cost.
 constexpr double kSkewShare = 0.25;
-constexpr double kMixedSkewShare = 0.04;
 
 // Then bfloat16 holds the scaled values exactly.
 bool is_power_of_two(const ScaleGrid& scale) {
@@ -230,13 +228,13 @@ class HopperBackend final : public Backend {
   [[nodiscard]] Plan lay_out(const Candidate& candidate, const Problem& problem,
                              const DeviceInfo& device) const override {
     Plan plan = plan_for(candidate, problem, device);
-    if (problem.routing.experts > 1) {
+    if (problem.routing.experts > 1 && is_fp8(candidate.kernel().x)) {
       // The planner never sees the offsets. Of two kernels that are about as fast when rows spread
-      // evenly, it takes the one that is faster when they all go to one expert.
-      const double share = is_fp8(candidate.kernel().x) ? kSkewShare : kMixedSkewShare;
+      // evenly, it takes the one that is faster when they all go to one expert. A kernel that
+      // converts weights has no time to spare for rows that may not come.
       Problem skewed = problem;
       skewed.routing.experts = 1;
-      plan.skew_cycles = share * (plan_for(candidate, skewed, device).cycles - plan.cycles);
+      plan.skew_cycles = kSkewShare * (plan_for(candidate, skewed, device).cycles - plan.cycles);
       plan.cycles += plan.skew_cycles;
     }
     return plan;
