@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import mirgemm
 from support.data import BF16, E4M3, F16, F32, normal
-from support.models import Experts, FusedLayer, Layers, Lora
+from support.models import ExpertBlock, Experts, FusedLayer, Layers, Lora
 from support.samples import OPERATORS, PUBLIC, RUNNABLE
 from support.sketch import agreed_outcome
 from support.strategies import GOOD_CALLS, doubtful_calls
@@ -58,12 +58,12 @@ def check_traces(device):
     torch.compiler.reset()
     seen = set()
     options = {"backend": checking_backend(seen), "fullgraph": True, "dynamic": True}
-    layers, fused, lora, experts = (
-        torch.compile(model(device), **options) for model in (Layers, FusedLayer, Lora, Experts)
-    )
+    models = Layers, FusedLayer, Lora, Experts, ExpertBlock
+    layers, fused, lora, experts, block = (torch.compile(m(device), **options) for m in models)
     for m in (7, 130):
         layers(normal((384, m), BF16, device).T)
         fused(normal((m, FusedLayer.WIDTH), BF16, device))
+        block(normal((m, ExpertBlock.WIDTH), BF16, device))
         lora(normal((m, Lora.WIDTH), F32, device)).square().sum().backward()
         offsets = torch.tensor([2, 2, m - 1], device=device)
         experts(normal((m, Experts.WIDTH), BF16, device), offsets).sum().backward()

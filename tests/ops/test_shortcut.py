@@ -51,7 +51,7 @@ def operands(request):
 def test_a_call_without_gradients_enters_one_frame_as_any_operator_does(device, name, mode):
     arguments = next(iter(SAMPLES[name].values()))(device)
     for argument, tensor in tensors_of(name, arguments).items():
-        needs_grad = mode is not contextlib.nullcontext and argument != "offsets"
+        needs_grad = mode is not contextlib.nullcontext and tensor.is_floating_point()
         arguments = changed(name, arguments, {argument: torch.nn.Parameter(tensor, needs_grad)})
     packet = getattr(torch.ops.mirgemm, name)
     frames = ["call", "flat_values"] if name == "fp8_multi_mm" else ["call"]

@@ -92,6 +92,8 @@ class Fp8Experts(Fp8Module):
     gate_up_proj: Tensor
     gate_up_proj_scale: Tensor | None
     gate_up_proj_input_scale: Tensor | None
+    up_proj: Tensor
+    up_proj_scale: Tensor | None
     down_proj: Tensor
     down_proj_scale: Tensor | None
     down_proj_input_scale: Tensor | None

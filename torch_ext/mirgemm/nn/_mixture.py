@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from mirgemm._experts_op import fp8_experts
 from mirgemm._facades import Facade
 from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype, check_same_device, fail
-from mirgemm._torch_private import assert_async, is_transforming
+from mirgemm._torch_private import assert_async, is_transforming, mark_constant
 from mirgemm.nn._functional import needs_grad
 from mirgemm.nn._gate import Gate, name_of
 from mirgemm.nn._routing import Routing
@@ -98,7 +99,18 @@ class Mixture(NamedTuple):
 
 def _may_differentiate(*inputs: Tensor | None) -> bool:
     """Under ``vmap``, a tensor does not show that an outer transform wants its gradient."""
-    return needs_grad(*inputs) or (not torch.compiler.is_compiling() and is_transforming())
+    is_hidden = _is_tracing_forward_mode() if torch.compiler.is_compiling() else is_transforming()
+    return is_hidden or needs_grad(*inputs)
+
+
+@mark_constant
+def _is_tracing_forward_mode() -> bool:
+    """Dynamo may enter it with no mark but this: it cannot be entered twice."""
+    try:
+        with forward_ad.dual_level():
+            return False
+    except RuntimeError:
+        return True
 
 
 def _weighted_sum(rows: Tensor, top_k_weights: Tensor) -> Tensor:
