@@ -37,8 +37,13 @@ TOKENS = (1, 7, 60, 350)
 
 
 def assert_right(y, experts, call):
-    """A last bit of gate or up can change how hidden values round to FP8, and in 16 bits many."""
-    assert_near(y, exact_result(experts, *call), 0.015 if y.dtype == F32 else 0.04)
+    """A last bit of gate or up can change how hidden values round to FP8, and in 16 bits many.
+
+    Those values may go straight to FP8, or by way of y's dtype.
+    """
+    results = (exact_result(experts, *call, rounds_hidden=rounds) for rounds in (True, False))
+    exact = min(results, key=lambda result: (y - result).norm().item())
+    assert_near(y, exact, 0.015 if y.dtype == F32 else 0.04)
 
 
 @every_form

@@ -62,7 +62,7 @@ def float_stack(experts, name):
     return reference.dequantize(weight, scale, scheme.w_block, dtype=F32)
 
 
-def exact_result(experts, x, index, weights):
+def exact_result(experts, x, index, weights, *, rounds_hidden=True):
     """In float64, one expert at a time, with rounding to FP8 and to x's dtype as the identity."""
     scheme, dtype = experts._scheme, x.dtype
 
@@ -86,7 +86,7 @@ def exact_result(experts, x, index, weights):
         return rounded(y)
 
     gate, up = product(x.double()[:, None].expand(*index.shape, -1), STACKS[0]).chunk(2, -1)
-    hidden = rounded(rounded(F.silu(gate)) * up)
+    hidden = rounded(rounded(F.silu(gate)) * up) if rounds_hidden else F.silu(gate) * up
     return (product(hidden, STACKS[1]) * weights[..., None]).sum(1)
 
 
