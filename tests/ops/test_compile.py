@@ -134,3 +134,18 @@ def test_an_exported_program_runs_in_a_new_process(tmp_path):
     for x, results in zip(inputs, torch.load(tmp_path / "results.pt"), strict=True):
         for actual, expected in zip(results, layers(x), strict=True):
             assert_same_bits(actual, expected)
+
+
+def test_aotinductor_gives_the_out_dtype_or_refuses_it(tmp_path):
+    class Product(torch.nn.Module):
+        def forward(self, x, w):
+            return mirgemm.fp8_mm(x, w, out_dtype=torch.float16)
+
+    operands = normal((3, 32), BF16, "cpu"), normal((8, 32), E4M3, "cpu")
+    program, path = torch.export.export(Product(), operands), str(tmp_path / "product.pt2")
+    if torch.__version__ < "2.12":
+        with pytest.raises(RuntimeError, match="leave out_dtype out"):
+            torch._inductor.aoti_compile_and_package(program, package_path=path)
+        return
+    torch._inductor.aoti_compile_and_package(program, package_path=path)
+    assert_same_bits(torch._inductor.aoti_load_package(path)(*operands), Product()(*operands))

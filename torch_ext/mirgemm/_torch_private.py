@@ -130,6 +130,12 @@ def inductor_pass_class() -> Any:
     return importlib.import_module("torch._inductor.custom_graph_pass").CustomGraphPass
 
 
+def garbles_dtypes() -> bool:
+    """Whether AOTInductor is compiling, in a release that hands operators the wrong dtypes."""
+    state = sys.modules.get("torch._inductor.virtualized")
+    return state is not None and state.V.aot_compilation and torch.__version__ < "2.12"
+
+
 def mark_constant(function: _Function) -> _Function:
     """As torch.compiler.assume_constant_result, which would import Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True

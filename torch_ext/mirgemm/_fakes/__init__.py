@@ -4,8 +4,12 @@ Each module mirrors its namesake in ``csrc/ops``: the same checks in the same or
 messages. Sizes may be symbolic here, so conditions on them go to ``require``, not to ``if``.
 """
 
+import functools
+from collections.abc import Callable
+
 import torch
 
+from mirgemm._fakes.checks import fail
 from mirgemm._fakes.experts import fake_fp8_experts
 from mirgemm._fakes.fp8_mm import fake_fp8_grouped_mm, fake_fp8_mm
 from mirgemm._fakes.fused_mm import fake_fp8_fused_mm, fake_fp8_fused_mm_quantize, fake_fp8_multi_mm
@@ -13,17 +17,37 @@ from mirgemm._fakes.fused_quantize import fake_gated_quantize, fake_norm_quantiz
 from mirgemm._fakes.quantize import fake_dequantize, fake_quantize
 from mirgemm._fakes.tiled_mm import fake_tiled_mm
 from mirgemm._library import ops
+from mirgemm._torch_private import garbles_dtypes
+
+_FAKES: dict[str, Callable[..., object]] = {
+    "fp8_mm": fake_fp8_mm,
+    "fp8_grouped_mm": fake_fp8_grouped_mm,
+    "fp8_experts": fake_fp8_experts,
+    "quantize": fake_quantize,
+    "dequantize": fake_dequantize,
+    "tiled_mm": fake_tiled_mm,
+    "fp8_fused_mm": fake_fp8_fused_mm,
+    "fp8_fused_mm_quantize": fake_fp8_fused_mm_quantize,
+    "fp8_multi_mm": fake_fp8_multi_mm,
+    "gated_quantize": fake_gated_quantize,
+    "norm_quantize": fake_norm_quantize,
+}
 
 
 def register() -> None:
-    torch.library.register_fake(ops.fp8_mm.default, fake_fp8_mm)
-    torch.library.register_fake(ops.fp8_grouped_mm.default, fake_fp8_grouped_mm)
-    torch.library.register_fake(ops.fp8_experts.default, fake_fp8_experts)
-    torch.library.register_fake(ops.quantize.default, fake_quantize)
-    torch.library.register_fake(ops.dequantize.default, fake_dequantize)
-    torch.library.register_fake(ops.tiled_mm.default, fake_tiled_mm)
-    torch.library.register_fake(ops.fp8_fused_mm.default, fake_fp8_fused_mm)
-    torch.library.register_fake(ops.fp8_fused_mm_quantize.default, fake_fp8_fused_mm_quantize)
-    torch.library.register_fake(ops.fp8_multi_mm.default, fake_fp8_multi_mm)
-    torch.library.register_fake(ops.gated_quantize.default, fake_gated_quantize)
-    torch.library.register_fake(ops.norm_quantize.default, fake_norm_quantize)
+    for name, fake in _FAKES.items():
+        torch.library.register_fake(getattr(ops, name).default, _refusing_garbled_dtypes(fake))
+
+
+def _refusing_garbled_dtypes(fake: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(fake)
+    def checked(*args: object, **options: object) -> object:
+        for name, value in options.items():
+            if isinstance(value, torch.dtype) and garbles_dtypes():
+                fail(
+                    f"AOTInductor in PyTorch 2.11 would pass another {name} than {value}; "
+                    f"leave {name} out, or use PyTorch 2.12 or later"
+                )
+        return fake(*args, **options)
+
+    return checked

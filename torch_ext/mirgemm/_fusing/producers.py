@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import cast
 
+import torch
 from torch.fx import Graph, Node
 
 from mirgemm._fusing.activations import activation_of
@@ -32,6 +33,7 @@ from mirgemm._fusing.nodes import (
 from mirgemm._fusing.norms import norm_of
 from mirgemm._fusing.quantization import Quantization
 from mirgemm._library import Operator, ops
+from mirgemm._torch_private import garbles_dtypes
 
 
 def fuse_quantization(graph: Graph) -> None:
@@ -39,7 +41,7 @@ def fuse_quantization(graph: Graph) -> None:
     kinds = ops.fp8_mm.default, ops.fp8_multi_mm.default, ops.fp8_fused_mm.default
     for product in calls_of(graph, *kinds):
         call = arguments_of(product)
-        if call["act_quant"] != "none":
+        if call["act_quant"] != "none" and not (_out_dtype(call) and garbles_dtypes()):
             readers[value_of(call["x"]), Quantization.of(call), call["x_scale"]].append(product)
 
     for (_, rule, fixed_scale), products in readers.items():
@@ -58,6 +60,12 @@ def fuse_quantization(graph: Graph) -> None:
             for product in products:
                 _pass_quantized(product, q, scale, rule)
             erase_unread(unread)
+
+
+def _out_dtype(call: Arguments) -> torch.dtype | None:
+    """What a call has to pass for the same result, once its x is FP8."""
+    dtype: torch.dtype = call["out_dtype"] or example(call["x"]).dtype
+    return None if dtype == torch.bfloat16 else dtype
 
 
 def _is_only_for(x: Node, products: list[Node]) -> bool:
@@ -115,7 +123,7 @@ def _pass_quantized(product: Node, q: Node, scale: Node, rule: Quantization) -> 
         "act_quant": "none",
         "act_pow2": False,
         "act_amax_limit": None,
-        "out_dtype": call["out_dtype"] or example(call["x"]).dtype,
+        "out_dtype": _out_dtype(call),
     }
     # A new node, as Inductor would hold the old one to the arguments that it was traced with.
     replace(product, insert_call(product, cast(Operator, product.target), call | changes))
