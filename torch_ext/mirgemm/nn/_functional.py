@@ -92,11 +92,6 @@ def needs_only_grad_of(x: Tensor, *fixed: Tensor | None) -> bool:
     return needs_grad(x) and not needs_grad(*fixed)
 
 
-def is_fusing() -> bool:
-    # An exported program may be run without a compiler, where plain operators would be slow.
-    return torch.compiler.is_dynamo_compiling() and not is_exporting()
-
-
 @mark_constant  # or PyTorch 2.11's Dynamo would take it to be True under torch.compile too
 def is_exporting() -> bool:
     return torch.compiler.is_exporting()
