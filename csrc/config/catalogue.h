@@ -195,9 +195,9 @@ constexpr void list_hopper_fp8(auto add) {
 constexpr void list_hopper_quantizing(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     add(quantizing(swap_ab(scaling, {.m = 16, .n = 64})));
-    for (const int m : {16, 32}) add(resident(swap_ab(scaling, {.m = m, .n = 128})));
-    add(resident(swap_ab(scaling, {.m = 48, .n = 192})));
+    add(resident(swap_ab(scaling, {.m = 16, .n = 128})));
   }
+  add(resident(swap_ab(epilogue, {.m = 48, .n = 192})));
 }
 
 // For many rows. With few, a pass of its own costs little, and can quantize for the next product.
@@ -271,6 +271,7 @@ constexpr void list_hopper_unaligned(auto add) {
 constexpr void list_hopper_grouped(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
     for (const int n : {256, 128}) add(grouped(plain(scaling, {.m = 128, .n = n})));
+    add(grouped(with_epilogue(EpilogueKind::gated, plain(scaling, {.m = 128, .n = 256}))));
     add(gathering(plain(scaling, {.m = 128, .n = 256})));
     // With block scales the result is FP8, so a tile must hold a whole group of each half.
     if (scaling == epilogue) add(gathering(plain(scaling, {.m = 128, .n = 128})));

@@ -22,7 +22,9 @@ int main(int count, char** arguments) {
   for (int id = 0, turn = 0; id < std::ssize(kKernels); ++id) {
     const std::string name = name_of(kKernels.at(id));
     if (name.starts_with(folder) && turn++ % shards == shard) {
-      source << "MIRGEMM_DEFINE_KERNEL(" << folder << ", " << id << ", " << name << ")\n";
+      const char* bounds = kKernels.at(id).is_lean() ? "MIRGEMM_LEAN" : "MIRGEMM_BY_BLOCKS";
+      source << "MIRGEMM_DEFINE_KERNEL(" << folder << ", " << id << ", " << bounds << ", " << name
+             << ")\n";
     }
   }
   source.close();

@@ -72,6 +72,9 @@ struct Grain {
   bool operator==(const Grain&) const = default;
 };
 
+// Of each thread of a lean kernel, as it is launched.
+inline constexpr int kLeanRegisters = 136;
+
 struct Kernel {
   Family family = Family::portable_fma;
 
@@ -145,6 +148,16 @@ struct Kernel {
 
   // The length of K for which its scales must hold.
   [[nodiscard]] constexpr int chunk_k() const { return is_fine() ? grain.cols : tile.k; }
+
+  // Its two consumer warpgroups can do with fewer registers than the SM has. It leaves the rest to
+  // a small kernel before or after it, such as a quantizer, so that their launches overlap.
+  [[nodiscard]] constexpr bool is_lean() const {
+    const int rows = swaps_ab() ? tile.n : tile.m;
+    const int cols = swaps_ab() ? tile.m : tile.n;
+    if (!is_hopper() || rows != 128 || producer != ProducerKind::tma || is_fine()) return false;
+    if (is_float(w)) return mainloop == MainloopKind::direct && cols <= 128;
+    return mainloop == MainloopKind::promoting && cols <= (scales_in_loop() ? 96 : 160);
+  }
 
   [[nodiscard]] constexpr bool rounds_to_tf32() const { return w == DType::f32 && !is_bf16x3(); }
 

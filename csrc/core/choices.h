@@ -48,15 +48,4 @@ struct Choices {
   }
 };
 
-// A hint for a GPU: a later product will read the chosen experts' weights. It asks for the first
-// `row_bytes` of each of their rows, since a product goes through all of its tiles' rows in step.
-struct WeightPrefetch {
-  Choices choices;
-  Operand w;               // with aligned rows; choices times rows is below 2^31
-  uint32_t row_bytes = 0;  // a multiple of kVectorBytes
-  Divisor by_rows{1};
-
-  [[nodiscard]] MIRGEMM_HD bool exists() const { return row_bytes != 0; }
-};
-
 }  // namespace mirgemm

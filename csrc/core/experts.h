@@ -1,15 +1,17 @@
-// The passes that open and close an expert block. Between them, each choice of an expert has a row,
-// and rows are sorted by expert. No size is 0.
+// The passes of an expert block. Between them, each choice of an expert has a row. No size is 0.
 #pragma once
 
 #include <cstdint>
 
 #include "core/choices.h"
-#include "core/quantization.h"
+#include "core/problem.h"
 
 namespace mirgemm {
 
 inline constexpr int32_t kNoRow = -1;
+
+// Where an expert's gate and up lie among the rows of its first matrix.
+enum class GateLayout : uint8_t { halves, interleaved, none };
 
 // Sorts the choices stably by expert, and makes the first product's x from the tokens. Rows past
 // the last expert's are left as they are.
@@ -34,9 +36,28 @@ struct Dispatch {
   // With scales, this may ask for each row's token. Values then have a row for each token instead,
   // and only the scales are sorted.
   int32_t* sources = nullptr;
+};
 
-  WeightPrefetch first_weights{};
-  WeightPrefetch second_weights{};
+// One of the two products, without a dispatch: each choice's row of y is its expert's w times one
+// row of x. Only where gpu::suits_matvec allows.
+struct Matvec {
+  Choices choices;
+  Matrix x;  // aligned 16-bit rows: of each token in the first product, and else of each choice
+  ActQuant act_quant = ActQuant::none;
+  ScaleRule rule;
+  ScaleGrid given_scale;
+  Operand w;
+  Bias bias;
+  void* y = nullptr;  // contiguous, of x's type
+
+  // Of the first product. The second must be the next kernel after it.
+  int32_t* rows = nullptr;  // gets each choice's own number, or kNoRow
+  Matrix weights{};         // as in Dispatch
+  GateLayout gate = GateLayout::none;
+  Activation activation = Activation::none;
+  Clamp clamp{};
+
+  [[nodiscard]] MIRGEMM_HD bool is_first() const { return rows != nullptr; }
 };
 
 // y[token] is the sum of its choices' rows times their weights, in float32 and in the order of the

@@ -8,7 +8,6 @@
 #include <cstdint>
 
 #include "core/activation.h"
-#include "core/choices.h"
 #include "core/operand.h"
 #include "core/quantization.h"
 
@@ -24,7 +23,6 @@ struct Gating {
   // For an expert block.
   Clamp clamp{};                       // only with `up`
   const int32_t* live_rows = nullptr;  // if given, rows from this number on are left out
-  WeightPrefetch next_weights{};
 
   [[nodiscard]] MIRGEMM_HD bool leaves_out(int64_t row) const {
     return live_rows != nullptr && row >= *live_rows;

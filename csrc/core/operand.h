@@ -27,6 +27,15 @@ struct Matrix {
   int64_t row_stride = 0;
   int64_t col_stride = 0;
 
+  static constexpr Matrix dense(const void* data, DType dtype, int64_t rows, int64_t cols) {
+    return {.data = data,
+            .dtype = dtype,
+            .rows = rows,
+            .cols = cols,
+            .row_stride = cols,
+            .col_stride = 1};
+  }
+
   [[nodiscard]] MIRGEMM_HD int64_t pitch_bytes() const { return row_stride * bytes_of(dtype); }
 
   [[nodiscard]] MIRGEMM_HD const uint8_t* row_data(int64_t row) const {

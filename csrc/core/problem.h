@@ -71,7 +71,8 @@ inline constexpr int kFusedGroup = 128;
 //
 // Only some kernels take siblings, so there may be no plan for them. With a fusion, the planner may
 // choose a kernel that does not fuse. Such a plan is not for running, and says that a separate pass
-// is faster. Only fused kernels take a routing's `sources`.
+// is faster. A routing's `sources` are an offer: unless the plan's kernel
+// gathers, the rows have to be sorted.
 struct Problem {
   Operand x;
   XSource x_source;
@@ -91,6 +92,9 @@ struct Problem {
   [[nodiscard]] MIRGEMM_HD int64_t m() const { return x.values.rows; }
   [[nodiscard]] MIRGEMM_HD int64_t n() const { return w.values.rows; }
   [[nodiscard]] MIRGEMM_HD int64_t k() const { return w.values.cols; }
+
+  // Of one batch.
+  [[nodiscard]] Matrix y_matrix() const { return Matrix::dense(y.data, y.dtype, m(), n()); }
 
   // The values of a float x, whether or not they are to be quantized.
   [[nodiscard]] Matrix& float_x() {

@@ -17,15 +17,18 @@ MIRGEMM_FITTED(kMemoryTimeShare, 0.84);
 MIRGEMM_FITTED(kL2BytesPerLostCycle, 40300);
 // A call ends with its slowest block.
 MIRGEMM_FITTED(kStragglerCyclesPerBlock, 8.3);
+// The SMs of a last wave cannot quite keep memory busy. Narrow tiles, with more stages, can.
+MIRGEMM_FITTED(kIdleSmMemoryShare, 0.15);
 // Blocks that leave room for another set up during the call before, but spread less evenly.
 MIRGEMM_FITTED(kEarlyStartCycles, 400);
 MIRGEMM_FITTED(kUnevenSpreadShare, 0.033);
+MIRGEMM_FITTED(kPairedUpShare, 0.1);
 
 MIRGEMM_FITTED(kQuantizeInProducerCycles, 1410);
 MIRGEMM_FITTED(kQuantizePassCycles, 2290);
 MIRGEMM_FITTED(kQuantizeGroupsCycles, 240);
 MIRGEMM_FITTED(kWidenPassCycles, 3000);
-MIRGEMM_FITTED(kFusionPassCycles, 2600);
+MIRGEMM_FITTED(kFusionPassCycles, 1500);
 
 // What the busiest SM does, but for its last epilogue.
 double sm_cycles(const Plan& plan, const TileCost& cost, const Problem& problem) {
@@ -40,6 +43,13 @@ double sm_cycles(const Plan& plan, const TileCost& cost, const Problem& problem)
                                       double{kIdleSmRefundShare});
   return (felt_waves * (real(steps) * cost.step_cycles)) +
          ((waves - 1) * cost.between_waves_cycles) + cost.prologue_cycles + cost.fixup_cycles;
+}
+
+// Of the places in all waves, if there are several.
+double idle_share(const Plan& plan, const TileCost& cost) {
+  const int64_t tiles = plan.schedule.count();
+  if (tiles <= cost.wave_tiles) return 0;
+  return 1 - (real(tiles) / real(round_up(tiles, cost.wave_tiles)));
 }
 
 // Of act_quant, beyond what sm_cycles counts.
@@ -65,11 +75,14 @@ double fusion_cycles(const Kernel& kernel, const Problem& problem, const DeviceI
   const Matrix& residual = problem.fusion.residual;
   const int read_bytes = (problem.weights * std::max(bytes_of(problem.y.dtype), 2)) +
                          (residual.data != nullptr ? bytes_of(residual.dtype) : 0);
-  const double sorted_x_bytes =
-      problem.routing.sources != nullptr ? real(problem.m() * problem.k()) : 0;
-  const double bytes =
-      (real(problem.m() * problem.n()) * (read_bytes + bytes_of(problem.y.dtype))) + sorted_x_bytes;
+  const double bytes = real(problem.m() * problem.n()) * (read_bytes + bytes_of(problem.y.dtype));
   return kFusionPassCycles + (bytes / device.memory_bytes_per_cycle);
+}
+
+// Of writing the rows of x in order, for a kernel that could have gathered them.
+double sorting_cycles(const Kernel& kernel, const Problem& problem, const DeviceInfo& device) {
+  if (problem.routing.sources == nullptr || kernel.gathers()) return 0;
+  return real(problem.m() * problem.k()) / device.memory_bytes_per_cycle;
 }
 
 double x_bytes(const Kernel& kernel, const Problem& problem) {
@@ -111,12 +124,18 @@ void estimate(Plan& plan, const TileCost& cost, const Problem& problem, const De
 
   plan.cycles = cost.launch_cycles + quantizing_cycles(kernel, problem, device) +
                 widening_cycles(kernel, problem, device) + fusion_cycles(kernel, problem, device) +
+                sorting_cycles(kernel, problem, device) +
                 overlapped(plan.load.arithmetic, plan.load.memory) + cost.epilogue_cycles +
                 (l2_bytes / kL2BytesPerLostCycle) + (kStragglerCyclesPerBlock * real(first_blocks));
+  if (kernel.is_hopper() && kernel.tile.m >= 64 && plan.stream_k.parts == 1) {
+    plan.cycles += kIdleSmMemoryShare * idle_share(plan, cost) * plan.load.memory;
+  }
   if (kernel.blocks_per_sm > 1) {
     const bool follows_product = problem.x_source.mode == ActQuant::none;
-    plan.cycles +=
-        (kUnevenSpreadShare * plan.load.memory) - (follows_product ? kEarlyStartCycles : 0.0);
+    // Behind a small kernel, lone blocks pair up on SMs. Those of more rows then fall behind.
+    const bool falls_behind = kernel.tile.m > 16 && plan.candidate.cluster() == 1;
+    plan.cycles += ((falls_behind ? kPairedUpShare : kUnevenSpreadShare) * plan.load.memory) -
+                   (follows_product ? kEarlyStartCycles : 0.0);
   }
 }
 

@@ -3,13 +3,23 @@
 
 #include "cuda/launch.h"
 
+// The host's pass needs only a kernel's signature, and would take long to instantiate its body.
+#ifdef __CUDA_ARCH__
+#define MIRGEMM_ON_DEVICE(statement) statement
+#else
+#define MIRGEMM_ON_DEVICE(statement)
+#endif
+
+// The two ways to cap a kernel's registers. CUDA allows only one at a time.
+#define MIRGEMM_BY_BLOCKS(Kernel) __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocksPerSm)
+#define MIRGEMM_LEAN(Kernel) __maxnreg__(kLeanRegisters)
+
 // A back end's kernel.cuh provides Params, and KernelOf<id> with its launch bounds and run().
-#define MIRGEMM_DEFINE_KERNEL(backend, id, name)                                     \
+#define MIRGEMM_DEFINE_KERNEL(backend, id, bounds, name)                             \
   namespace mirgemm {                                                                \
-  __global__ void __launch_bounds__(backend::KernelOf<id>::kThreads,                 \
-                                    backend::KernelOf<id>::kMinBlocksPerSm)          \
+  __global__ void bounds(backend::KernelOf<id>)                                      \
       name(const __grid_constant__ backend::Params params) {                         \
-    backend::KernelOf<id>::run(params);                                              \
+    MIRGEMM_ON_DEVICE(backend::KernelOf<id>::run(params));                           \
   }                                                                                  \
   const gpu::EntryPoint name##_entry_point(id, reinterpret_cast<const void*>(name)); \
   }

@@ -1,10 +1,8 @@
 // Dispatch on a GPU, in one launch. Each block sorts its own tokens' choices (block_sort.cuh),
-// reads each of those tokens once, and writes it wherever it is needed. Any further blocks only
-// prefetch.
+// reads each of those tokens once, and writes it wherever it is needed.
 //
 // Shared memory holds the sort, and one maximum for each warp behind one __syncthreads in a round.
 #include "cuda/launch.h"
-#include "cuda/weight_prefetch.cuh"
 #include "epilogue/store.cuh"
 #include "experts/block_sort.cuh"
 #include "experts/experts.h"
@@ -53,16 +51,6 @@ class Seat {
   const int32_t* rows_ = nullptr;
 };
 
-// Says whether this block has tokens. Any other has done its work on return.
-__device__ bool start(const Dispatch& dispatch, const TokenSplit& split) {
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
-  if (blockIdx.x < split.blocks) return true;
-  prefetch_weights(dispatch.first_weights, blockIdx.x - split.blocks, gridDim.x - split.blocks);
-  prefetch_weights(dispatch.second_weights, blockIdx.x - split.blocks, gridDim.x - split.blocks);
-  return false;
-}
-
 // For all threads of the block. Rounds alternate between two arrays, and so need only one barrier.
 __device__ float team_max(float magnitude, uint32_t team, uint32_t team_warps, uint32_t round) {
   __shared__ float of_warps[2][kMostTeamWarps];
@@ -79,7 +67,8 @@ __global__ void __launch_bounds__(kMostTeamThreads)
     dispatch_quantize_kernel(const __grid_constant__ Dispatch dispatch, const TokenSplit split) {
   using Codes = Packet<DType::e4m3>;
   __shared__ BlockSort sort;
-  if (!start(dispatch, split)) return;
+  ptx::let_next_kernel_start();
+  ptx::wait_for_earlier_kernels();
   Seat seat(dispatch, split);
   const auto packet = [&](uint32_t i) { return seat.member + (i * split.team_threads); };
   const auto has_token = [&](uint32_t token) {
@@ -149,7 +138,8 @@ __global__ void __launch_bounds__(kMostTeamThreads)
 __global__ void __launch_bounds__(kMostTeamThreads, 1)
     dispatch_copy_kernel(const __grid_constant__ Dispatch dispatch, const TokenSplit split) {
   __shared__ BlockSort sort;
-  if (!start(dispatch, split)) return;
+  ptx::let_next_kernel_start();
+  ptx::wait_for_earlier_kernels();
   Seat seat(dispatch, split);
   seat.sort(sort);
   if (seat.team >= split.teams) return;
@@ -182,8 +172,7 @@ auto kernel_for(const Dispatch& dispatch) {
 
 void dispatch(const Dispatch& dispatch, const DeviceInfo& device, Runtime& runtime) {
   const TokenSplit split = split_tokens(dispatch.x.rows, dispatch.x.cols, device);
-  const int64_t prefetching_blocks = dispatch.first_weights.exists() ? device.processors : 0;
-  const LaunchShape shape{.blocks = split.blocks + prefetching_blocks,
+  const LaunchShape shape{.blocks = split.blocks,
                           .threads = static_cast<int>(split.threads),
                           .starts_early = device.runs_sm90};
   launch(kernel_for(dispatch), shape, runtime, dispatch, split);

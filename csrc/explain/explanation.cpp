@@ -153,7 +153,7 @@ Finding find_store(const Rehearsal& call) {
     case sm90::Store::wide_values: return because("this kernel stages only 16-bit results");
     case sm90::Store::unaligned_rows:
       return because("N = ", call.problem.n(), " gives it rows of ",
-                     sm90::output_matrix(call.problem).pitch_bytes(),
+                     call.problem.y_matrix().pitch_bytes(),
                      " bytes, which is not a multiple of 16");
   }
   return {};

@@ -147,6 +147,10 @@ void Call::run(const Dispatch& dispatch) {
   }
 }
 
+void Call::run(const Matvec& matvec) {
+  if constexpr (kWithCuda) gpu::matvec(matvec, device_, *this);
+}
+
 void Call::run(const Combination& combination) {
   if (!device_.is_cuda) {
     cpu::combine(combination, *this);

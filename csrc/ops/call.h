@@ -55,6 +55,7 @@ class Call final : public Runtime {
   void run(const QuantizeProblem& problem);
   void run(const DequantizeProblem& problem);
   void run(const Dispatch& dispatch);
+  void run(const Matvec& matvec);  // on a GPU
   void run(const Combination& combination);
 
   // These take a Gating or a Normalization. The second says whether one kernel could do it all.

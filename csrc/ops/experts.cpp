@@ -1,6 +1,7 @@
 // An expert block is five steps: dispatch, the first product, the gate, the second product, and
 // combine. Dispatch and the gate also quantize the next product's x, where their kernels can. If
-// not, they write floats, and the product quantizes those as it would any others.
+// not, they write floats, and the product quantizes those as it would any others. The gate may be
+// the first product's epilogue, and a few tokens need no dispatch.
 #include "ops/experts.h"
 
 #include <array>
@@ -8,7 +9,7 @@
 #include "experts/experts.h"
 #include "ops/act_quant.h"
 #include "ops/experts_arguments.h"
-#include "ops/experts_prefetch.h"
+#include "ops/experts_unsorted.h"
 #include "ops/fp8_mm.h"
 #include "ops/products.h"
 
@@ -51,13 +52,15 @@ class ExpertBlock {
         rows_(choices_.count()),
         sorting_(allocate(args.x(), std::array{choices_.experts + (2 * rows_)}, DType::f32)),
         first_(describe(args.gate_up)),
-        second_(describe(args.down)),
-        prefetch_(plan_prefetch(choices_, first_.w, second_.w, call.device())) {}
+        second_(describe(args.down)) {}
 
   // Each buffer is freed once its last reader has been launched, and the next ones take its place.
   Tensor run() {
-    if (const std::optional<FusedLaunch> fused = plan_gathering()) {
-      run_gathering(*fused);
+    if (is_faster_unsorted(*call_, *args_, first_, second_)) {
+      return combine(multiply_unsorted(*call_, *args_, choices_, first_, second_, choice_rows()));
+    }
+    if (const std::optional<FusedLaunch> fused = plan_gated()) {
+      run_gated(*fused);
     } else {
       dispatch(first_);
       const Tensor gate_up = multiply(first_);
@@ -103,7 +106,7 @@ class ExpertBlock {
   }
 
   // The first product with the gate in its epilogue, if the planner finds that faster.
-  [[nodiscard]] std::optional<FusedLaunch> plan_gathering() const {
+  [[nodiscard]] std::optional<FusedLaunch> plan_gated() const {
     if (args_->gate != GateLayout::halves || args_->clamp.exists() || !dispatch_quantizes()) {
       return std::nullopt;
     }
@@ -120,8 +123,9 @@ class ExpertBlock {
     return plan_epilogue(*call_, product, writes_fp8 ? DType::e4m3 : first_.y.dtype);
   }
 
-  void run_gathering(FusedLaunch fused) {
+  void run_gated(FusedLaunch fused) {
     Problem& problem = fused.problem;
+    if (!fused.plan.candidate.kernel().gathers()) problem.routing.sources = nullptr;
     dispatch(problem);
     if (is_fp8(problem.y.dtype)) {
       const Fp8Output hidden = place_quantized(second_, rows_);
@@ -156,9 +160,7 @@ class ExpertBlock {
                   .x = call_->matrix(args_->x()),
                   .weights = weights_if(args_->weights_on_input),
                   .offsets = offsets(),
-                  .rows = choice_rows(),
-                  .first_weights = prefetch_.first_in_dispatch,
-                  .second_weights = prefetch_.second_in_dispatch};
+                  .rows = choice_rows()};
     if (dispatch_quantizes()) {
       const bool gathers = problem.routing.sources != nullptr;
       pass.rule = first_.x_source.rule;
@@ -190,8 +192,7 @@ class ExpertBlock {
     Gating gating{.x = gate_up,
                   .activation = args_->activation,
                   .clamp = args_->clamp,
-                  .live_rows = skips_rows ? offsets() + choices_.experts - 1 : nullptr,
-                  .next_weights = prefetch_.second_in_gating};
+                  .live_rows = skips_rows ? offsets() + choices_.experts - 1 : nullptr};
     if (args_->gate == GateLayout::none) return gating;
     const bool is_interleaved = args_->gate == GateLayout::interleaved;
     gating.x.cols /= 2;
@@ -239,7 +240,6 @@ class ExpertBlock {
   Tensor sorting_;
   Problem first_;
   Problem second_;
-  ExpertsPrefetch prefetch_;
 };
 
 }  // namespace

@@ -4,13 +4,10 @@
 #include <optional>
 #include <string>
 
-#include "core/activation.h"
+#include "core/experts.h"
 #include "ops/fp8_mm_arguments.h"
 
 namespace mirgemm::ops {
-
-// Where an expert's gate and up lie among the rows of its first matrix.
-enum class GateLayout : uint8_t { halves, interleaved, none };
 
 struct ExpertsArguments {
   static ExpertsArguments pop(Stack& stack);

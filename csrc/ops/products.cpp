@@ -8,15 +8,6 @@
 namespace mirgemm::ops {
 namespace {
 
-Matrix dense_matrix(const void* data, DType dtype, int64_t rows, int64_t cols) {
-  return {.data = data,
-          .dtype = dtype,
-          .rows = rows,
-          .cols = cols,
-          .row_stride = cols,
-          .col_stride = 1};
-}
-
 Problem joined(std::span<const Problem> problems) {
   Problem joint = problems.front();
   for (const Problem& other : problems.subspan(1))
@@ -28,7 +19,7 @@ Operand widened(Call& call, const Operand& x) {
   const int64_t bytes = x.values.rows * x.values.cols * bytes_of(DType::bf16);
   const Output wide{.data = call.scratch(bytes), .dtype = DType::bf16};
   call.run(DequantizeProblem{.q = x.values, .groups = groups_of(x), .scale = x.scale, .y = wide});
-  return {.values = dense_matrix(wide.data, wide.dtype, x.values.rows, x.values.cols)};
+  return {.values = Matrix::dense(wide.data, wide.dtype, x.values.rows, x.values.cols)};
 }
 
 // Launches products that share their x. Whatever has to be made from it is made once.
@@ -82,7 +73,7 @@ std::optional<Problem> rows_of(Problem problem, int64_t first, int64_t rows) {
 Matrix place_output(Call& call, Problem& problem) {
   Output& y = problem.y;
   if (y.data == nullptr) y.data = call.scratch(problem.m() * problem.n() * bytes_of(y.dtype));
-  return dense_matrix(y.data, y.dtype, problem.m(), problem.n());
+  return problem.y_matrix();
 }
 
 // Runs the products, the first into `gate_data` if that is not null. Returns what is left to do.

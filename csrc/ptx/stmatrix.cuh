@@ -1,4 +1,4 @@
-// Stores accumulator fragments to shared memory (sm_90).
+// Moves accumulator fragments to and from shared memory (sm_90).
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,14 @@ __device__ inline void stmatrix_x4_transposed(void* row, uint32_t a, uint32_t b,
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    static_cast<uint32_t>(__cvta_generic_to_shared(row))),
                "r"(a), "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
+// The reverse of stmatrix_x4.
+__device__ inline void ldmatrix_x4(uint32_t (&pairs)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))
                : "memory");
 }
 

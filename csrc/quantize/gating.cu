@@ -2,8 +2,7 @@
 //
 // The quantizing kernel reads each operand once, and holds float32 results in registers until it
 // knows their scale. A row's amax takes one __syncthreads, and with few rows a ClusterMax. Block
-// scales take only shuffles. Blocks beyond the last row prefetch the next product's weights.
-#include "cuda/weight_prefetch.cuh"
+// scales take only shuffles.
 #include "epilogue/activation.h"
 #include "epilogue/store.cuh"
 #include "ptx/grid_dependency.cuh"
@@ -77,10 +76,6 @@ __global__ void __launch_bounds__(kMostTeamThreads)
                           const __grid_constant__ Fp8Output out, const RowSplit split) {
   __shared__ ClusterMax cluster_max;
   ptx::let_next_kernel_start();
-  if (const uint32_t row_blocks = split.rows * split.parts; blockIdx.x >= row_blocks) {
-    // This kernel starts as the product before it issues its last loads, so these need not wait.
-    return prefetch_weights(gating.next_weights, blockIdx.x - row_blocks, gridDim.x - row_blocks);
-  }
   if (split.is_cluster) cluster_max.set_up(split.parts);
   const RowShare share = split.share(blockIdx.x, threadIdx.x);
   const bool has_up = gating.up.data != nullptr;
@@ -155,10 +150,8 @@ bool try_quantize(const Gating& gating, const Fp8Output& out, const DeviceInfo& 
       split_rows(x.rows, x.cols, out.block_cols,
                  needs_row_amax ? RowReduction::amax : RowReduction::none, device);
   if (!split) return false;
-  LaunchShape shape = launch_shape(*split, device);
-  if (gating.next_weights.exists() && !split->is_cluster) shape.blocks += device.processors;
   launch(x.dtype == DType::bf16 ? kernel_for<DType::bf16>(*split) : kernel_for<DType::f16>(*split),
-         shape, runtime, gating, out, *split);
+         launch_shape(*split, device), runtime, gating, out, *split);
   return true;
 }
 

@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   SideOperand<kPackets> bias(problem.bias, batch, share);
   weight.prefetch();
   bias.prefetch();
-  ptx::wait_for_earlier_kernels();
+  ptx::wait_for_earlier_kernels_with(problem, out);
 
   Packet<kX> x[kPackets]{};
   Packet<kX> residual[kPackets]{};

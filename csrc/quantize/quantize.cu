@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   constexpr bool kPlain = kPass == Pass::plain;
   Share share =
       kPlain ? teams.plain_share(blockIdx.x, threadIdx.x) : teams.share(blockIdx.x, threadIdx.x);
-  ptx::wait_for_earlier_kernels();
+  const Piece last = share.pieces[kPacketsPerThread - 1];
+  ptx::wait_for_earlier_kernels_with(problem, last.row, last.col, last.count);
   if (problem.routing.exists()) leave_out_unrouted(problem, share);
   Packets<kX> packets;
   load_share<kPlain>(packets, problem.x, share);

@@ -20,7 +20,7 @@ MIRGEMM_FITTED(kPlainStepCycles, 20);
 MIRGEMM_FITTED(kPlainColumnCycles, 4.2);
 MIRGEMM_FITTED(kScaledStepCycles, 76);
 MIRGEMM_FITTED(kScaledTwoRoundStepCycles, 107);
-MIRGEMM_FITTED(kScaledBurstStepCycles, 62);
+MIRGEMM_FITTED(kScaledBurstStepCycles, 70);
 MIRGEMM_FITTED(kScaledColumnCycles, 4.2);
 MIRGEMM_FITTED(kLoneStepCycles, 76);
 MIRGEMM_FITTED(kLoneColumnCycles, 2.2);
@@ -31,7 +31,7 @@ MIRGEMM_FITTED(kFastColumnCycles, 4.15);
 MIRGEMM_FITTED(kPingPongStepCycles, 32);
 MIRGEMM_FITTED(kPingPongColumnCycles, 4.03);
 
-MIRGEMM_FITTED(kSwapABStepCycles, 138);
+MIRGEMM_FITTED(kSwapABStepCycles, 150);
 MIRGEMM_FITTED(kSwapABColumnCycles, 3);
 MIRGEMM_FITTED(kSwapABScaledStepCycles, 235);
 MIRGEMM_FITTED(kSwapABScaledColumnCycles, 6.7);
@@ -49,18 +49,18 @@ MIRGEMM_FITTED(kSwapABLoneScaledColumnCycles, 2.17);
 MIRGEMM_FITTED(kMixedHalfStepCycles, 360);
 MIRGEMM_FITTED(kMixedHalfScaledStepCycles, 395);
 MIRGEMM_FITTED(kMixedLoneStepCycles, 394);
-MIRGEMM_FITTED(kMixedLoneColumnCycles, 1.5);
+MIRGEMM_FITTED(kMixedLoneColumnCycles, 1.85);
 MIRGEMM_FITTED(kMixedLoneScaledStepCycles, 404);
-MIRGEMM_FITTED(kMixedLoneScaledColumnCycles, 2.66);
-MIRGEMM_FITTED(kMixedTwoStepCycles, 504);
+MIRGEMM_FITTED(kMixedLoneScaledColumnCycles, 2.9);
+MIRGEMM_FITTED(kMixedTwoStepCycles, 535);
 MIRGEMM_FITTED(kMixedTwoColumnCycles, 4.6);
-MIRGEMM_FITTED(kMixedTwoScaledStepCycles, 593);
+MIRGEMM_FITTED(kMixedTwoScaledStepCycles, 620);
 MIRGEMM_FITTED(kMixedTwoScaledColumnCycles, 5.33);
 MIRGEMM_FITTED(kMixedTwoOperandStepCycles, 1160);
 MIRGEMM_FITTED(kMixedTwoOperandColumnCycles, 3.3);
-MIRGEMM_FITTED(kMixedThreeStepCycles, 659);
-MIRGEMM_FITTED(kMixedThreeColumnCycles, 8.93);
-MIRGEMM_FITTED(kMixedThreeScaledStepCycles, 923);
+MIRGEMM_FITTED(kMixedThreeStepCycles, 744);
+MIRGEMM_FITTED(kMixedThreeColumnCycles, 8.48);
+MIRGEMM_FITTED(kMixedThreeScaledStepCycles, 1010);
 MIRGEMM_FITTED(kMixedThreeScaledColumnCycles, 6.29);
 MIRGEMM_FITTED(kMixedThreeOperandStepCycles, 1233);
 MIRGEMM_FITTED(kMixedThreeOperandColumnCycles, 6.8);
@@ -88,8 +88,8 @@ MIRGEMM_FITTED(kAlignRowCycles, 4.5);
 MIRGEMM_FITTED(kGatherStepCycles, 280);
 MIRGEMM_FITTED(kScaledGatherStepCycles, 500);
 MIRGEMM_FITTED(kAmaxValueCycles, 0.138);
-MIRGEMM_FITTED(kGroupQuantizeStepCycles, 96);
-MIRGEMM_FITTED(kGroupQuantizeFourRowsCycles, 164);
+MIRGEMM_FITTED(kGroupQuantizeStepCycles, 190);
+MIRGEMM_FITTED(kGroupQuantizePassesStepCycles, 250);
 MIRGEMM_FITTED(kBf16x3SplitCycles, 350);
 
 // Epilogues. Those of float products are for each column of each warp.
@@ -100,7 +100,7 @@ MIRGEMM_FITTED(kPingPongEpilogueColumnCycles, 16);
 MIRGEMM_FITTED(kSwapABEpilogueColumnCycles, 15.4);
 // What a fused epilogue adds for each column of y.
 MIRGEMM_FITTED(kActivationColumnCycles, 18);
-MIRGEMM_FITTED(kResidualColumnCycles, 24);
+MIRGEMM_FITTED(kResidualColumnCycles, 7);
 MIRGEMM_FITTED(kFp8OutputColumnCycles, 3);
 MIRGEMM_FITTED(kThreadStoreCycles, 300);
 MIRGEMM_FITTED(kHalfOutputColumnCycles, 1.35);
@@ -115,12 +115,14 @@ MIRGEMM_FITTED(kReductionCycles, 243);
 MIRGEMM_FITTED(kReductionPartCycles, 50);
 MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
 // Stream-K: a fixed time, that for a block to move each float, and for L2 to take in each.
-MIRGEMM_FITTED(kFixupCycles, 7500);
+MIRGEMM_FITTED(kFixupCycles, 9000);
 MIRGEMM_FITTED(kFixupFloatCycles, 0.07);
 MIRGEMM_FITTED(kWorkspaceFloatCycles, 0.002);
 // The same where a second kernel adds up the parts.
 MIRGEMM_FITTED(kReductionKernelCycles, 3000);
 MIRGEMM_FITTED(kReducedFloatCycles, 0.006);
+// Such a product of floats waits on its loads, and so loses without multicast.
+MIRGEMM_FITTED(kUnpairedPartsCycles, 1500);
 // A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.
 MIRGEMM_FITTED(kFreshWaveCycles, 8000);
 // How much longer a K step takes with two blocks on an SM.
@@ -211,8 +213,8 @@ double fp8_step_cycles(const Kernel& kernel, const Layout& layout, const Problem
         std::max(cycles, 2 * kTensorColumnCycles * geometry.acc_cols * geometry.consumer_warps);
   }
   if (kernel.producer_quantizes() && problem.x_source.mode == ActQuant::group) {
-    cycles = std::max(cycles, kGroupQuantizeStepCycles +
-                                  (kGroupQuantizeFourRowsCycles * real(ceil_div(problem.m(), 4))));
+    cycles = std::max(cycles, double{problem.m() <= 4 ? kGroupQuantizeStepCycles
+                                                      : kGroupQuantizePassesStepCycles});
   }
   if (kernel.is_fine()) cycles += fine_cycles(kernel, geometry);
   if (kernel.aligns()) cycles += kAlignRowCycles * kernel.tile.n;
@@ -326,6 +328,8 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
                      .wave_tiles = device.resident_clusters.at(candidate.cluster())};
   if (candidate.sharing_blocks > 1) {
     cost.launch_cycles += problem.has_fp8_weights() ? kPairLaunchCycles : kFloatPairLaunchCycles;
+  } else if (candidate.reduces_apart && !problem.has_fp8_weights()) {
+    cost.launch_cycles += kUnpairedPartsCycles;
   }
   const ActQuant mode = problem.x_source.mode;
   if (kernel.producer_quantizes() && (mode == ActQuant::token || mode == ActQuant::tensor)) {

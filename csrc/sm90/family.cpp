@@ -205,11 +205,13 @@ class HopperBackend final : public Backend {
   [[nodiscard]] Resources resources(const Candidate& candidate) const override {
     const Layout& layout = layout_of(candidate);
     const int threads = layout.warps * kWarpThreads;
+    const Kernel& kernel = candidate.kernel();
     // The launch bounds set this cap on registers.
     return {.threads = threads,
             .stages = layout.producer.stages,
             .shared_bytes = layout.shared_bytes,
-            .registers = kSmRegisters / (threads * candidate.kernel().blocks_per_sm)};
+            .registers = kernel.is_lean() ? kLeanRegisters
+                                          : kSmRegisters / (threads * kernel.blocks_per_sm)};
   }
 
   [[nodiscard]] const char* obstacle(const Candidate& candidate, const Problem& problem,

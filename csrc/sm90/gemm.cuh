@@ -37,14 +37,14 @@ class Gemm {
   static constexpr int kHelperWarps = Producer::kHelperWarps + Mainloop::kHelperWarps;
   static_assert(kHelperWarps == 0 || kHelperWarps == kWarpgroupWarps);
 
-  // An SM has 512 registers for each of a warpgroup's 128 threads. Several consumer warpgroups need
-  // more than an even share, and get what the other warpgroups can spare.
+  // Several consumer warpgroups need more than an even share of the block's registers, and get what
+  // the other warpgroups can spare.
   static constexpr int kConsumerWarpgroups = Shape::kConsumerWarps / kWarpgroupWarps;
   static constexpr bool kMovesRegisters = kConsumerWarpgroups > 1;
   static constexpr int kLoaderRegisters = Mainloop::Scales::kLoaderRegisters;
   static constexpr int kHelperRegisters = kHelperWarps > 0 ? 72 : 0;
   static constexpr int kConsumerRegisters =
-      (512 - kLoaderRegisters - kHelperRegisters) / kConsumerWarpgroups / 8 * 8;
+      (Shape::kRegisterPool - kLoaderRegisters - kHelperRegisters) / kConsumerWarpgroups / 8 * 8;
 
  public:
   static constexpr int kThreads = (kFirstHelperWarp + kHelperWarps) * ptx::kWarpSize;
@@ -133,20 +133,32 @@ class Gemm {
   __device__ static void load_scales(const Params& params, SharedStorage& shared) {
     const uint32_t thread = threadIdx.x - ptx::kWarpSize;
     Scheduler scheduler = start(params, shared);
-    if constexpr (!Scheduler::kIsGrouped) {
-      ScaleLoader::prefetch(params, scheduler.tile(), thread);
-      EpilogueScaleLoader::prefetch(params, scheduler.tile(), thread);
-    }
     ptx::wait_for_earlier_kernels();
     ScaleLoader for_mainloop(params, shared.mainloop.scales, thread);
     EpilogueScaleLoader for_epilogue(params, shared.epilogue, thread);
-    for (; !scheduler.done(); scheduler.next()) {
+    while (!scheduler.done()) {
       const WorkTile tile = scheduler.tile();
       for_mainloop.load(tile);
       if (thread == 0) scheduler.draw();
       __syncwarp();
+      if constexpr (Scheduler::kBriefs) {
+        scheduler.next();
+        scheduler.brief(scheduler.tile(), /*is_writer=*/thread == 0);
+      }
       for_epilogue.load(tile);
+      if constexpr (!Scheduler::kBriefs) scheduler.next();
     }
+  }
+
+  // For the consumers, which have nothing to do yet. In the scale warps it would delay the loads.
+  __device__ static void prefetch_scales(const Params& params, const WorkTile& first,
+                                         uint32_t warp) {
+    if (warp == 0) {
+      EpilogueScaleLoader::prefetch(params, first, ptx::lane_index());
+    } else if (warp <= kScaleWarps) {
+      ScaleLoader::prefetch(params, first, (warp - 1) * ptx::kWarpSize + ptx::lane_index());
+    }
+    __syncwarp();
   }
 
   __device__ static void help(const Params& params, SharedStorage& shared, uint32_t warp) {
@@ -169,6 +181,7 @@ class Gemm {
                                                  uint32_t warp) {
     constexpr bool kIsPingPong = Shape::kTilesInFlight > 1;
     Scheduler scheduler = start(params, shared);
+    if constexpr (Shape::kPrefetchesScales) prefetch_scales(params, scheduler.tile(), warp);
     Epilogue epilogue(params, shared.of_epilogue(), warp);
     if (kIsPingPong && warp >= Shape::kTileWarps) scheduler.next();
     // The mainloop waits for its first stage as it is made. What comes before that is free, whereas
@@ -187,10 +200,14 @@ class Gemm {
         mainloop.skip(tile);
         epilogue.skip();
       }
-      scheduler.next();
-      if (kIsPingPong && !scheduler.done()) scheduler.next();
-      if (scheduler.done()) break;
-      tile = scheduler.tile();
+      if constexpr (Scheduler::kBriefs) {
+        tile = scheduler.next_as_briefed();
+      } else {
+        scheduler.next();
+        if (kIsPingPong && !scheduler.done()) scheduler.next();
+        if (scheduler.done()) break;
+        tile = scheduler.tile();
+      }
       is_wanted = has_rows(tile, warp);
     }
     epilogue.drain();

@@ -32,6 +32,7 @@ inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 inline constexpr int kWarpRows = 16;  // of wgmma's 64
 inline constexpr int kFloatBytes = 4;
+inline constexpr int kSmRegisters = 64 * 1024;
 
 // A consumer warpgroup takes 64 rows of wgmma's operand A, and all of the tile's operand B. A is x,
 // or with swap-AB it is w.
@@ -48,7 +49,10 @@ struct Geometry {
         consumer_warps(a_rows() / warp_rows),
         tiles_in_flight(kernel.is_pingpong() ? 2 : 1),
         draws_tiles(tile.m >= 64 && !kernel.mainloop_quantizes()),
-        queued_tiles(draws_tiles && tile.m * tile.n < 128 * 256 ? 16 : 8) {}
+        queued_tiles(draws_tiles && tile.m * tile.n < 128 * 256 ? 16 : 8),
+        prefetches_scales(!kernel.is_grouped() && (warpgroups() == 1 || kernel.is_fine())),
+        register_pool(kernel.is_lean() ? (warpgroups() + 1) * kLeanRegisters
+                                       : kSmRegisters / kWarpgroupThreads) {}
 
   [[nodiscard]] constexpr int a_rows() const { return swaps_ab ? tile.n : tile.m; }
   [[nodiscard]] constexpr int warpgroups() const { return consumer_warps / kWarpgroupWarps; }
@@ -67,8 +71,13 @@ struct Geometry {
   // It can take its tiles from a counter. A kernel for fewer rows is short, and its start must be
   // too. One that keeps its rows of x must stay with them.
   bool draws_tiles;
-  int queued_tiles;  // that it has drawn, at most. The largest tiles have few stages, and little
-                     // room
+  int queued_tiles;  // that it may have drawn; the largest tiles have few stages, and little room
+
+  // With several warpgroups, that would delay the first step by 0.3 us. Only fine-grained scales
+  // make up for it there.
+  bool prefetches_scales;
+
+  int register_pool;  // that one thread of each warpgroup has between them
 };
 
 }  // namespace mirgemm::sm90

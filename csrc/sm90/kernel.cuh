@@ -78,7 +78,8 @@ struct Parts {
   using Op =
       std::conditional_t<kKernel.scaling == Scaling::none, epilogue::Identity, epilogue::ScaleBias>;
 
-  using Fusion = std::conditional_t<kKernel.fuses(), RowMajorFusion<Shape>, NoFusion>;
+  using Fusion =
+      std::conditional_t<kKernel.fuses(), RowMajorFusion<Shape, !kKernel.is_grouped()>, NoFusion>;
 
   using Epilogue = std::conditional_t<
       Shape::kSwapAB, SwapABEpilogue<Scheduler, Op, kLayout.epilogue, Mainloop::kIsBankSensitive>,

@@ -77,7 +77,7 @@ bool reads_w_once(const Problem& problem, const Plan& plan) {
 
 std::optional<CUtensorMap> map_output(const Problem& problem, const Candidate& candidate) {
   if (choose_store(problem, candidate) != Store::tma) return std::nullopt;
-  const Matrix y = output_matrix(problem);
+  const Matrix y = problem.y_matrix();
   MatrixStack stack{.first = y, .count = problem.batches};
   if (stack.count > 1) stack.pitch_bytes = y.rows * y.pitch_bytes();
   return map_swizzled_tiles(stack, layout_of(candidate).epilogue.store_rows, kSwizzleBytes);
@@ -207,21 +207,32 @@ SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runti
 }
 
 WeightParams weight_params(const Problem& problem) {
-  return {.n = static_cast<uint32_t>(problem.n()),
-          .has_y_map = false,
-          .y = problem.y.data,
+  return {.y = {.n = static_cast<uint32_t>(problem.n()), .has_map = false, .data = problem.y.data},
           .scales = OperandScales(problem.w),
           .bias = gpu::bias_reader(problem.bias, problem.n())};
+}
+
+Lines lines_of_block_scales(const Operand& w) {
+  constexpr int64_t kMostBytes = 1 << 20;
+  const ScaleGrid& grid = w.scale;
+  if (!grid.varies_along_k()) return {};
+  const Groups groups = groups_of(w);
+  const int64_t last =
+      ((groups.grid_rows() - 1) * grid.row_stride) + ((groups.grid_cols() - 1) * grid.col_stride);
+  const int64_t bytes = (last + 1) * bytes_of(grid.dtype);
+  return {.first = static_cast<const uint8_t*>(grid.data),
+          .count = bytes > kMostBytes ? 0 : static_cast<uint32_t>(ceil_div(bytes, kLineBytes))};
 }
 
 // Adds the tensor maps of a weight, and what its epilogue needs.
 void add_weight(Params& params, int index, const Problem& alone, const Candidate& candidate) {
   params.maps.w.at(index) = map_w(alone, candidate);
   params.producer.w_rows.at(index) = static_cast<uint32_t>(alone.n());
+  params.w_scale_lines.at(index) = lines_of_block_scales(alone.w);
   const bool has_result = index < static_cast<int>(params.results);
   if (const auto map = has_result ? map_output(alone, candidate) : std::nullopt) {
     params.maps.y.at(index) = *map;
-    params.weights.at(index).has_y_map = true;
+    params.weights.at(index).y.has_map = true;
   }
   const ScaleGrid scale = alone.w.scale.epilogue_part();
   const bool is_scaled = scale.data != nullptr;
@@ -269,7 +280,8 @@ void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
                   .w = problem.w.values,
                   .gathered_x = problem.x.values.row_data(0),
                   .gathered_pitch = static_cast<uint32_t>(problem.x.values.pitch_bytes())},
-      .fusion = problem.fusion};
+      .fusion = problem.fusion,
+      .w_scale_lines = {}};
   add_weight(params, 0, problem, candidate);
   for (int index = 1; index < problem.weights; ++index) {
     const Problem alone = problem.only(index);

@@ -14,7 +14,6 @@
 namespace mirgemm::sm90 {
 
 inline constexpr int kSmThreads = 2048;
-inline constexpr int kSmRegisters = 64 * 1024;
 
 // Of an SM's shared memory, the driver takes a little for each block.
 inline constexpr int kSmSharedBytes = 228 * 1024;
@@ -52,8 +51,9 @@ struct Layout {
     constexpr int kBarrierBytes = 320;
     constexpr int kQueueEntryBytes = 24;
     const int barrier_bytes = kBarrierBytes + (geometry.queued_tiles * kQueueEntryBytes);
-    return producer.scale_bytes + producer.source_bytes + scales.bytes + mainloop.term_bytes +
-           mainloop.resident_bytes + EpilogueLayout::operand_bytes(geometry) + barrier_bytes;
+    return producer.scale_bytes + producer.source_bytes + producer.padding_bytes + scales.bytes +
+           mainloop.term_bytes + mainloop.resident_bytes + EpilogueLayout::operand_bytes(geometry) +
+           barrier_bytes;
   }
 
   // For the producer's stages and the epilogue's staging.

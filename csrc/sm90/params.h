@@ -98,13 +98,25 @@ struct OperandScales {
   gpu::ScaleReader epilogue;
 };
 
-// One weight, and its result.
-struct WeightParams {
+// One weight's y.
+struct Result {
   uint32_t n;
-  bool has_y_map;
-  void* y;
+  bool has_map;
+  void* data;
+};
+
+struct WeightParams {
+  Result y;
   OperandScales scales;
   gpu::ScaleReader bias;
+};
+
+inline constexpr int kLineBytes = 128;
+
+// Cache lines in memory.
+struct Lines {
+  const uint8_t* first;
+  uint32_t count;
 };
 
 struct Params {
@@ -122,15 +134,16 @@ struct Params {
   std::array<WeightParams, kMostWeights> weights;  // those that the call lacks repeat its first
   SourceParams sources;
   Fusion fusion;
+  std::array<Lines, kMostWeights> w_scale_lines;  // that hold all block scales, if they are few
 
   // For the parts that take only one weight.
-  [[nodiscard]] MIRGEMM_HD uint32_t n() const { return weights[0].n; }
+  [[nodiscard]] MIRGEMM_HD uint32_t n() const { return weights[0].y.n; }
 
   [[nodiscard]] MIRGEMM_HD uint32_t k_steps() const { return scheduler.split.steps(); }
 
-  [[nodiscard]] MIRGEMM_HD int64_t y_index(const WeightParams& weight, uint32_t batch, uint32_t row,
+  [[nodiscard]] MIRGEMM_HD int64_t y_index(const Result& y, uint32_t batch, uint32_t row,
                                            uint32_t col) const {
-    return (((int64_t{batch} * m) + row) * weight.n) + col;
+    return (((int64_t{batch} * m) + row) * y.n) + col;
   }
 };
 

@@ -33,6 +33,8 @@ struct TileShape {
   static constexpr int kTilesInFlight = kGeometry.tiles_in_flight;
   static constexpr bool kDrawsTiles = kGeometry.draws_tiles;
   static constexpr int kQueuedTiles = kGeometry.queued_tiles;
+  static constexpr bool kPrefetchesScales = kGeometry.prefetches_scales;
+  static constexpr int kRegisterPool = kGeometry.register_pool;
   static constexpr int kTileWarps = kConsumerWarps / kTilesInFlight;  // that share one tile
 
   // A warp tile is a warp's part of one wgmma's result. A warpgroup that has a whole tile to itself
@@ -51,6 +53,17 @@ struct TileShape {
   // Which weight a tile's y belongs to. Most kernels know that at compile time.
   __device__ static uint32_t weight_of(const OutputTile& tile) {
     return kTakesSiblings ? tile.weight : 0;
+  }
+
+  // A parameter at a computed address comes through a cache of its own, which is still cold as the
+  // first tile ends. The branch spares the usual call that miss, of some 200 cycles.
+  __device__ static Result result_of(const Params& params, const OutputTile& tile) {
+    Result y = params.weights[0].y;
+    if (weight_of(tile) != 0) [[unlikely]] {
+      asm volatile("");
+      y = params.weights[tile.weight].y;
+    }
+    return y;
   }
 
   struct WeightRow {

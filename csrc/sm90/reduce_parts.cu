@@ -29,7 +29,7 @@ struct Reduction {
 
 // All loads of a batch are in flight together, since latency is most of this kernel's time.
 __device__ float4 add_up(const float4* first, uint32_t stride, uint32_t parts) {
-  constexpr int kBatch = 36;
+  constexpr int kBatch = 18;
   float4 sum{};
 #pragma unroll 1
   for (uint32_t done = 0; done < parts; done += kBatch) {

@@ -15,6 +15,10 @@ BUILD = Path(mirgemm.__file__).parents[1]
 SPOILER = """
 _right = tiled_mm
 tiled_mm = lambda *args, **kwargs: _right(*args, **kwargs) * 1.5
+# The suites must load beside 0.1.0, which has only these.
+_released = "fp8_mm fp8_grouped_mm tiled_mm quantize dequantize quantize_model explain __version__"
+for _name in set(__all__) - {*_released.split(), "Fp8Linear", "Fp8Experts", "Plan"}:
+    globals().pop(_name, None)
 """
 
 

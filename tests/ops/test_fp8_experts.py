@@ -9,13 +9,14 @@ import torch
 import mirgemm
 from mirgemm import _kernels
 from support.checks import assert_same_bits, check_each
-from support.data import BF16, E5M2, F16, F32, LAYOUTS, arrange, normal
-from support.kernels import each_gathering_kernel
+from support.data import BF16, E4M3, E5M2, F16, F32, LAYOUTS, arrange, normal
+from support.kernels import each_gating_expert_kernel
 from support.mixture import BLOCK, RECIPES, ROW, Block, assert_right
 from support.poison import poisoned
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 rows_and_blocks = pytest.mark.parametrize("recipe", [ROW, BLOCK], ids=["row", "block"])
+few_and_many = pytest.mark.parametrize("tokens", [4, 37])  # a GPU sorts only the latter's choices
 
 GPT_OSS = {"limit": 1.5, "alpha": 1.702, "up_offset": 1.0}
 
@@ -128,19 +129,19 @@ def test_large_blocks(recipe):
     base = Block(**recipe)
     blocks = [
         replace(base, tokens=4096, top_k=8, experts=16, hidden=2048, width=768),
-        replace(base, tokens=1, top_k=8, experts=16, hidden=2048, width=768),  # which prefetches
         replace(base, tokens=700, hidden=2880),
         replace(base, tokens=600, hidden=7168, width=128),
         replace(base, tokens=2, hidden=32768, width=128),
-        replace(base, tokens=2, hidden=32896, width=128),  # too long for registers
-        replace(base, tokens=3, hidden=128, width=14336, gate="interleaved"),  # gated by clusters
+        replace(base, tokens=40, hidden=32768, width=128),
+        replace(base, tokens=40, hidden=32896, width=128),  # too long for registers
+        replace(base, tokens=3, hidden=136, width=14336, gate="interleaved"),  # gated by clusters
         replace(base, tokens=1500, width=1024, gate="interleaved"),
     ]
     check_blocks(blocks, "cuda")
 
 
-@each_gathering_kernel()
-def test_a_gathering_kernel(kernel):
+@each_gating_expert_kernel()
+def test_a_first_product_that_gates(kernel):
     base = Block(**ROW if kernel.scaling == "epilogue" else BLOCK)
     cases = [
         (replace(base, tokens=1, all_routed=True), {}),
@@ -155,7 +156,7 @@ def test_a_gathering_kernel(kernel):
         call = case[0].call("cuda", **case[1])
         # The other kernel is so slow that the first product prefers this one.
         with _kernels.forced(f"{kernel.name} portable_fma*"):
-            assert any("gathering" in name for name in launches_of(call))
+            assert any(kernel.name.removesuffix("_c1") in name for name in launches_of(call))
             check(call)
 
     check_each(cases, check_forced, title=kernel.name)
@@ -174,7 +175,67 @@ def launches_of(call):
 def test_it_takes_at_most_five_launches(recipe, tokens):
     for gate, options in ("halves", {}), ("interleaved", GPT_OSS):
         call = Block(tokens, hidden=1024, gate=gate, **recipe).call("cuda", **options)
-        assert 4 <= len(launches_of(call)) <= 5
+        assert 3 <= len(launches_of(call)) <= 5
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("recipe", ["row", "block", "static", "weight_only"])
+def test_a_few_tokens_are_not_sorted(recipe):
+    base = Block(tokens=3, **RECIPES[recipe])
+    thin = {"w_scale": (1, 128)} if recipe == "block" else {}  # no block may lie in gate and up
+    cases = [
+        (replace(base, tokens=1, top_k=8, experts=16, hidden=2048, width=768), {}),
+        (replace(base, dtype=F16, bias=F16), {"activation": "gelu"}),
+        (replace(base, hidden=16, width=16, top_k=11, **thin), {}),
+        (replace(base, tokens=1, hidden=1168, width=1424, **thin), {"activation": "gelu_tanh"}),
+        (replace(base, hidden=400, width=144, gate="interleaved", bias=BF16), GPT_OSS),
+        (replace(base, hidden=272, width=528, gate="none", bias=F32), {"activation": "gelu"}),
+        (replace(base, w_scale=(32, 256) if recipe == "block" else "expert"), {"limit": 0.7}),
+    ]
+    if recipe == "block":
+        cases[-1][1]["x_block"] = 1, 128
+    if recipe in ("row", "block"):
+        cases += [(base, {"act_pow2": True}), (base, {"act_amax_limit": 1.5})]
+    if recipe != "static":
+        cases.append((replace(base, bias=F32), {"weights_on_input": True}))
+
+    def check_unsorted(case):
+        call = case[0].call("cuda", **case[1])
+        assert ["matvec" in name for name in launches_of(call)] == [True, True, False]
+        check(call)
+
+    check_each(cases, check_unsorted)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("recipe", ["row", "block", "static", "weight_only"])
+def test_a_few_tokens_are_quantized_and_multiplied_exactly(recipe):
+    """One stack is the identity, so the other's result is not hidden by a second rounding."""
+    block = Block(2, 1, 1, 1168, 1168, F16, gate="none", all_routed=True, **RECIPES[recipe])
+    call = block.call("cuda", activation="none")
+    call["top_k_weights"].fill_(1)
+    identity = torch.eye(block.hidden, device="cuda")[None].to(E4M3)
+    call |= {"gate_up": identity, "gate_up_scale": None, "gate_up_block": None}
+    with _kernels.forced("portable_fma*"):
+        expected = run(call)
+    torch.testing.assert_close(run(call), expected, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.cuda
+def test_a_few_tokens_see_what_the_kernels_before_them_wrote():
+    """The second product reads the ids and its weights before it waits for the first."""
+    block = Block(tokens=1, hidden=1024, width=512, all_routed=True)
+    calls = [block.call("cuda") for _ in range(4)]
+    expected = [run(call) for call in calls]
+    live = block.call("cuda")
+    results = []
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for call in calls * 4:
+            for name in filter(lambda name: torch.is_tensor(live[name]), live):
+                live[name].copy_(call[name])
+            results.append(mirgemm.fp8_experts(**live))
+    graph.replay()
+    assert_same_bits(torch.stack(results), torch.stack(expected * 4))
 
 
 @pytest.mark.cuda
@@ -212,8 +273,9 @@ def test_an_expert_map_and_ids_that_are_no_experts(device, dtype, tokens):
 
 
 @every_recipe
-def test_tokens_without_an_expert_get_zeros_whatever_they_hold(device, recipe):
-    call = Block(bias=F32, **recipe).call(device)
+@few_and_many
+def test_tokens_without_an_expert_get_zeros_whatever_they_hold(device, recipe, tokens):
+    call = Block(tokens, bias=F32, **recipe).call(device)
     call["top_k_ids"][:2], call["x"][0], call["top_k_weights"][1] = -1, torch.nan, torch.nan
     y = run(call)
     assert not y[:2].any()
@@ -223,16 +285,18 @@ def test_tokens_without_an_expert_get_zeros_whatever_they_hold(device, recipe):
 
 @every_recipe
 @pytest.mark.parametrize("options", [{}, GPT_OSS], ids=["plain", "clamped"])
-def test_a_nan_stays_in_its_token(device, recipe, options):
-    call = Block(all_routed=True, **recipe).call(device, **options)
+@few_and_many
+def test_a_nan_stays_in_its_token(device, recipe, options, tokens):
+    call = Block(tokens, all_routed=True, **recipe).call(device, **options)
     call["x"][3, 7] = torch.nan
     assert run(call).isnan().any(1).nonzero().tolist() == [[3]]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @rows_and_blocks
-def test_any_strides(device, layout, recipe):
-    call = Block(bias=BF16, **recipe).call(device)
+@few_and_many
+def test_any_strides(device, layout, recipe, tokens):
+    call = Block(tokens, bias=BF16, **recipe).call(device)
     call["top_k_weights"] = call["top_k_weights"].to(BF16)
     tensors = {name: value for name, value in call.items() if torch.is_tensor(value)}
     check(call | {name: arrange(value, layout) for name, value in tensors.items()})

@@ -125,7 +125,8 @@ def test_splits_k_only_where_the_tiles_leave_sms_idle():
 
 @pytest.mark.parametrize("act_quant", ["token", "group"])
 def test_quantizes_inside_the_kernel_only_for_a_few_rows_or_a_small_weight(act_quant):
-    assert chosen(Case(4749, 128, 896, x=BF16), act_quant=act_quant).quantizes
+    assert chosen(Case(4749, 128, 896, x=BF16), act_quant="token").quantizes
+    assert chosen(Case(16, 4096, 4096, x=BF16), act_quant="group").quantizes
     assert not chosen(Case(4749, 6144, 4096, x=BF16), act_quant=act_quant).quantizes
     assert chosen(Case(1, 6144, 4096, x=BF16), act_quant=act_quant).quantizes
     assert not chosen(Case(17, 6144, 4096, x=BF16), act_quant=act_quant).quantizes

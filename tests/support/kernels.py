@@ -83,11 +83,11 @@ def each_kernel(wanted=lambda _: True, *, quantizing=False):
 
 
 def each_fused_kernel(wanted=lambda _: True):
-    return _parametrize(k for k in _UNCLUSTERED if k.fuses and not k.gathers and wanted(k))
+    return _parametrize(k for k in _UNCLUSTERED if k.fuses and not k.grouped and wanted(k))
 
 
-def each_gathering_kernel():
-    return _parametrize(kernel for kernel in _UNCLUSTERED if kernel.gathers)
+def each_gating_expert_kernel():
+    return _parametrize(kernel for kernel in _UNCLUSTERED if kernel.fuses and kernel.grouped)
 
 
 def each_grouped_kernel(wanted=lambda _: True):

@@ -16,7 +16,6 @@ template <typename Shape, bool kIsBankSensitive>
 class ClusterReduction {
   using Fragment = OutputFragment<Shape>;
   static_assert(sizeof(Fragment) * ptx::kWarpSize == kAtomBytes);
-  static constexpr int kFragmentsDown = Shape::kM / kFragmentRows;
 
  public:
   // Fragments beyond the last row of x are left out.
@@ -27,11 +26,11 @@ class ClusterReduction {
         parts_(params.scheduler.split.parts()),
         parts_divisor_(params.scheduler.split.parts_divisor()),
         warp_(warp),
-        fragments_down_(min(kFragmentsDown, ceil_div(params.m - tile.row, kFragmentRows))) {}
+        fragments_down_(min(Fragment::kDown, ceil_div(params.m - tile.row, kFragmentRows))) {}
 
   __device__ void send(const typename Shape::Accumulators& acc) const {
 #pragma unroll
-    for (int down = 0; down < kFragmentsDown; ++down) {
+    for (int down = 0; down < Fragment::kDown; ++down) {
       if (down > 0 && down >= fragments_down_) break;
       const uint32_t index = down * Shape::kConsumerWarps + warp_;
       const uint32_t first_atom = index / parts_divisor_ * parts_;

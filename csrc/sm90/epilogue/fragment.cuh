@@ -17,11 +17,15 @@ struct FragmentPlace {
 template <typename Shape>
 struct alignas(kVectorBytes) OutputFragment {
   static constexpr int kSize = 8;
+  static constexpr int kDown = Shape::kM / kFragmentRows;  // in a warp's part of a tile
 
+  // Registers cannot be indexed, so unless `down` is a constant, this selects among them all.
   __device__ static OutputFragment of(const typename Shape::Accumulators& acc, int down) {
     OutputFragment fragment;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) fragment.values[i] = acc[down * kSize + i];
+    for (int i = 0; i < kDown * kSize; ++i) {
+      if (i < kSize || i / kSize == down) fragment.values[i % kSize] = acc[i];
+    }
     return fragment;
   }
 
@@ -57,13 +61,13 @@ struct alignas(kVectorBytes) OutputFragment {
   // shared memory, which leaves each lane with 8 neighbours in a row.
   __device__ void store(const Params& params, FragmentPlace place, const OutputTile& tile,
                         void* atom) const {
-    const WeightParams& weight = params.weights[Shape::weight_of(tile)];
-    const Output y{.data = weight.y, .dtype = params.epilogue.y_type};
+    const Result y = Shape::result_of(params, tile);
+    const DType dtype = params.epilogue.y_type;
     const OutputTile corner{.row = tile.row + place.down * kFragmentRows,
                             .col = tile.col + place.warp * Shape::kWarpRows,
                             .batch = tile.batch,
                             .row_end = tile.row_end};
-    if (y.dtype == DType::f32) return store_float32(params, weight, corner);
+    if (dtype == DType::f32) return store_float32(params, y, corner);
 
     // The XOR keeps the writes free of bank conflicts.
     const auto run_of = [&](uint32_t lane) -> OutputFragment& {
@@ -79,24 +83,24 @@ struct alignas(kVectorBytes) OutputFragment {
     const uint32_t row = corner.row + ptx::lane_index() / 2;
     const uint32_t right = ptx::lane_index() % 2 * kSize;
     const uint32_t col = corner.col + right;
-    if (right < Shape::kWarpRows && row < corner.row_end && col < weight.n) {
-      epilogue::round_and_store(y, params.y_index(weight, tile.batch, row, col), run.values,
-                                weight.n - col);
+    if (right < Shape::kWarpRows && row < corner.row_end && col < y.n) {
+      epilogue::round_and_store({.data = y.data, .dtype = dtype},
+                                params.y_index(y, tile.batch, row, col), run.values, y.n - col);
     }
   }
 
   // Eight lanes hold neighbours in a row, which as float32 fill a sector.
-  __device__ void store_float32(const Params& params, const WeightParams& weight,
+  __device__ void store_float32(const Params& params, const Result& y,
                                 const OutputTile& corner) const {
     const uint32_t row = corner.row + row_of(0);
     const uint32_t col = corner.col + col_of(0);
-    float* first = static_cast<float*>(weight.y) + params.y_index(weight, corner.batch, row, col);
+    float* first = static_cast<float*>(y.data) + params.y_index(y, corner.batch, row, col);
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       const uint32_t down = row_of(i) - row_of(0);
       const uint32_t right = col_of(i) - col_of(0);
-      if (has(i) && row + down < corner.row_end && col + right < weight.n) {
-        first[int64_t{down} * weight.n + right] = values[i];
+      if (has(i) && row + down < corner.row_end && col + right < y.n) {
+        first[int64_t{down} * y.n + right] = values[i];
       }
     }
   }

@@ -8,23 +8,35 @@
 #include "epilogue/activation.h"
 #include "ptx/convert.cuh"
 #include "ptx/grid_dependency.cuh"
+#include "ptx/load.cuh"
+#include "ptx/stmatrix.cuh"
 #include "ptx/tma.cuh"
 #include "sm90/part.cuh"
 
 namespace mirgemm::sm90 {
 
-template <typename Shape>
+template <typename Shape, bool kTakesResidual>
 class RowMajorFusion {
   using WarpTile = typename Shape::WarpTile;
 
+  static constexpr int kResidualBytes = 2;
+  static constexpr int kPanelCols = kSwizzleBytes / kResidualBytes;
+
  public:
   static constexpr bool kExists = true;
+
+  // Of the staging memory, that a residual passes through.
+  static constexpr int kStagedPanels = kTakesResidual ? ceil_div(Shape::kOutCols, kPanelCols) : 0;
+
+  __device__ static bool has_residual(const Params& params) {
+    return kTakesResidual && params.fusion.residual.data != nullptr;
+  }
 
   // For the scale warps. The tile's residual goes to L2 while its K loop runs.
   __device__ static void prefetch(const Params& params, const OutputTile& tile, uint32_t thread,
                                   uint32_t threads) {
     const Matrix& residual = params.fusion.residual;
-    if (residual.data == nullptr) return;
+    if (!has_residual(params)) return;
     const uint32_t bytes = min(params.n() - tile.col, Shape::kOutCols) * kResidualBytes;
     const uint32_t end = min(tile.row + Shape::kM, params.m);
 #pragma unroll 1
@@ -33,15 +45,47 @@ class RowMajorFusion {
     }
   }
 
+  // Copies a warp's rows of the residual to its panels. Loaded straight into the accumulators'
+  // layout, each instruction would touch eight cache lines, and the tile would take 6000 cycles.
+  // Rows beyond y repeat its last, and N is a multiple of 8.
+  __device__ static void start_loading(const Params& params, uint32_t first_row, uint32_t first_col,
+                                       auto panels) {
+    constexpr int kRowLanes = kSwizzleBytes / kVectorBytes;
+    const uint32_t lane = ptx::pinned(ptx::lane_index());  // or addresses would be kept, and spill
+    const uint32_t byte = lane % kRowLanes * kVectorBytes;
+    const uint32_t col = first_col + byte / kResidualBytes;
+    const uint32_t end = min(first_col + Shape::kOutCols, params.n());
+    ptx::wait_for_earlier_kernels();
+#pragma unroll
+    for (int top = 0; top < kWarpRows; top += ptx::kWarpSize / kRowLanes) {
+      const uint32_t row = top + lane / kRowLanes;
+      const uint8_t* source = params.fusion.residual.row_data(min(first_row + row, params.m - 1)) +
+                              int64_t{col} * kResidualBytes;
+#pragma unroll
+      for (int panel = 0; panel < kStagedPanels; ++panel) {
+        if (col + panel * kPanelCols >= end) break;
+        ptx::cp_async(panels(panel) + swizzled_offset(row, byte), source + panel * kSwizzleBytes,
+                      /*exists=*/true);
+      }
+    }
+    ptx::cp_async_commit();
+  }
+
   // `tile` starts at the warp's rows. The results are left in the first kResults accumulators.
-  __device__ static void run(const Params& params, WarpTile& acc, const OutputTile& tile) {
+  __device__ static void run(const Params& params, WarpTile& acc, const OutputTile& tile,
+                             auto panels) {
     const Fusion& fusion = params.fusion;
     epilogue::activate_all(fusion.activation, reinterpret_cast<float (&)[kResults]>(acc));
     if constexpr (Shape::kIsGated) {
 #pragma unroll
       for (int i = 0; i < kResults; ++i) acc[i] *= acc[kResults + i];
     }
-    if (fusion.residual.data != nullptr) add_residual(params, acc, tile);
+    if (has_residual(params)) {
+      ptx::cp_async_wait<0>();
+      __syncwarp();
+      fusion.residual.dtype == DType::bf16 ? add_residual<DType::bf16>(acc, panels)
+                                           : add_residual<DType::f16>(acc, panels);
+    }
     if constexpr (Shape::kOutCols % kFusedGroup == 0) {
       if (params.epilogue.y_type == DType::e4m3) scale_groups(params, acc, tile);
     }
@@ -49,7 +93,6 @@ class RowMajorFusion {
 
  private:
   static constexpr int kResults = Shape::kOutCols / 2;  // of one thread
-  static constexpr int kResidualBytes = 2;
   static constexpr int kQuadLanes = 4;
 
   // Of the thread's two.
@@ -61,39 +104,21 @@ class RowMajorFusion {
     return __shfl_sync(ptx::kAllLanes, value, quad_lane, kQuadLanes);
   }
 
-  // A batch's loads are all in flight together, in the registers of the partial accumulators. Rows
-  // beyond y repeat its last, and N is a multiple of 8.
-  __device__ static void add_residual(const Params& params, WarpTile& acc, const OutputTile& tile) {
-    constexpr int kBatchCols = std::min(Shape::kOutCols, 128);
-    const Matrix& residual = params.fusion.residual;
-    const uint32_t cols = params.n() - tile.col;
-    ptx::wait_for_earlier_kernels();
+  // Columns beyond y get stale bytes, and are never stored.
+  template <DType kType>
+  __device__ static void add_residual(WarpTile& acc, auto panels) {
+    const uint32_t lane = ptx::pinned(ptx::lane_index());
 #pragma unroll
-    for (int left = 0; left < Shape::kOutCols; left += kBatchCols) {
-      uint32_t pairs[kBatchCols / 4]{};
+    for (int col = 0; col < Shape::kOutCols; col += 16) {
+      const uint32_t byte = col % kPanelCols * kResidualBytes + lane / kWarpRows * kVectorBytes;
+      uint32_t pairs[4];
+      ptx::ldmatrix_x4(pairs, panels(col / kPanelCols) + swizzled_offset(lane % kWarpRows, byte));
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint8_t* row = residual.row_data(min(row_of(tile, half), params.m - 1));
-        const uint32_t* first = reinterpret_cast<const uint32_t*>(row) + (tile.col + left) / 2 +
-                                ptx::lane_index() % kQuadLanes;
-        __builtin_assume(__isGlobal(first));
-#pragma unroll
-        for (int col = 0; col < kBatchCols; col += 2 * kQuadLanes) {
-          if (left + col < cols) pairs[col / kQuadLanes + half] = first[col / 2];
-        }
+      for (int i = 0; i < 4; ++i) {
+        const float2 values = ptx::unpack<kType>(pairs[i]);
+        acc[col / 2 + 2 * i] += values.x;
+        acc[col / 2 + 2 * i + 1] += values.y;
       }
-      residual.dtype == DType::bf16 ? add<DType::bf16>(acc + left / 2, pairs)
-                                    : add<DType::f16>(acc + left / 2, pairs);
-    }
-  }
-
-  template <DType kType, int kPairs>
-  __device__ static void add(float* acc, const uint32_t (&pairs)[kPairs]) {
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const float2 values = ptx::unpack<kType>(pairs[i]);
-      acc[2 * i] += values.x;
-      acc[2 * i + 1] += values.y;
     }
   }
 

@@ -19,9 +19,11 @@ struct alignas(kVectorBytes) EpilogueOperands {
 // For an epilogue that ends with the bias. fusion.cuh has the same interface.
 struct NoFusion {
   static constexpr bool kExists = false;
+  static constexpr int kStagedPanels = 0;
 
   __device__ static void prefetch(const Params&, const OutputTile&, uint32_t, uint32_t) {}
-  __device__ static void run(const Params&, auto& /*warp tile*/, const OutputTile&) {}
+  __device__ static void run(const Params&, auto& /*warp tile*/, const OutputTile&,
+                             auto /*panels*/) {}
 };
 
 // For a consumer, as it starts.
@@ -30,7 +32,7 @@ __device__ inline void prefetch_output_maps(const Params& params) {
 #pragma unroll
   for (int i = 0; i < (Shape::kTakesSiblings ? kMostWeights : 1); ++i) {
     if (i > 0 && i >= params.results) return;
-    if (params.weights[i].has_y_map) ptx::prefetch_tensor_map(&params.maps.y[i]);
+    if (params.weights[i].y.has_map) ptx::prefetch_tensor_map(&params.maps.y[i]);
   }
 }
 

@@ -46,6 +46,15 @@ class RowMajorEpilogue {
     pipeline_.consumer_wait();
     const Operands& operands = shared_.state.stages[pipeline_.stage()];
     const OutputTile tile = operands.tile;
+    const auto panels = [&](int panel) { return staging(panel); };
+    if constexpr (Fusion::kStagedPanels > 0) {
+      static_assert(Fusion::kStagedPanels <= kStagingPanels);
+      if (Fusion::has_residual(params_)) {
+        drain();
+        sync_store_warps();
+        Fusion::start_loading(params_, tile.row + first_row(0), tile.col, panels);
+      }
+    }
 #pragma unroll
     for (int i = 0; i < Shape::kWarpTiles; ++i) {
       if constexpr (Op::kHasOperands) apply(Shape::warp_tile(acc, i), operands, first_row(i));
@@ -61,7 +70,7 @@ class RowMajorEpilogue {
           .batch = is_fp8(Shape::kWType) ? 0 : ptx::uniform(tile.batch),
           .weight = Shape::kTakesSiblings ? ptx::uniform(tile.weight) : 0,
           .row_end = Scheduler::kIsGrouped ? ptx::uniform(tile.row_end) : params_.m};
-      Fusion::run(params_, Shape::warp_tile(acc, i), own);
+      Fusion::run(params_, Shape::warp_tile(acc, i), own, panels);
       store(Shape::warp_tile(acc, i), own);
     }
   }
@@ -197,34 +206,33 @@ class RowMajorEpilogue {
     }
   }
 
+  // Calls visit.operator()<y's type>().
+  __device__ void with_y_type(auto visit) const {
+    const DType type = params_.epilogue.y_type;
+    if constexpr (Fusion::kExists && Shape::kOutCols % kFusedGroup == 0) {
+      if (type == DType::e4m3) return visit.template operator()<DType::e4m3>();
+    }
+    if (type == DType::bf16) return visit.template operator()<DType::bf16>();
+    if (type == DType::f16) return visit.template operator()<DType::f16>();
+    visit.template operator()<DType::f32>();
+  }
+
   __device__ void store(const WarpTile& acc, OutputTile tile) const {
     if (tile.row - warp_ % kStoreWarps * kWarpRows >= tile.row_end) return;
-    if constexpr (Fusion::kExists && Shape::kOutCols % kFusedGroup == 0) {
-      if (params_.epilogue.y_type == DType::e4m3) return store<DType::e4m3>(acc, tile);
-    }
-    if (params_.epilogue.y_type == DType::bf16) {
-      store<DType::bf16>(acc, tile);
-    } else if (params_.epilogue.y_type == DType::f16) {
-      store<DType::f16>(acc, tile);
-    } else {
-      store<DType::f32>(acc, tile);
-    }
-  }
-
-  template <DType kOut>
-  __device__ void store(const WarpTile& acc, OutputTile tile) const {
+    const Result y = Shape::result_of(params_, tile);
     if constexpr (!Fusion::kExists) {
-      if (!params_.weights[tile.weight].has_y_map) return store_by_threads<kOut>(acc, tile);
+      if (!y.has_map) return store_by_threads(acc, tile, y);
     }
-    if (Scheduler::kIsGrouped && tile.row_end - tile.row < kWarpRows) {
-      store_last_rows<kOut>(acc, tile);
-    } else {
-      store_by_tma<kOut>(acc, tile);
-    }
+    with_y_type([&]<DType kOut>() {
+      if constexpr (Scheduler::kIsGrouped) {
+        if (tile.row_end - tile.row < kWarpRows) return store_last_rows<kOut>(acc, tile, y);
+      }
+      store_by_tma<kOut>(acc, tile, y);
+    });
   }
 
   template <DType kOut>
-  __device__ void store_by_tma(const WarpTile& acc, OutputTile tile) const {
+  __device__ void store_by_tma(const WarpTile& acc, OutputTile tile, Result y) const {
     namespace cp = cuda::ptx;
     using Panels = Panels<kOut>;
     // The first panels leave while the others are filled.
@@ -245,7 +253,7 @@ class RowMajorEpilogue {
 #pragma unroll
         for (int panel = first; panel < end; ++panel) {
           // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
-          const uint32_t col = min(tile.col + Panels::col(panel), params_.weights[tile.weight].n);
+          const uint32_t col = min(tile.col + Panels::col(panel), y.n);
           const ptx::Corner corner(col, tile.row, tile.batch);
           cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.maps.y[tile.weight],
                                    corner.coordinates, staging(panel));
@@ -257,19 +265,18 @@ class RowMajorEpilogue {
 
   // Threads store an expert's last rows, as TMA would stop only at the end of y.
   template <DType kOut>
-  __device__ void store_last_rows(const WarpTile& acc, OutputTile tile) const {
+  __device__ void store_last_rows(const WarpTile& acc, OutputTile tile, Result y) const {
     using Pair = std::conditional_t<kOut == DType::f32, float2,
                                     std::conditional_t<is_fp8(kOut), uint16_t, uint32_t>>;
-    const WeightParams& weight = params_.weights[0];
     const uint32_t col = tile.col + ptx::lane_index() % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t row = tile.row + half * kAtomRows + ptx::lane_index() / 4;
       if (row >= tile.row_end) return;
-      Pair* pairs = static_cast<Pair*>(weight.y) + params_.y_index(weight, 0, row, col) / 2;
+      Pair* pairs = static_cast<Pair*>(y.data) + params_.y_index(y, 0, row, col) / 2;
 #pragma unroll
       for (int i = 0; i < Shape::kOutCols / 2; i += 4) {
-        if (col + 2 * i >= weight.n) continue;
+        if (col + 2 * i >= y.n) continue;
         const float* values = acc + i + half * 2;
         if constexpr (kOut == DType::f32) {
           store_pair(pairs + i, values);
@@ -281,27 +288,29 @@ class RowMajorEpilogue {
   }
 
   // For an N that leaves the rows of y unaligned, and for tiles narrower than a panel.
-  template <DType kOut>
-  __device__ void store_by_threads(const WarpTile& acc, OutputTile tile) const {
-    using Panels = Panels<kOut>;
+  __device__ void store_by_threads(const WarpTile& acc, OutputTile tile, Result y) const {
     if (tile.row >= tile.row_end) return;
-    const WeightParams& weight = params_.weights[tile.weight];
+    const bool is_wide = params_.epilogue.y_type == DType::f32;
+    const int value_bytes = is_wide ? sizeof(float) : sizeof(uint16_t);
+    const int cols = is_wide ? Panels<DType::f32>::kCols : Panels<DType::f16>::kCols;
     __syncwarp();  // or ptxas hoists this path's work, and the float32 kernels spill
 #pragma unroll 1
-    for (int panel = 0; panel < Panels::kCount; ++panel) {
-      const uint32_t col = tile.col + Panels::col(panel);
-      if (col >= weight.n) return;
+    for (int panel = 0; panel * cols < Shape::kOutCols; ++panel) {
+      const uint32_t col = tile.col + min(panel * cols, Shape::kOutCols - cols);
+      if (col >= y.n) return;
+      with_y_type([&]<DType kOut>() {
 #pragma unroll
-      for (int i = 0; i < Panels::kCount; ++i) {
-        if (i == panel) fill<kOut>(staging(0), acc, i);
-      }
+        for (int i = 0; i < Panels<kOut>::kCount; ++i) {
+          if (i == panel) fill<kOut>(staging(0), acc, i);
+        }
+      });
       __syncwarp();
-      uint8_t* corner = static_cast<uint8_t*>(weight.y) +
-                        params_.y_index(weight, tile.batch, tile.row, col) * bytes_of(kOut);
-      const int64_t pitch = int64_t{weight.n} * bytes_of(kOut);
+      uint8_t* corner = static_cast<uint8_t*>(y.data) +
+                        params_.y_index(y, tile.batch, tile.row, col) * value_bytes;
+      const int64_t pitch = int64_t{y.n} * value_bytes;
       const uint32_t rows = tile.row_end - tile.row;
-      const uint32_t bytes = min(weight.n - col, Panels::kCols) * bytes_of(kOut);
-      if (kOut == DType::f32 || weight.n % 2 == 0) {
+      const uint32_t bytes = min(y.n - col, cols) * value_bytes;
+      if (pitch % sizeof(uint32_t) == 0) {
         copy_panel<uint32_t>(corner, pitch, rows, bytes);
       } else {
         copy_panel<uint16_t>(corner, pitch, rows, bytes);

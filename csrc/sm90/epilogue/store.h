@@ -12,15 +12,6 @@ namespace mirgemm::sm90 {
 // By TMA, or else the reason why the threads store them.
 enum class Store : uint8_t { tma, split_k, routed_rows, narrow_tile, wide_values, unaligned_rows };
 
-inline Matrix output_matrix(const Problem& problem) {
-  return {.data = problem.y.data,
-          .dtype = problem.y.dtype,
-          .rows = problem.m(),
-          .cols = problem.n(),
-          .row_stride = problem.n(),
-          .col_stride = 1};
-}
-
 inline Store choose_store(const Problem& problem, const Candidate& candidate) {
   const Kernel& kernel = candidate.kernel();
   if (kernel.swaps_ab()) {
@@ -30,7 +21,7 @@ inline Store choose_store(const Problem& problem, const Candidate& candidate) {
     if (problem.y.dtype == DType::f32) return Store::wide_values;
   }
   if (kernel.out_cols() * bytes_of(problem.y.dtype) < kSwizzleBytes) return Store::narrow_tile;
-  return output_matrix(problem).has_aligned_rows() ? Store::tma : Store::unaligned_rows;
+  return problem.y_matrix().has_aligned_rows() ? Store::tma : Store::unaligned_rows;
 }
 
 }  // namespace mirgemm::sm90

@@ -56,12 +56,11 @@ class SwapABEpilogue {
           params_, shared_.buffers[0][0], &shared_.state.reduction_full, warp_, tile);
       reduction.send(acc);
       reduction.receive(finish);
-    } else if (!kHasTmaStore || !params_.weights[Shape::weight_of(tile)].has_y_map) {
-#pragma unroll
-      for (uint32_t down = 0; down < Shape::kM / kFragmentRows; ++down) {
-        if (Scheduler::kIsGrouped && down > 0 && tile.row + down * kFragmentRows >= tile.row_end) {
-          break;
-        }
+    } else if (!kHasTmaStore || !Shape::result_of(params_, tile).has_map) {
+      // Where this is only the fallback, unrolling it would double the kernel's code.
+#pragma unroll(kHasTmaStore ? 1 : Fragment::kDown)
+      for (uint32_t down = 0; down < Fragment::kDown; ++down) {
+        if (down > 0 && tile.row + down * kFragmentRows >= tile.row_end) break;
         finish(Fragment::of(acc, down), {down, warp_}, shared_.buffers[warp_]);
       }
     } else if (params_.epilogue.y_type == DType::bf16) {
@@ -124,7 +123,8 @@ class SwapABEpilogue {
     if (warp_ % kWarpgroupWarps == 0 && ptx::elect_one()) {
       const uint32_t weight = Shape::weight_of(tile);
       // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
-      const uint32_t col = min(tile.col + warpgroup * ptx::kWgmmaRows, params_.weights[weight].n);
+      const uint32_t col =
+          min(tile.col + warpgroup * ptx::kWgmmaRows, Shape::result_of(params_, tile).n);
       const ptx::Corner corner(col, min(tile.row + top, params_.m), tile.batch);
       cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.maps.y[weight],
                                corner.coordinates, panel);

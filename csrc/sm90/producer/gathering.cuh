@@ -53,7 +53,7 @@ class GatheringProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
         typename Base::Stage& stage = shared.buffers[pipeline.stage()];
         pipeline.producer_acquire();
         if (ptx::elect_one()) {
-          scheduler.on_load(tile, step);
+          if (step == scheduler.asking_step(tile)) scheduler.ask_for_next();
           cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared,
                                         pipeline.full(), w.bytes());
           w.template load<ptx::LoadMode{}>(stage.w, step * Shape::kK, pipeline.full());

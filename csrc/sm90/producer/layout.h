@@ -21,7 +21,8 @@ struct ProducerLayout {
         scale_bytes(kernel.producer_quantizes()
                         ? (kMostStages + 1 + helper_warps) * kernel.tile.m * kFloatBytes
                         : 0),
-        source_bytes(kernel.gathers() ? kernel.tile.m * static_cast<int>(sizeof(uint32_t)) : 0) {}
+        source_bytes(kernel.gathers() ? kernel.tile.m * static_cast<int>(sizeof(uint32_t)) : 0),
+        padding_bytes(kernel.aligns() ? kSwizzleBytes : 0) {}
 
   int helper_warps;
   int x_rows;          // in a stage
@@ -29,9 +30,10 @@ struct ProducerLayout {
   bool takes_transposed;
   bool has_step_scales;  // it computes a scale for each row of x in each K step
   int stage_bytes;
-  int scale_bytes;   // for the scales that it computes
-  int source_bytes;  // for the places of the rows that it gathers
-  int stages = 0;    // as many as the other parts leave room for
+  int scale_bytes;    // for the scales that it computes
+  int source_bytes;   // for the places of the rows that it gathers
+  int padding_bytes;  // that aligning its State may take
+  int stages = 0;     // as many as the other parts leave room for
 };
 
 }  // namespace mirgemm::sm90

@@ -3,10 +3,12 @@
 // than waiting for a kernel that would do it once.
 //
 // The helper warps take K steps in turn, so a stage is full once TMA's bytes and one of them have
-// arrived. Eight lanes cover a row's step, and a warp four rows at once.
+// arrived. Eight lanes cover a row's step, and a warp four rows in a pass. A lone warp is bound by
+// latency, so with more rows it works on several passes at once.
 #pragma once
 
 #include "cuda/packet.cuh"
+#include "quantize/reduce.cuh"
 #include "sm90/producer/tma.cuh"
 
 namespace mirgemm::sm90 {
@@ -62,7 +64,14 @@ class QuantizingProducer<Scheduler, kLayout>::Quantizer {
   __device__ Quantizer(const Params& params, Shared<QuantizingProducer> shared, uint32_t warp)
       : params_(params), source_(params.sources.x), shared_(shared), warp_(warp) {}
 
+  __device__ void run(typename Scheduler::State& work) {
+    constexpr int kMostPasses = 8 / bytes_of(kFrom);  // that the registers hold, twice
+    params_.m <= kPassRows ? run<1>(work) : run<kMostPasses>(work);
+  }
+
+ private:
   // All of a block's tiles have the same rows of x, and the same K steps.
+  template <int kPasses>
   __device__ void run(typename Scheduler::State& work) {
     Scheduler scheduler(params_, work);
     const WorkTile first = scheduler.tile();
@@ -74,7 +83,7 @@ class QuantizingProducer<Scheduler, kLayout>::Quantizer {
     uint32_t k = k_of(warp_);
 
     ptx::wait_for_earlier_kernels();
-    Run first_rows = load(first_row_, k);
+    Runs<kPasses> first_rows = load_passes<kPasses>(0, k);
     find_row_scales();
 
     PipelineState pipeline(shared_.state.barriers);
@@ -84,14 +93,14 @@ class QuantizingProducer<Scheduler, kLayout>::Quantizer {
 #pragma unroll 1
     for (uint32_t step = warp_; step <= steps; step += kHelperWarps) {
       const uint32_t next_k = k_of(step + kHelperWarps);
-      Run run = first_rows;
-      first_rows = load(first_row_, next_k);
+      Runs<kPasses> runs = first_rows;
+      first_rows = load_passes<kPasses>(0, next_k);
       pipeline.producer_acquire();
 #pragma unroll 1
-      for (uint32_t top = 0; top < params_.m && step < steps; top += kRowsAtOnce) {
-        const Run next_rows = load(top + kRowsAtOnce + first_row_, k);
-        encode(run, top + first_row_, k, pipeline.stage());
-        run = next_rows;
+      for (uint32_t top = 0; step < steps; runs = load_passes<kPasses>(top, k)) {
+        encode(runs, top, k, pipeline.stage());
+        top += kPasses * kPassRows;
+        if (kPasses == 1 || top >= Shape::kM || top >= params_.m) break;
       }
       cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
       pipeline.producer_commit();
@@ -100,10 +109,9 @@ class QuantizingProducer<Scheduler, kLayout>::Quantizer {
     }
   }
 
- private:
   static constexpr int kRunSize = kVectorBytes;  // values that a lane takes at a time
   static constexpr int kRowLanes = Shape::kK / kRunSize;
-  static constexpr int kRowsAtOnce = ptx::kWarpSize / kRowLanes;
+  static constexpr int kPassRows = ptx::kWarpSize / kRowLanes;
   static constexpr int kNamedBarrier = 2;  // for ptx::sync_warpgroup; the consumers have 0
 
   // A barrier's phase is only one bit, so no warp may get a whole round of stages ahead.
@@ -111,10 +119,29 @@ class QuantizingProducer<Scheduler, kLayout>::Quantizer {
 
   using Run = gpu::Packet<kFrom, kRunSize>;
 
-  // Gives zeros beyond x, which has aligned rows of whole runs.
+  template <int kPasses>
+  struct Runs {
+    Run of_pass[kPasses];
+  };
+
+  // x has aligned rows of whole runs. Beyond K this gives zeros. Rows beyond x repeat its last, as
+  // the scale of zeros would take division's slow path.
   __device__ Run load(uint32_t row, uint32_t k) const {
-    if (row >= params_.m || k >= source_.values.cols) return {};
-    return reinterpret_cast<const Run*>(source_.values.row_data(row))[k / kRunSize];
+    if (k >= source_.values.cols) return {};
+    return reinterpret_cast<const Run*>(
+        source_.values.row_data(min(row, params_.m - 1)))[k / kRunSize];
+  }
+
+  template <int kPasses>
+  __device__ Runs<kPasses> load_passes(uint32_t top, uint32_t k) const {
+    Runs<kPasses> runs;
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) runs.of_pass[i] = load(row_of(top, i), k);
+    return runs;
+  }
+
+  __device__ uint32_t row_of(uint32_t top, uint32_t pass) const {
+    return top + pass * kPassRows + first_row_;
   }
 
   // Lane i gets this warp's part of row i's amax. Magnitudes order as their bits do.
@@ -133,7 +160,7 @@ class QuantizingProducer<Scheduler, kLayout>::Quantizer {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i, move_on(row, k)) {
         rows[i] = row;
-        runs[i] = load(row, k + thread_ * kRunSize);
+        runs[i] = row < params_.m ? load(row, k + thread_ * kRunSize) : Run{};
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
@@ -164,27 +191,34 @@ class QuantizingProducer<Scheduler, kLayout>::Quantizer {
     row_inverses_ = 1.0F / scale;
   }
 
-  __device__ void encode(const Run& run, uint32_t row, uint32_t k, uint32_t stage) const {
-    float inverse = __shfl_sync(ptx::kAllLanes, row_inverses_, row);
+  // Dividing is slow, so each of a row's lanes finds the scale of one pass.
+  template <int kPasses>
+  __device__ void encode(const Runs<kPasses>& runs, uint32_t top, uint32_t k,
+                         uint32_t stage) const {
+    const uint32_t own_row = row_of(top, row_lane_ % kPasses);
+    float own_inverse = __shfl_sync(ptx::kAllLanes, row_inverses_, own_row);
     if constexpr (kHasStepScales) {
       float scale = 1.0F;
       if (source_.mode == ActQuant::group) {
-        float amax = run.amax();
+        float amaxes[kPasses];
 #pragma unroll
-        for (int distance = kRowLanes / 2; distance > 0; distance /= 2) {
-          amax = fmaxf(amax, __shfl_xor_sync(ptx::kAllLanes, amax, distance));
-        }
-        scale = source_.rule.scale(amax);
-        inverse = 1.0F / scale;
+        for (int i = 0; i < kPasses; ++i) amaxes[i] = runs.of_pass[i].amax();
+        scale = source_.rule.scale(gpu::lanes_max(amaxes, kRowLanes));
+        own_inverse = 1.0F / scale;
       }
-      if (row_lane_ == 0) shared_.state.step_scales[stage][row] = scale;
+      if (row_lane_ < kPasses) shared_.state.step_scales[stage][own_row] = scale;
     }
-    // A given scale of 0 has an infinite inverse, which would make NaN of the zeros beyond K.
-    if (k >= source_.values.cols) inverse = 0;
-    using Encoded = gpu::Packet<Shape::kXType, kRunSize>;
-    *reinterpret_cast<Encoded*>(shared_.buffers[stage].x[0] +
-                                swizzled_offset(row, row_lane_ * kRunSize)) =
-        run.template quantized<Shape::kXType>(inverse);
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      float inverse = own_inverse;
+      if (kPasses > 1) inverse = __shfl_sync(ptx::kAllLanes, own_inverse, i, kRowLanes);
+      // A given scale of 0 has an infinite inverse, which would make NaN of the zeros beyond K.
+      if (k >= source_.values.cols) inverse = 0;
+      using Encoded = gpu::Packet<Shape::kXType, kRunSize>;
+      *reinterpret_cast<Encoded*>(shared_.buffers[stage].x[0] +
+                                  swizzled_offset(row_of(top, i), row_lane_ * kRunSize)) =
+          runs.of_pass[i].template quantized<Shape::kXType>(inverse);
+    }
   }
 
   const Params& params_;

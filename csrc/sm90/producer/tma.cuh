@@ -90,13 +90,14 @@ class TmaProducer {
     ptx::wait_for_earlier_kernels();
 
     while (!scheduler.done()) {
-      const auto run = [&]<bool kMulticasts>(std::bool_constant<kMulticasts>) {
-        params.producer.reads_w_once
-            ? load_steps<kMulticasts, true>(shared.buffers, scheduler, loaders, tile, pipeline)
-            : load_steps<kMulticasts, false>(shared.buffers, scheduler, loaders, tile, pipeline);
-      };
-      loaders.x.multicasts() || loaders.w.multicasts() ? run(std::true_type{})
-                                                       : run(std::false_type{});
+      // In two runs of steps: even a predicated arrival in the loop costs small tiles 3%.
+      uint32_t step = tile.k_begin;
+#pragma unroll 1
+      for (uint32_t stop = scheduler.asking_step(tile);; step = stop, stop = tile.k_end) {
+        load_steps(params, shared.buffers, loaders, {step, stop, tile.k_end}, pipeline);
+        if (stop == tile.k_end) break;
+        scheduler.ask_for_next();
+      }
       scheduler.next_alone();
       if (!scheduler.done()) {
         tile = scheduler.tile();
@@ -188,22 +189,39 @@ class TmaProducer {
       Loaders(params, {.row_end = rows}).prefetch_maps();
   }
 
+  struct Steps {
+    uint32_t begin;
+    uint32_t end;
+    uint32_t tile_end;
+  };
+
   // One thread among busy warps takes about eight cycles for an instruction and forty for a branch,
-  // and a small tile's K step lasts only 250. So every choice is made outside this loop.
+  // and a small tile's K step lasts only 250. So every choice is made outside the loop.
+  __device__ static void load_steps(const Params& params, Buffers& stages, const Loaders& loaders,
+                                    Steps steps, PipelineState<kStages>& pipeline) {
+    const auto run = [&]<bool kMulticasts>(std::bool_constant<kMulticasts>) {
+      params.producer.reads_w_once
+          ? load_steps<kMulticasts, true>(stages, loaders, steps, pipeline)
+          : load_steps<kMulticasts, false>(stages, loaders, steps, pipeline);
+    };
+    if constexpr (kCanMulticast) {
+      if (loaders.x.multicasts() || loaders.w.multicasts()) return run(std::true_type{});
+    }
+    run(std::false_type{});
+  }
+
   template <bool kMulticasts, bool kReadsWOnce>
-  __device__ static void load_steps(Buffers& stages, const Scheduler& scheduler,
-                                    const Loaders& loaders, const WorkTile& tile,
+  __device__ static void load_steps(Buffers& stages, const Loaders& loaders, Steps steps,
                                     PipelineState<kStages>& pipeline) {
     namespace cp = cuda::ptx;
     [[maybe_unused]] constexpr ptx::LoadMode kXMode{.to_pair = kMulticasts && Shape::kSwapAB};
     constexpr ptx::LoadMode kWMode{.to_pair = kMulticasts && !Shape::kSwapAB,
                                    .is_once = kReadsWOnce};
 #pragma unroll 1
-    for (uint32_t step = tile.k_begin; step < tile.k_end; ++step) {
+    for (uint32_t step = steps.begin; step < steps.end; ++step) {
       Stage& stage = stages[pipeline.stage()];
       const uint32_t k = step * Shape::kK;
       pipeline.producer_acquire();
-      scheduler.on_load(tile, step);
       cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared,
                                     pipeline.full(),
                                     loaders.x.bytes() * kXPanels + loaders.w.bytes());
@@ -216,7 +234,7 @@ class TmaProducer {
         }
       }
       // Three stages do not cover the latency of memory, so w is fetched into L2 further ahead.
-      if (kStages == 3 && step + 2 < tile.k_end) loaders.w.prefetch(k + 2 * Shape::kK);
+      if (kStages == 3 && step + 2 < steps.tile_end) loaders.w.prefetch(k + 2 * Shape::kK);
       pipeline.advance();
     }
   }

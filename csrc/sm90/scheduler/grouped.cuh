@@ -22,6 +22,7 @@ class GroupedScheduler {
   static constexpr int kWarps = 1;
   static constexpr bool kIsGrouped = true;
   static constexpr bool kSplitsK = false;
+  static constexpr bool kBriefs = false;
 
   struct State {
     OutputTile tiles[kStages];
@@ -93,9 +94,11 @@ class GroupedScheduler {
     return true;
   }
 
-  __device__ void on_load(const WorkTile& tile, uint32_t step) const {
-    if (is_time_to_draw(tile, step)) cuda::ptx::mbarrier_arrive(&state_.tile_wanted);
+  __device__ uint32_t asking_step(const WorkTile& tile) const {
+    return params_.scheduler.tile_counter != nullptr ? step_to_draw_at(tile) : tile.k_end;
   }
+
+  __device__ void ask_for_next() const { cuda::ptx::mbarrier_arrive(&state_.tile_wanted); }
 
   __device__ void draw() const {}
 

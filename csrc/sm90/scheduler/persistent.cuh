@@ -17,11 +17,12 @@
 
 namespace mirgemm::sm90 {
 
-// As late as possible, so that the order of draws is that in which blocks become free, and yet
-// early enough for the answer to come in time.
-__device__ inline bool is_time_to_draw(const WorkTile& tile, uint32_t step) {
+// The K step before which a block asks for its next tile. It is as late as possible, so that the
+// order of draws is that in which blocks become free, and yet early enough for the answer to come
+// in time.
+__device__ inline uint32_t step_to_draw_at(const WorkTile& tile) {
   constexpr uint32_t kLeadSteps = 6;
-  return step == tile.k_end - min(tile.k_steps(), kLeadSteps);
+  return tile.k_end - min(tile.k_steps(), kLeadSteps);
 }
 
 // A work tile's index, and its cluster's place in the grid of tiles.
@@ -32,6 +33,14 @@ struct alignas(kVectorBytes) TilePlace {
   uint32_t matrix;  // that weight, or else the batch
 };
 
+// All that consumers need of their next work tile. The tensor cores idle between tiles, where it
+// would cost 400 cycles to work this out.
+struct alignas(kVectorBytes) Briefing {
+  uint32_t index;
+  uint32_t row;
+  uint32_t k_steps;
+};
+
 // With kHasParts, several work tiles may belong to one tile.
 template <typename TileShape, bool kHasParts = false>
 class PersistentScheduler {
@@ -39,15 +48,20 @@ class PersistentScheduler {
   // the last tile drawn than two more than that. A longer queue needs no barriers to free an entry.
   static constexpr uint32_t kQueueSize = TileShape::kDrawsTiles ? TileShape::kQueuedTiles : 1;
 
+  // The scale warps are less than three tiles ahead of the consumers.
+  static constexpr uint32_t kBriefings = 4;
+
  public:
   using Shape = TileShape;
 
   static constexpr int kWarps = 0;           // that it needs for itself, to call run()
   static constexpr bool kIsGrouped = false;  // its tiles belong to experts, and end at row_end
   static constexpr bool kSplitsK = false;    // the blocks of a cluster may share one tile's K
+  static constexpr bool kBriefs = Shape::kDrawsTiles && Shape::kTilesInFlight == 1;
 
   struct State {
     TilePlace places[kQueueSize];
+    Briefing briefings[kBriefs ? kBriefings : 1];
     uint64_t full[kQueueSize];
     uint64_t tile_wanted;
   };
@@ -93,24 +107,38 @@ class PersistentScheduler {
     place_ = receive();
   }
 
-  // The producer calls this as it starts to load each K step.
-  __device__ void on_load(const WorkTile& tile, uint32_t step) const {
-    if (is_dynamic(params_) && is_time_to_draw(tile, step)) {
-      cuda::ptx::mbarrier_arrive(&state_.tile_wanted);
-    }
+  // With kBriefs, the scale warps call this as they come to each further tile, or to the end. One
+  // thread writes, and publishes that with the operands of the epilogue before.
+  __device__ void brief(const WorkTile& tile, bool is_writer) {
+    const Briefing briefing{ptx::uniform(place_.index), tile.row, ptx::uniform(tile.k_steps())};
+    if (is_writer) state_.briefings[passed_ % kBriefings] = briefing;
   }
+
+  // Consumers then call this in place of next() and tile(), after that epilogue.
+  __device__ WorkTile next_as_briefed() {
+    const Briefing briefing = state_.briefings[++passed_ % kBriefings];
+    place_.index = ptx::uniform(briefing.index);
+    return {{.row = briefing.row, .row_end = params_.m}, 0, ptx::uniform(briefing.k_steps)};
+  }
+
+  // The producer calls ask_for_next() before it loads this K step, if the tile has such a step.
+  __device__ uint32_t asking_step(const WorkTile& tile) const {
+    return is_dynamic(params_) ? step_to_draw_at(tile) : tile.k_end;
+  }
+
+  __device__ void ask_for_next() const { cuda::ptx::mbarrier_arrive(&state_.tile_wanted); }
 
   // One thread of the scale warps calls this for each tile, once it has loaded the mainloop's
   // scales. Every work tile is followed by one draw, so their number tells which draw is the last.
   __device__ void draw() const {
     if (!is_dynamic(params_) || cuda::ptx::get_sreg_cluster_ctarank() != 0) return;
     gpu::Counter& counter = *params_.scheduler.tile_counter;
-    if (queued_ == 0) counter.open();
-    ptx::mbarrier_wait(&state_.tile_wanted, queued_ % 2);
+    if (passed_ == 0) counter.open();
+    ptx::mbarrier_wait(&state_.tile_wanted, passed_ % 2);
     const uint32_t drawn = counter.increment();
 
     const TilePlace place = place_of(clusters() + drawn);
-    const uint32_t entry = queued_ % kQueueSize;
+    const uint32_t entry = passed_ % kQueueSize;
     state_.places[entry] = place;
     cuda::ptx::mbarrier_arrive(&state_.full[entry]);
     if (params_.sharing_blocks > 1) {
@@ -155,18 +183,19 @@ class PersistentScheduler {
   }
 
   __device__ void take_turn() {
+    ++passed_;
     place_.index += clusters();
     if (!done()) place_ = place_of(place_.index);
   }
 
   __device__ TilePlace receive() {
-    const uint32_t entry = queued_ % kQueueSize;
-    ptx::mbarrier_wait(&state_.full[entry], queued_++ / kQueueSize % 2);
+    const uint32_t entry = passed_ % kQueueSize;
+    ptx::mbarrier_wait(&state_.full[entry], passed_++ / kQueueSize % 2);
     return state_.places[entry];
   }
 
   State& state_;
-  uint32_t queued_ = 0;  // tiles that have passed through the queue
+  uint32_t passed_ = 0;  // tiles that this role has left behind
 };
 
 }  // namespace mirgemm::sm90

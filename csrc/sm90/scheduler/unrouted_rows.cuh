@@ -11,7 +11,7 @@ namespace mirgemm::sm90 {
 class UnroutedRows {
  public:
   __device__ UnroutedRows(const Params& params, uint32_t routed_rows) {
-    const Output y{.data = params.weights[0].y, .dtype = params.epilogue.y_type};
+    const Output y{.data = params.weights[0].y.data, .dtype = params.epilogue.y_type};
     const int64_t piece = kPieceBytes / bytes_of(y.dtype);
     const int64_t begin = int64_t{routed_rows} * params.n();
     const int64_t end = int64_t{params.m} * params.n();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ptx/load.cuh"
+#include "ptx/prefetch.cuh"
 #include "ptx/tma.cuh"
 #include "sm90/mainloop/scales/layout.h"
 #include "sm90/part.cuh"
@@ -14,17 +15,17 @@ class BlockScaleLoader {
   using Shape = typename Scales::Shape;
 
  public:
-  // The scales of w go to L2 with the first weights, or the first promotion would wait for memory.
-  // Each thread takes the start of another scale tile.
+  // The blocks share out the scales of all tiles of w, and bring them into L2. Later, each fetch
+  // from memory would wait for microseconds behind the weights that are on their way.
   __device__ static void prefetch(const Params& params, const WorkTile& tile, uint32_t thread) {
-    const uint32_t step = tile.k_begin + thread % kScaleTileSteps * kScaleTileSteps;
-    const uint32_t segment = thread / kScaleTileSteps;
-    if (segment < Scales::kSegments && step < tile.k_end) {
-      const auto [weight, row] = Shape::source_of(params, tile, segment * Scales::kSegmentRows);
-      weight.scales.loop.prefetch({row, step * Shape::kK});
+    const uint32_t line = thread * gridDim.x + blockIdx.x;
+#pragma unroll
+    for (const Lines& lines : params.w_scale_lines) {
+      if (line < lines.count) ptx::prefetch_to_l2(lines.first + line * kLineBytes);
     }
-    // Those of x are mostly in L2. This brings the parameters that lead to them into the constant
-    // cache, where a miss would take as long as a load.
+    // These two bring the parameters that lead to the first scales into the constant cache, where a
+    // miss would take as long as a load.
+    if (thread == 0) params.weights[0].scales.loop.prefetch({tile.col, tile.k_begin * Shape::kK});
     if (Scales::kXScales > 0 && thread == kThreads - 1) {
       params.x_scales.loop.prefetch({tile.row, tile.k_begin * Shape::kK});
       if (params.mainloop.x_has_map) ptx::prefetch_tensor_map(&params.maps.x_scales);
@@ -109,9 +110,11 @@ class BlockScaleLoader {
     } else if (const uint32_t step = thread_ % kScaleTileSteps; step < steps) {
       const uint32_t top = thread_ / kScaleTileSteps;
       const uint8_t* source = scales.address_of(first_row + top, first_step + step);
+      float* const own = x_scales + place(top, step);
+      const int rows_left = rows - top;
 #pragma unroll
       for (int down = 0; down < Shape::kM; down += kRowsAtOnce) {
-        if (top + down < rows) ptx::cp_async_word(x_scales + place(top + down, step), source, true);
+        if (down < rows_left) ptx::cp_async_word(own + place(down, 0), source, true);
         source += kRowsAtOnce * scales.row_bytes();
       }
     }
