@@ -59,7 +59,7 @@ class _Case:
             operands.x(BF16).values,
         )
         tokens = len(self.x)
-        _, _, experts, top_k = _model_of(*operands.weights.source.shape)
+        _, _, experts, top_k = model_of(*operands.weights.source.shape)
         with operands.device:
             if count := experts // (tokens * top_k):
                 choices = torch.randperm(experts)[: count * tokens * top_k]
@@ -89,12 +89,12 @@ class _Case:
         return y
 
 
-def _model_of(intermediate: int, hidden: int) -> Model:
+def model_of(intermediate: int, hidden: int) -> Model:
     """Any other shape is routed as Qwen3's."""
     return _MODELS.get((intermediate, hidden), QWEN3_30B)
 
 
-def _float_block(intermediate: int, hidden: int) -> nn.Module:
+def float_block(intermediate: int, hidden: int) -> nn.Module:
     """In a container, so that it can be converted in place."""
     from transformers import Qwen3MoeConfig
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
@@ -102,7 +102,7 @@ def _float_block(intermediate: int, hidden: int) -> nn.Module:
     config = Qwen3MoeConfig(
         hidden_size=hidden,
         moe_intermediate_size=intermediate,
-        num_experts=_model_of(intermediate, hidden).experts,
+        num_experts=model_of(intermediate, hidden).experts,
     )
     config._experts_implementation = "grouped_mm"
     device = torch.get_default_device()
@@ -113,7 +113,7 @@ def _float_block(intermediate: int, hidden: int) -> nn.Module:
     return nn.Sequential(block)
 
 
-_blocks = Models(_float_block)
+_blocks = Models(float_block)
 _cases: WeakKeyDictionary[Operands, _Case] = WeakKeyDictionary()
 
 

@@ -7,7 +7,18 @@ from typing import TypeAlias
 
 import torch
 
-from benchmarks import conversions, draws, experts, flux, generate, grouped, layers, peers, tiled
+from benchmarks import (
+    conversions,
+    draws,
+    experts,
+    flux,
+    generate,
+    grouped,
+    layers,
+    peers,
+    tiled,
+    training,
+)
 from benchmarks.bars import Bar
 from benchmarks.contender import Contender
 from benchmarks.draws import Layer
@@ -376,6 +387,34 @@ _ALL = (
         on_request=experts.COMPILED,
         bars=tuple(_expert_bars()),
         band_per_m=True,
+    ),
+    Suite(
+        "training",
+        shapes=_LLAMA_8B_UP,
+        rows=(8192,),
+        baselines=(training.FLOAT,),
+        others=training.RECIPES + training.TORCHAO,
+        bars=(
+            _model_bar(1.45, recipes=("tensor",)),
+            _model_bar(1.40, recipes=("row",)),
+            _model_bar(1.35, recipes=("block",)),
+        ),
+    ),
+    Suite(
+        "training_experts",
+        shapes=((experts.QWEN3_30B.intermediate, experts.QWEN3_30B.hidden),),
+        rows=(8192,),
+        baselines=(training.EXPERTS_FLOAT,),
+        others=training.EXPERTS_RECIPES,
+        bars=(_model_bar(1.35),),
+    ),
+    Suite(
+        "adapters",
+        shapes=_LLAMA_8B_UP,
+        rows=(4096,),
+        baselines=(training.FROZEN_FLOAT,),
+        others=training.FROZEN_RECIPES,
+        bars=(_model_bar(1.15), _model_bar(1.40, recipes=("row_fp8_grad", "block_fp8_grad"))),
     ),
     Suite(
         "portable",

@@ -1,6 +1,7 @@
 // Schemas and kernel registrations. Fake kernels are registered from Python.
 #include <torch/csrc/stable/library.h>
 
+#include "ops/dual_quantize.h"
 #include "ops/experts.h"
 #include "ops/fp8_mm.h"
 #include "ops/fused_mm.h"
@@ -9,6 +10,7 @@
 #include "ops/multi_mm.h"
 #include "ops/quantize.h"
 #include "ops/tiled_mm.h"
+#include "ops/wgrad.h"
 
 #define MIRGEMM_FP8_SCALES "Tensor? x_scale=None, Tensor? w_scale=None, Tensor? bias=None"
 #define MIRGEMM_FP8_OPTIONS                                                   \
@@ -75,6 +77,19 @@ void define_operators(Library& library) {
       "str act_quant=\"none\", bool act_pow2=False, float? act_amax_limit=None, "
       "str accum=\"precise\", str activation=\"silu\", str gate=\"halves\", float? limit=None, "
       "float alpha=1.0, float up_offset=0.0, bool weights_on_input=False) -> Tensor");
+  library.def(
+      "quantize_dual(Tensor x, int[]? block=None, Tensor? scale=None, Tensor? offsets=None, "
+      "Tensor? index=None, *, bool per_tensor=False, bool as_is=True, bool transposed=True) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+  library.def(
+      "swiglu_quantize_dual(Tensor gate, Tensor up, int[]? block=None, *, bool per_tensor=False) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+  library.def(
+      "swiglu_grad_quantize_dual(Tensor grad, Tensor gate, Tensor up, int[]? block=None, *, "
+      "bool per_tensor=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  library.def(
+      "fp8_wgrad(Tensor grad_t, Tensor x_t, Tensor grad_scale, Tensor x_scale, "
+      "Tensor? offsets=None, *, int[]? block=None, ScalarType? out_dtype=None) -> Tensor");
 }
 
 template <typename Library>
@@ -90,6 +105,10 @@ void register_kernels(Library& library) {
   library.impl("norm_quantize", boxed<norm_quantize_op>);
   library.impl("gated_quantize", boxed<gated_quantize_op>);
   library.impl("fp8_experts", boxed<fp8_experts_op>);
+  library.impl("quantize_dual", boxed<quantize_dual_op>);
+  library.impl("swiglu_quantize_dual", boxed<swiglu_quantize_dual_op>);
+  library.impl("swiglu_grad_quantize_dual", boxed<swiglu_grad_quantize_dual_op>);
+  library.impl("fp8_wgrad", boxed<fp8_wgrad_op>);
 }
 
 }  // namespace

@@ -170,6 +170,10 @@ Tensor allocate(const Tensor& like, ShapeView shape, DType dtype, int row_bytes)
     stride *= std::max<int64_t>(shape[dim], 1);
     if (dim + 1 == shape.size()) stride = round_up(stride, ceil_div(row_bytes, bytes_of(dtype)));
   }
+  return allocate_strided(like, shape, strides, dtype);
+}
+
+Tensor allocate_strided(const Tensor& like, ShapeView shape, ShapeView strides, DType dtype) {
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), abi_code_of(dtype),
                                device_type_of(like), like.get_device_index(),

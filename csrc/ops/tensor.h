@@ -53,6 +53,7 @@ std::optional<Operand> view_as_matrices(const Tensor& tensor);
 
 // Uninitialised, on the device of `like`, with each row padded to a multiple of `row_bytes`.
 Tensor allocate(const Tensor& like, ShapeView shape, DType dtype, int row_bytes = 1);
+Tensor allocate_strided(const Tensor& like, ShapeView shape, ShapeView strides, DType dtype);
 Tensor copy_of(const Tensor& tensor, DType dtype);
 void copy_into(const Tensor& to, const Tensor& from);
 void fill(const Tensor& tensor, float value);

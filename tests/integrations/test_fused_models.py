@@ -39,17 +39,17 @@ def test_a_llama_layer_is_four_products_and_two_norms(device):
     model, tokens = decoder("llama", device, layers=2)
     calls, eager = check(model, lambda: model(tokens, use_cache=False)[0], "block")
     layer = "multi_mm mm norm_quantize+ fused_mm_quantize"
-    assert calls == f"norm_quantize {layer} mm norm_quantize+ {layer} fused_mm+"
+    assert calls == f"norm_quantize {layer} mm norm_quantize+ {layer} mm"
     assert eager == "rms_norm mm mm mm mm rms_norm fused_mm_quantize mm " * 2 + "rms_norm"
 
 
 @pytest.mark.parametrize(
     ("kind", "expected", "norms"),
     [
-        ("qwen2", "norm_quantize multi_mm mm norm_quantize+ fused_mm_quantize fused_mm+", 3),
-        ("qwen3", "norm_quantize multi_mm mm norm_quantize+ fused_mm_quantize fused_mm+", 5),
-        ("gemma", "norm_quantize multi_mm mm norm_quantize+ fused_mm_quantize fused_mm+", 3),
-        ("phi3", "norm_quantize mm mm norm_quantize+ fused_mm_quantize fused_mm+", 3),
+        ("qwen2", "norm_quantize multi_mm mm norm_quantize+ fused_mm_quantize mm", 3),
+        ("qwen3", "norm_quantize multi_mm mm norm_quantize+ fused_mm_quantize mm", 5),
+        ("gemma", "norm_quantize multi_mm mm norm_quantize+ fused_mm_quantize mm", 3),
+        ("phi3", "norm_quantize mm mm norm_quantize+ fused_mm_quantize mm", 3),
     ],
 )
 def test_other_decoders(device, kind, expected, norms):
@@ -64,7 +64,7 @@ def test_a_vision_transformer(device):
     model = transformers.ViTModel(config, add_pooling_layer=False).to(device).eval()
     image = torch.randn(2, 3, 32, 32, device=device)
     calls, _ = check(model, lambda: model(image)[0])
-    assert calls == "norm_quantize multi_mm mm norm_quantize+ fused_mm_quantize fused_mm+"
+    assert calls == "norm_quantize multi_mm mm norm_quantize+ fused_mm_quantize mm"
 
 
 def test_a_block_of_flux(device):

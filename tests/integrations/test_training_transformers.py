@@ -30,7 +30,7 @@ def test_a_model_trains_the_layers_that_quantize_model_takes(device, build, tmp_
     with Products() as products:
         assert_near(flat_gradients(model), flat_gradients(plain), MODEL_BOUND)
     stacks = sum(name.endswith("experts") for name in report.converted)
-    assert len(products.calls) == 3 * (len(report.converted) + stacks)
+    assert products.count == 3 * (len(report.converted) + stacks)
 
     model.save_pretrained(tmp_path)
     assert_same_state(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict())

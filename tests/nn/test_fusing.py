@@ -13,6 +13,7 @@ from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 import mirgemm
 from mirgemm._fusing import inductor, install_passes
+from support.checks import assert_same_bits
 from support.data import BF16, E4M3, F16, F32, normal
 from support.graphs import Recorder, compiled, our_calls, summary
 from support.layers import make_layer
@@ -200,6 +201,39 @@ def test_only_a_residual_like_the_result_is_added_by_the_product(device):
     assert fused(sums, *(x + i for i in range(4))) == "fused_mm+ mm mm mm"
 
 
+@pytest.mark.parametrize(
+    ("rows", "dynamic", "expected"),
+    [
+        (1, False, "quantize mm norm_quantize+ mm"),
+        (8, False, "mm norm_quantize+ mm"),
+        (500, False, "mm norm_quantize+ fused_mm+"),
+        (8, True, "mm norm_quantize+ fused_mm+"),
+    ],
+)
+def test_the_passes_suit_the_number_of_rows(device, rows, dynamic, expected):
+    first, second = layers(2, device=device)
+
+    def block(x):
+        x = x + first(x)
+        return (x + second(rms_norm(x, [K]))).tanh()
+
+    x = normal((rows, K), F32, device)
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 0)
+    assert fused(block, x) == expected
+
+
+@pytest.mark.parametrize("form", ["row", "block", "capped", "mx", "static"])
+@torch.no_grad()
+def test_quantizing_a_few_rows_apart_changes_no_bit(device, form):
+    (layer,) = layers(1, form, device, BF16)
+    inputs = [normal((*sizes, K), BF16, device) for sizes in [(), (0,), (1, 1), (2, 2)]]
+    results, graph = compiled(lambda: [layer(x) for x in inputs])
+    assert summary(graph).split() == ["quantize", "mm"] * len(inputs)
+    for y, x in zip(results, inputs, strict=True):
+        assert_same_bits(y, layer(x))
+
+
 def test_a_weight_that_comes_from_a_sibling_stays_behind_it():
     first, second = layers(2)
 
@@ -246,9 +280,9 @@ BY_ROWS = "norm_quantize multi_mm mm norm_quantize+ fused_mm_quantize fused_mm+"
         ("block", BY_ROWS),
         ("capped", BY_ROWS),
         ("mx", BY_ROWS),
-        ("tensor", "multi_mm fused_mm+ fused_mm fused_mm+"),
-        ("weight_only", "multi_mm fused_mm+ fused_mm fused_mm+"),
-        ("static", "mm mm mm fused_mm+ fused_mm mm fused_mm+"),
+        ("tensor", "multi_mm mm fused_mm fused_mm+"),
+        ("weight_only", "multi_mm mm fused_mm fused_mm+"),
+        ("static", "mm mm mm mm fused_mm mm fused_mm+"),
     ],
 )
 def test_a_block_with_each_form_of_layer(device, form, expected):

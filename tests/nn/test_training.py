@@ -115,7 +115,8 @@ class TestProducts:
         layer = enabled(nn.Linear(1001, 999, device="meta", dtype=BF16), recipe)
         with Products() as products:
             step(layer, *(torch.empty(1001, n, device="meta", dtype=BF16) for n in (999, 1001)))
-        assert len(products.calls) == 3
+        assert (len(products.calls), len(products.wgrads)) == (2, 1)
+        assert products.have_aligned_wgrads()
         assert products.are_all_fp8()
         for plan in products.hopper_plans():
             assert plan.kernel.startswith("sm90_")
@@ -130,7 +131,7 @@ class TestProducts:
             assert_same_bits(layer.weight.grad, grad_weight)
             assert_all_same(step(layer.requires_grad_(False), grad, x), [y, grad_x])
             assert_same_bits(layer(x), y)
-        assert len(products.calls) == 2 + 2 + 1
+        assert (len(products.calls), len(products.wgrads)) == (1 + 2 + 1, 1)
 
     @pytest.mark.cuda
     def test_a_step_replays_in_a_cuda_graph(self, recipe):
@@ -224,9 +225,10 @@ def test_inductor_compiles_a_checkpointed_step_under_autocast(device):
 class TestFrozen:
     @every_recipe
     def test_the_output_stays_and_the_gradient_is_one_fp8_product(self, device, recipe):
-        def check(form):
-            before = make_layer(form, K, N, device, BF16)
-            layer, (grad, x) = enabled(before, recipe), batch(device, BF16, (3, 50))
+        def check(case):
+            form, n = case
+            before = make_layer(form, K, n, device, BF16)
+            layer, (grad, x) = enabled(before, recipe), batch(device, BF16, (3, 50), n=n)
             assert_same_state(layer.state_dict(), before.state_dict())
             y = layer(x.requires_grad_())
             assert_same_bits(y, before(x))
@@ -237,7 +239,7 @@ class TestFrozen:
             assert_near(x.grad, grad.double() @ float_weight(before).double(), 0.05)
             assert_near(layer.bias.grad, grad.double().sum((0, 1)))
 
-        check_each(FORMS, check)
+        check_each([(form, n) for form in FORMS for n in (N, 144)], check)  # padded, and not
 
     def test_only_its_own_tensors_are_saved(self):
         layer = enabled(mirgemm.Fp8Linear(K, N, False))

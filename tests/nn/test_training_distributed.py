@@ -79,7 +79,7 @@ def tensor_parallel(recipe, hidden, mesh):
     plain, data = mlp(hidden), torch.randn(2, 3, 50, WIDTH)
     with Products() as products:
         results = step(split(enabled(plain, recipe), mesh), *data)
-    assert len(products.calls) == 6
+    assert products.count == 6
     assert_all_near(whole(results), exact_step(plain, *data))
 
 
@@ -135,7 +135,7 @@ def frozen_tensor_parallel(mesh):
     data = torch.randn(2, 50, WIDTH)
     with Products() as products:
         y, grad_x, *_ = step(fp8, *data)
-    assert len(products.calls) == 4
+    assert products.count == 4
     expected = step(default, *data)
     assert_same_bits(y, expected[0])
     assert_near(grad_x, expected[1], 0.07)

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import mirgemm
+from mirgemm._training import Routes
 from mirgemm.nn._functional import trained_product
 from support.checks import assert_same_bits, check_each
 from support.data import BF16, E4M3, F32, normal
@@ -36,7 +37,7 @@ def batch(tokens=150, device="cpu", dtype=F32):
 
 def three_products(x, weight, grad, ends, recipe):
     leaves = [each.detach().requires_grad_() for each in (x, weight)]
-    y = trained_product(*leaves, None, torch.tensor(ends, device=x.device).int(), recipe)
+    y = trained_product(*leaves, None, Routes(torch.tensor(ends, device=x.device).int()), recipe)
     return [y.detach(), *torch.autograd.grad(y, leaves, grad)]
 
 
@@ -64,7 +65,6 @@ class TestProducts:
             (0, 1001, 0, 0),
             (900, 1, 0, 3, 50),
         ]
-        # In the last, each expert but the first starts late in a block, and just needs two chunks.
         check_each([*routings, (127, 258, 383, 256, 0), (127, *[384] * 5, 0)], check)
 
     def test_a_nan_reaches_no_other_expert(self, device, recipe):
@@ -77,10 +77,18 @@ class TestProducts:
     def test_hopper_has_kernels_for_them(self, recipe):
         with Products() as products:
             step(enabled(float_experts(dtype=BF16), recipe), *batch(dtype=BF16))
-        assert len(products.calls) == 6
+        assert (len(products.calls), len(products.wgrads)) == (4, 2)
         assert products.are_all_fp8()
-        for (_, call), plan in zip(products.calls, products.hopper_plans(), strict=True):
-            assert plan.kernel.startswith("sm90_") or call["w_block"] == [1, 128]
+        assert products.have_aligned_wgrads()
+        assert all(plan.kernel.startswith("sm90_") for plan in products.hopper_plans())
+
+
+@pytest.mark.parametrize("recipe", ["row", "block"])
+def test_an_expert_with_small_gradients_has_scales_of_its_own(device, recipe):
+    x, grad = normal((2, 80, 32), F32, device)
+    grad[40:] *= 1e-9
+    grad_weight = three_products(x, normal((2, 32, 32), F32, device), grad, [40, 80], recipe)[2]
+    assert_all_near([grad_weight[1]], [grad[40:].double().T @ x[40:].double()])
 
 
 @every_recipe
@@ -94,10 +102,29 @@ class TestBlock:
         assert {each.dtype for each in results} == {F32}
         assert_all_near(results, expected, BLOCK_BOUND)
 
+    def test_choices_of_no_expert_count_for_nothing(self, device, recipe):
+        experts, (grad, x, index, weights) = (
+            enabled(float_experts(device), recipe),
+            batch(90, device),
+        )
+        index[::3, 0], index[1::3, 1] = -1, E
+        is_chosen = (index >= 0) & (index < E)
+        y, grad_x, grad_weights, *others = step(experts, grad, x, index, weights)
+        expected = step(experts, grad, x, index.where(is_chosen, 0), weights * is_chosen)
+        assert not grad_weights[~is_chosen].any()
+        assert_all_near([y, grad_x, *others], [*expected[:2], *expected[3:]])
+
+    def test_without_gradients_it_gives_the_same_bits(self, device, recipe):
+        experts, (grad, *data) = enabled(float_experts(device), recipe), batch(90, device)
+        with torch.no_grad():
+            y = experts(*data)
+        assert_same_bits(y, step(experts, grad, *data)[0])
+
     def test_inputs_are_saved_as_fp8(self, recipe):
         experts, (_, *data) = enabled(float_experts(), recipe), batch(128)
         saved = [t.shape for t in saved_by(experts, *data) if t.dtype == E4M3]
-        assert saved == [(stack.shape[2], 128 * TOP_K) for stack in experts.parameters()]
+        columns = 128 * (TOP_K + E - 1)  # each expert may need all but one of 128 as padding
+        assert saved == [(stack.shape[2], columns) for stack in experts.parameters()]
 
     def test_a_frozen_block_keeps_its_output(self, device, recipe):
         def check(form):
@@ -127,6 +154,16 @@ def test_one_graph_serves_any_number_of_tokens(device, is_frozen):
         data = batch(tokens, device)
         assert_all_near(step(compiled, *data), step(experts, *data), 1e-2)
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_step_with_one_choice_has_the_same_gradients(device, dtype):
+    experts = enabled(float_experts(device).to(dtype))
+    grad, x, index, weights = batch(150, device, dtype)
+    data = grad, x, index[:, :1], weights[:, :1]
+    compiled = torch.compile(experts, backend="aot_eager", fullgraph=True)
+    assert_all_near(step(compiled, *data), step(experts, *data), 1e-2)
 
 
 def test_it_pickles_and_can_be_quantized_afterwards():

@@ -16,6 +16,7 @@ from support import reference
 from support.cases import BLOCKS, Case
 from support.checks import assert_near, assert_same_bits, check_each
 from support.data import BF16, E4M3, E5M2, F16, F32, FLOATS, LAYOUTS, SCALE_DTYPES, normal
+from support.graphs import called
 from support.models import Lora, frozen
 from support.poison import poisoned
 
@@ -102,7 +103,7 @@ class TestValues:
     def test_float16_is_multiplied_in_float16(self, device, monkeypatch):
         if device == "cpu":  # which would take float32
             monkeypatch.setattr(grad_x, "_working_dtype", lambda grad, dtype: dtype)
-        monkeypatch.setattr(grad_x, "_SLAB_BYTES", SMALL.n * 176 * F16.itemsize)
+        monkeypatch.setattr(grad_x, "_slab_bytes", lambda *_: SMALL.n * 176 * F16.itemsize)
         half = replace(SMALL, x=F16, out=F16)
         cases = [replace(half, w_scale=form, divides=True) for form in FORMS]
         cases += [replace(half, **BLOCKS, scale_dtype=t) for t in SCALE_DTYPES]
@@ -123,7 +124,7 @@ class TestValues:
 
     @pytest.mark.parametrize("columns", [1, 7, 48, 256])
     def test_slabs_may_end_anywhere(self, device, columns, monkeypatch):
-        monkeypatch.setattr(grad_x, "_SLAB_BYTES", SMALL.n * columns * F32.itemsize)
+        monkeypatch.setattr(grad_x, "_slab_bytes", lambda *_: SMALL.n * columns * F32.itemsize)
         cases = [replace(SMALL, w_scale=form, divides=True) for form in FORMS]
         check_each(cases, lambda case: check_gradients(case, device))
 
@@ -173,6 +174,14 @@ class TestMemory:
         with Watch():
             grad_x._grad_x(torch.ones(1, 2048), w, scale, block, False, F32)
         assert decoded == [16 * 2**20] * 4
+
+    @pytest.mark.parametrize(("rows", "products"), [(1, 8), (16, 3), (48, 1)])
+    def test_more_rows_take_larger_slabs(self, rows, products, monkeypatch):
+        monkeypatch.setattr(grad_x, "_SLAB_BYTES", 64 * 16 * F32.itemsize)
+        w, scale = mirgemm.quantize(normal((64, 128), F32, "cpu"))
+        with called() as names:
+            grad_x._grad_x(torch.ones(rows, 64), w, scale, None, False, F32)
+        assert names.count("dequantize") == products
 
     @pytest.mark.cuda
     def test_the_peak_is_one_slab(self):

@@ -10,7 +10,15 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import mirgemm
 from support.data import BF16, E4M3, F16, F32, normal
-from support.models import ExpertBlock, Experts, FusedLayer, Layers, Lora
+from support.models import (
+    ExpertBlock,
+    Experts,
+    FusedLayer,
+    Layers,
+    Lora,
+    swiglu_step,
+    weight_gradient,
+)
 from support.samples import OPERATORS, PUBLIC, RUNNABLE
 from support.sketch import agreed_outcome
 from support.strategies import GOOD_CALLS, doubtful_calls
@@ -67,6 +75,8 @@ def check_traces(device):
         lora(normal((m, Lora.WIDTH), F32, device)).square().sum().backward()
         offsets = torch.tensor([2, 2, m - 1], device=device)
         experts(normal((m, Experts.WIDTH), BF16, device), offsets).sum().backward()
+        torch.compile(weight_gradient, **options)(normal((m, 24), BF16, device), offsets)
+        torch.compile(swiglu_step, **options)(normal((m, 24), BF16, device))
     return seen
 
 

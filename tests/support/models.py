@@ -72,6 +72,17 @@ class Experts(torch.nn.Module):
         return x
 
 
+def weight_gradient(x, offsets):
+    """That of experts whose input is also their output's gradient."""
+    *_, x_t, scale = mirgemm.quantize_dual(x, (1, 128), offsets=offsets)
+    return mirgemm.fp8_wgrad(x_t, x_t, scale, scale, offsets, block=(1, 128))
+
+
+def swiglu_step(x):
+    """The operands of an MLP's backward pass, if x is its gate, its up and their gradient."""
+    return mirgemm.swiglu_quantize_dual(x, x), mirgemm.swiglu_grad_quantize_dual(x, x, x, (1, 128))
+
+
 class ExpertBlock(torch.nn.Module):
     """A router, and a block of experts in one call."""
 

@@ -131,6 +131,23 @@ def _sum_by_expert(device):
     return {"rows": normal((6, 24), BF16, device), "offsets": offsets, "dtype": F32}
 
 
+def _dual(device, width=200, **options):
+    offsets, index = torch.tensor([2, 2, 6], device=device), torch.randint(5, (7,), device=device)
+    return {"x": normal((5, width), BF16, device), "offsets": offsets, "index": index, **options}
+
+
+def _swiglu(device, *names):
+    return {name: _floats(device)[0] for name in names}
+
+
+def _wgrad(device, block=None):
+    call = {"offsets": _dual(device)["offsets"], "block": block}
+    for name, width in ("grad", 24), ("x", 200):
+        results = mirgemm.quantize_dual(**_dual(device, width, block=block))
+        call[f"{name}_t"], call[f"{name}_scale"] = results[2:]
+    return call
+
+
 SAMPLES = {
     "fp8_mm": {
         "rows": _product(bias=F32, x_layout="transposed"),
@@ -162,6 +179,15 @@ SAMPLES = {
         "tensor": lambda device: {"x": _floats(device), "per_tensor": True, "dtype": E5M2},
         "given": _by_scale,
     },
+    "quantize_dual": {
+        "stack": lambda device: {"x": _floats(device), "block": (128, 128)},
+        "routed": _dual,
+    },
+    "swiglu_quantize_dual": {"rows": lambda device: _swiglu(device, "gate", "up")},
+    "swiglu_grad_quantize_dual": {
+        "blocks": lambda device: _swiglu(device, "grad", "gate", "up") | {"block": (1, 128)}
+    },
+    "fp8_wgrad": {"rows": _wgrad, "blocks": lambda device: _wgrad(device, (1, 128))},
     "dequantize": {"rows": _quantized(None, dtype=F32), "blocks": _quantized((2, 128))},
     "tiled_mm": {
         "float32": TiledCase(5, 24, 200, b_layout="columns").arguments,

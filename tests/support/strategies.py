@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from support.data import E4M3, E8M0, FLOATS, FP8S, LAYOUTS, SCALE_DTYPES, block_of, scale_shape
 from support.samples import OPERATORS
 from support.sketch import Sketch
+from support.wgrad import WANTED
 
 ACT_QUANTS = ("none", "token", "group", "tensor", "static")
 ACCUMS = ("precise", "fast", "invariant")
@@ -210,6 +211,36 @@ def _quantize(draw):
 
 
 @st.composite
+def _quantize_dual(draw):
+    shape = draw(shapes(min_rank=2))[-3:]
+    call = {"x": draw(tensors(shape, FLOATS)), **draw(one(WANTED))}
+    if len(shape) == 2:
+        call["offsets"] = draw(st.none() | one([3, 1, 5]).flatmap(offsets))
+        call["index"] = draw(st.none() | tensors((draw(sizes),), [torch.int64]))
+    forms = [{}, {"block": (1, 128)}, {"per_tensor": True}, {"scale": Sketch(())}]
+    return call | draw(one(forms if call.get("offsets") else [*forms, {"block": (128, 128)}]))
+
+
+@st.composite
+def _swiglu(draw, *names):
+    shape, dtype = (draw(sizes), draw(sizes)), draw(one([torch.bfloat16, torch.float16]))
+    form = draw(one([{}, {"block": (1, 128)}, {"block": (128, 128)}, {"per_tensor": True}]))
+    return {name: draw(tensors(shape, [dtype])) for name in names} | form
+
+
+@st.composite
+def _fp8_wgrad(draw):
+    t, experts, block = draw(sizes), draw(one([(), (3,), (1,)])), draw(one([None, (1, 128)]))
+    call = {"offsets": draw(offsets(*experts)) if experts else None, "block": block}
+    for name in "grad", "x":
+        shape = draw(sizes), t
+        cells = scale_shape(shape, block) if block else draw(one([(*experts, shape[0], 1), ()]))
+        call[f"{name}_t"] = draw(tensors(shape, [E4M3]))
+        call[f"{name}_scale"] = draw(tensors(cells, [torch.float32]))
+    return call | {"out_dtype": draw(one([None, *FLOATS]))}
+
+
+@st.composite
 def _dequantize(draw):
     shape = draw(shapes())
     scale, block = draw(scales(shape))
@@ -253,6 +284,10 @@ GOOD_CALLS = {
     "norm_quantize": _norm_quantize(),
     "gated_quantize": _gated_quantize(),
     "quantize": _quantize(),
+    "quantize_dual": _quantize_dual(),
+    "swiglu_quantize_dual": _swiglu("gate", "up"),
+    "swiglu_grad_quantize_dual": _swiglu("grad", "gate", "up"),
+    "fp8_wgrad": _fp8_wgrad(),
     "dequantize": _dequantize(),
     "tiled_mm": _tiled_mm(),
     "_fp8_mm_grad_x": _grad_x(),

@@ -52,19 +52,30 @@ def saved_by(function, *inputs):
 
 
 class Products(TorchDispatchMode):
-    """Records the operator and the arguments of each FP8 product."""
+    """Records the operator and the arguments of each FP8 product, and of fp8_wgrad apart."""
 
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls, self.wgrads = [], []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.overloadpacket in (torch.ops.mirgemm.fp8_mm, torch.ops.mirgemm.fp8_grouped_mm):
+        ops = torch.ops.mirgemm
+        if operator.overloadpacket in (ops.fp8_mm, ops.fp8_grouped_mm):
             self.calls.append((operator, named_arguments(operator, args, kwargs or {})))
+        elif operator.overloadpacket is ops.fp8_wgrad:
+            self.wgrads.append(named_arguments(operator, args, kwargs or {}))
         return operator(*args, **kwargs or {})
+
+    @property
+    def count(self):
+        return len(self.calls) + len(self.wgrads)
 
     def are_all_fp8(self):
         return all(call["x"].itemsize == 1 for _, call in self.calls)
+
+    def have_aligned_wgrads(self):
+        operands = [call[name] for call in self.wgrads for name in ("grad_t", "x_t")]
+        return all(each.is_contiguous() and each.shape[1] % 16 == 0 for each in operands)
 
     def hopper_plans(self):
         return [mirgemm.explain(operator, **call, target="h100") for operator, call in self.calls]

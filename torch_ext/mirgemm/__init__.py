@@ -24,6 +24,12 @@ from mirgemm._fused_ops import (
 from mirgemm._ops import dequantize, fp8_grouped_mm, fp8_mm, quantize, tiled_mm
 from mirgemm._plan import Plan
 from mirgemm._scaled_mm import scaled_mm
+from mirgemm._training_ops import (
+    fp8_wgrad,
+    quantize_dual,
+    swiglu_grad_quantize_dual,
+    swiglu_quantize_dual,
+)
 from mirgemm.nn import ConversionReport, Fp8Experts, Fp8Linear, enable_fp8_training, quantize_model
 
 __all__ = [
@@ -43,15 +49,19 @@ __all__ = [
     "fp8_grouped_mm",
     "fp8_mm",
     "fp8_multi_mm",
+    "fp8_wgrad",
     "from_pretrained",
     "gated_quantize",
     "load_checkpoint",
     "norm_quantize",
     "quantize",
+    "quantize_dual",
     "quantize_model",
     "read_weight_formats",
     "save_checkpoint",
     "scaled_mm",
+    "swiglu_grad_quantize_dual",
+    "swiglu_quantize_dual",
     "tiled_mm",
 ]
 __version__ = "0.1.0"

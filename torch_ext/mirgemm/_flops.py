@@ -43,10 +43,15 @@ def _experts_flops(
     return 2 * math.prod(ids) * (math.prod(gate_up[1:]) + math.prod(down[1:]))
 
 
+def _wgrad_flops(grad_t: Sequence[int], x_t: Sequence[int], *args: object, **kwargs: object) -> int:
+    return 2 * math.prod(grad_t) * x_t[0]
+
+
 def register() -> None:
     # A formula sees only shapes, so rows past the last offset count too.
     grouped = ops.fp8_grouped_mm, ops._fp8_grouped_mm_grad_x
     register_flop_formula([ops.fp8_mm, ops._fp8_mm_grad_x, *grouped, ops.tiled_mm])(_product_flops)
     register_flop_formula(ops.fp8_experts)(_experts_flops)
+    register_flop_formula(ops.fp8_wgrad)(_wgrad_flops)
     register_flop_formula(ops.fp8_multi_mm)(_multi_flops)
     register_flop_formula([ops.fp8_fused_mm, ops.fp8_fused_mm_quantize])(_fused_flops)

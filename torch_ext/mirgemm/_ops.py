@@ -28,8 +28,8 @@ def product_options(
     act_quant: ActQuant,
     act_pow2: bool,
     act_amax_limit: float | None,
-    out_dtype: torch.dtype | None,
-    accum: Accum,
+    out_dtype: torch.dtype | None = None,
+    accum: Accum = "precise",
 ) -> dict[str, object]:
     """Those of fp8_mm's keyword arguments that do not have their defaults.
 

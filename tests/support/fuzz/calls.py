@@ -22,6 +22,7 @@ from support.data import (
 )
 from support.fused import ACTIVATIONS
 from support.fuzz.operands import Exactly, Integers, Normal, Operand, Scales, draw_operand
+from support.wgrad import WANTED
 
 _DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32}
 _ANY_TILE = (32, 64, 128)
@@ -52,6 +53,8 @@ class Call:
         counts = [max(operand.span, math.prod(operand.shape)) for operand in operands]
         if self.op == "fp8_experts":
             counts.append(self.sizes[0] * max(self.sizes[1:]))
+        if self.op in ("quantize_dual", "fp8_wgrad"):
+            counts.append(math.prod(self.sizes))
         return max(*counts, self.sizes[0] * self.sizes[1] if "_mm" in self.op else 0)
 
     def arguments(self, device, guard_bytes=0):
@@ -61,7 +64,8 @@ class Call:
 def draw_call(rng, kernel=None):
     if kernel is None:
         draws = (_dense, _grouped, _tiled, _quantize, _dequantize, _multi, _fused, _norm, _gate)
-        return rng.choices((*draws, _experts), (4, 2, 2, 3, 1, 1, 3, 2, 2, 3))[0](rng, None)
+        draws += _experts, _dual, _swiglu, _wgrad
+        return rng.choices(draws, (4, 2, 2, 3, 1, 1, 3, 2, 2, 3, 3, 2, 2))[0](rng, None)
     if kernel.scaling == "none":
         return _tiled(rng, kernel)
     if kernel.grouped:
@@ -176,16 +180,20 @@ def _dense(rng, kernel):
     return Call("fp8_mm", (math.prod(rows), n, k), _fp8_keywords(rng, kernel, (*rows, k), (n, k)))
 
 
+def _offsets(rng, experts, rows):
+    """Drawn from a few places, so that some experts are empty. Rows after the last have none."""
+    places = [rows, *(rng.randint(0, rows) for _ in range(2 * experts))]
+    ends = tuple(sorted(rng.choices(places, k=experts)))
+    return draw_operand(rng, Exactly(ends), [experts], rng.choice((torch.int32, torch.int64)))
+
+
 def _grouped(rng, kernel):
     m, n, k = _sizes(rng, kernel)
     experts = rng.choices((rng.randint(1, 4), rng.randint(5, 12), rng.randint(0, 300)), (5, 3, 1))[
         0
     ]
     m *= rng.randint(1, 3)
-    # Drawn from a few places, so that some experts are empty. Rows after the last have none.
-    places = [m, *(rng.randint(0, m) for _ in range(2 * experts))]
-    ends = tuple(sorted(rng.choices(places, k=experts)))
-    offsets = draw_operand(rng, Exactly(ends), [experts], rng.choice((torch.int32, torch.int64)))
+    offsets = _offsets(rng, experts, m)
     keywords = _fp8_keywords(rng, kernel, (m, k), (experts, n, k))
     return Call("fp8_grouped_mm", (m, n, k), keywords | {"offsets": offsets})
 
@@ -259,6 +267,43 @@ def _quantize(rng, _):
         keywords["per_tensor"] = form == "tensor"
         keywords["pow2"], keywords["amax_limit"] = _rule(rng)
     return Call("quantize", shape, keywords | {"dtype": rng.choice((None, *FP8S))})
+
+
+def _dual(rng, _):
+    rows, _, cols = _sizes(rng, None)
+    stack = _batch(rng)[:1]
+    keywords = {"x": _values(rng, (*stack, rows, cols), rng.choice(FLOATS))}
+    forms = [{}, {"block": (1, 128)}, {"per_tensor": True}]
+    forms.append({"scale": draw_operand(rng, Scales(1 / _FP8_SPREAD), (), F32)})
+    if not stack and rng.random() < 0.3:
+        keywords["index"] = draw_operand(rng, Integers(-1, rows), [2 * rows + 1], torch.int64)
+        rows = 2 * rows + 1
+    if not stack and rng.random() < 0.5:
+        keywords["offsets"] = _offsets(rng, rng.randint(1, 5), rows)
+    else:
+        forms.append({"block": (128, 128)})
+    keywords |= rng.choice(forms) | rng.choices(WANTED, (3, 1, 1))[0]
+    return Call("quantize_dual", (*stack, rows, cols), keywords)
+
+
+def _swiglu(rng, _):
+    (rows, _, cols), dtype = _sizes(rng, None), rng.choice((BF16, F16))
+    op, *names = rng.choice((["swiglu_quantize_dual"], ["swiglu_grad_quantize_dual", "grad"]))
+    keywords = {name: _values(rng, (rows, cols), dtype) for name in (*names, "gate", "up")}
+    form = rng.choice(({}, {"block": (1, 128)}, {"block": (128, 128)}, {"per_tensor": True}))
+    return Call(op, (rows, cols), keywords | form)
+
+
+def _wgrad(rng, _):
+    (n, k, t), block = _sizes(rng, None), rng.choice((None, (1, 128)))
+    experts = rng.choice(((), (rng.randint(1, 5),)))
+    keywords = {"block": block, "out_dtype": rng.choice((None, *FLOATS))}
+    for name, rows in ("grad", n), ("x", k):
+        grid = scale_shape((rows, t), block) if block else rng.choice(((*experts, rows, 1), ()))
+        keywords[f"{name}_t"] = _values(rng, (rows, t), E4M3, "row")
+        keywords[f"{name}_scale"] = draw_operand(rng, Scales(1 / _FP8_SPREAD), grid, F32)
+    keywords["offsets"] = _offsets(rng, *experts, t) if experts else None
+    return Call("fp8_wgrad", (*experts, n, k), keywords)
 
 
 def _dequantize(rng, _):

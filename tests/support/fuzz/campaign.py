@@ -76,7 +76,7 @@ def campaign(seed, kernels, *, reach, calls, largest, suits=lambda call, kernel:
         chosen = [k.name for k in neediest if k.name in able and suits(call, k)][:_KERNELS_PER_CALL]
         counts.update(chosen)
         # On a CPU, a forced kernel also sets a conversion's instruction set.
-        converts = call.op in ("quantize", "dequantize")
+        converts = call.op in ("quantize", "quantize_dual", "dequantize")
         yield call, [k.name for k in kernels] if on_cpu and converts else chosen
 
 

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import mirgemm
 from mirgemm import _kernels
-from support import fused, mixture, reference
+from support import fused, mixture, reference, wgrad
 from support.checks import assert_same_bits, assert_within, check_each, element_bounds
 from support.data import BF16, FLOATS
 from support.poison import poisoned
@@ -43,8 +43,8 @@ def check_call(call, kernels, device):
 
 def check_results(call, arguments, results, device):
     """`results` has those of `run` on `device`, by kernel."""
-    if call.op in fused.CHECKS:
-        check_each(results, lambda name: fused.CHECKS[call.op](results[name], arguments))
+    if check := (fused.CHECKS | wgrad.CHECKS).get(call.op):
+        check_each(results, lambda name: check(results[name], arguments))
         return
     if call.op == "fp8_experts":
         check_each(results, lambda name: mixture.assert_plausible(*results[name], arguments))

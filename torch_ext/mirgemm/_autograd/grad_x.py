@@ -37,6 +37,11 @@ def float16_factor(values: Tensor) -> Tensor:
     return (largest / _FLOAT16_TOP).clamp_(min=torch.finfo(torch.float32).tiny)
 
 
+def _slab_bytes(rows: Tensor, result: Tensor) -> int:
+    """Narrow products are slow, so many rows get a slab as large as their own memory."""
+    return max(_SLAB_BYTES, rows.nbytes + result.nbytes)
+
+
 def _working_dtype(grad: Tensor, dtype: torch.dtype) -> torch.dtype:
     """Most CPUs have no fast 16-bit product."""
     return dtype if grad.is_cuda and grad.dtype == dtype else torch.float32
@@ -70,7 +75,7 @@ def _grad_x(
     result = rows.new_empty([*grad.shape[:-1], k])
 
     # A slab of columns spans all of N, so no sum is carried from one slab to the next.
-    width = max(_SLAB_BYTES // (max(n, 1) * working.itemsize), 1)
+    width = max(_slab_bytes(rows, result) // (max(n, 1) * working.itemsize), 1)
     if width > _ALIGNED_COLUMNS:
         width -= width % _ALIGNED_COLUMNS
     block_width = w_block[1] if w_block else max(k, 1)

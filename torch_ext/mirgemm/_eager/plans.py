@@ -29,7 +29,7 @@ def plan_for(module: nn.Module, dtype: torch.dtype, width: int) -> Plan | None:
     except Exception:  # it ran the module's own code, on stand-ins that lack most things
         return None
     before = list(graph.nodes)
-    fuse(graph)
+    fuse(graph, for_any_rows=True)
     _fuse_rms_norms(graph)
     if list(graph.nodes) == before:
         return None

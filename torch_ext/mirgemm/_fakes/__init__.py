@@ -10,12 +10,18 @@ from collections.abc import Callable
 import torch
 
 from mirgemm._fakes.checks import fail
+from mirgemm._fakes.dual_quantize import (
+    fake_quantize_dual,
+    fake_swiglu_grad_quantize_dual,
+    fake_swiglu_quantize_dual,
+)
 from mirgemm._fakes.experts import fake_fp8_experts
 from mirgemm._fakes.fp8_mm import fake_fp8_grouped_mm, fake_fp8_mm
 from mirgemm._fakes.fused_mm import fake_fp8_fused_mm, fake_fp8_fused_mm_quantize, fake_fp8_multi_mm
 from mirgemm._fakes.fused_quantize import fake_gated_quantize, fake_norm_quantize
 from mirgemm._fakes.quantize import fake_dequantize, fake_quantize
 from mirgemm._fakes.tiled_mm import fake_tiled_mm
+from mirgemm._fakes.wgrad import fake_fp8_wgrad
 from mirgemm._library import ops
 from mirgemm._torch_private import garbles_dtypes
 
@@ -31,6 +37,10 @@ _FAKES: dict[str, Callable[..., object]] = {
     "fp8_multi_mm": fake_fp8_multi_mm,
     "gated_quantize": fake_gated_quantize,
     "norm_quantize": fake_norm_quantize,
+    "quantize_dual": fake_quantize_dual,
+    "swiglu_quantize_dual": fake_swiglu_quantize_dual,
+    "swiglu_grad_quantize_dual": fake_swiglu_grad_quantize_dual,
+    "fp8_wgrad": fake_fp8_wgrad,
 }
 
 

@@ -82,6 +82,19 @@ def check_stack_shape(name: str, stack: Tensor) -> None:
         fail(f"{name} must have fewer than 2^31 experts, rows and columns, got shape {shape}")
 
 
+def check_offsets(offsets: Tensor) -> None:
+    """For those that alone say how many experts there are."""
+    check_dtype("offsets", offsets.dtype, INTEGER_TYPES)
+    require(
+        offsets.dim() == 1 and offsets.shape[0] > 0,
+        lambda: (
+            "offsets must have shape [E], an end row for each of one or more experts, "
+            f"got {list(offsets.shape)}"
+        ),
+    )
+    check_rows_and_columns("offsets", offsets)
+
+
 def check_same_device(name: str, tensor: Tensor | None, first_name: str, first: Tensor) -> None:
     if tensor is not None and tensor.device != first.device:
         fail(f"{name} must be on the device of {first_name}, {first.device}, got {tensor.device}")

@@ -2,7 +2,8 @@
 
 | Module | Does |
 |---|---|
-| ``passes`` | runs the three rewrites below in order |
+| ``passes`` | runs the four rewrites below in order |
+| ``training`` | has ``quantize_dual`` compute a SwiGLU, or its gradients |
 | ``epilogues`` | moves activations, gates and residual sums into products |
 | ``siblings`` | gives products of one input one launch |
 | ``producers`` | has whatever computes a product's input quantize it |

@@ -1,4 +1,5 @@
 """Recognises ``activation(gate)`` and ``activation(gate) * up``, however they are spelled.
+The same goes for the gate's gradient in a SwiGLU.
 
 A node's arithmetic is multiplied out into a polynomial, in which a function such as tanh is one
 more variable. Spellings that differ only in the order of their operations then compare equal.
@@ -6,14 +7,14 @@ more variable. Spellings that differ only in the order of their operations then 
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from mirgemm._fusing.nodes import ADD, DIV, MUL, SUB, aten, first_input, is_cast, is_float
 
-_MOST_STEPS = 16
+_MOST_STEPS = 24
 _MOST_TERMS = 16
 
 
@@ -101,6 +102,10 @@ _KNOWN = {
     for factor in (Polynomial.of(1.0), _UP)
 }
 
+_SILU_SLOPE = _sigmoid(_GATE) * (_GATE * (_sigmoid(_GATE) * -1 + 1) + 1)
+_FACTORS = _UP, Polynomial.of("grad")
+_GATE_GRADIENT = str(_SILU_SLOPE * _FACTORS[0] * _FACTORS[1])
+
 
 class Activation(NamedTuple):
     name: str
@@ -113,8 +118,29 @@ class Activation(NamedTuple):
         return [self.gate] if self.up is None else [self.gate, self.up]
 
 
+class GateGradient(NamedTuple):
+    gate: Node
+    factors: list[Node]  # up and the incoming gradient, in either order
+
+
 def activation_of(result: Node) -> Activation | None:
     """Goes back as far as the arithmetic does. The caller must see to shapes and dtypes."""
+    for formula, (gate, *up), steps in _formulas(result, most_inputs=2):
+        if name := _KNOWN.get(formula):
+            return Activation(name, gate, up[0] if up else None, steps)
+    return None
+
+
+def gate_gradient_of(result: Node) -> GateGradient | None:
+    """As ``activation_of``."""
+    for formula, (gate, *factors), _ in _formulas(result, most_inputs=3):
+        if formula == _GATE_GRADIENT:
+            return GateGradient(gate, factors)
+    return None
+
+
+def _formulas(result: Node, most_inputs: int) -> Iterator[tuple[str, Sequence[Node], set[Node]]]:
+    """For each order of its inputs, of which the first is the gate. The steps come with it."""
     steps: set[Node] = set()
     inputs: set[Node] = set()
     pending = [result]
@@ -124,16 +150,14 @@ def activation_of(result: Node) -> Activation | None:
         elif node not in steps:
             steps.add(node)
             pending += node.all_input_nodes
-        if len(steps) > _MOST_STEPS or len(inputs) > 2:
-            return None
+        if len(steps) > _MOST_STEPS or len(inputs) > most_inputs:
+            return
 
-    for gate, *up in itertools.permutations(inputs):
-        values = {gate: _GATE, **dict.fromkeys(up, _UP)}
+    for order in itertools.permutations(inputs):
+        values = dict(zip(order, (_GATE, *_FACTORS), strict=False))
         for step in sorted(steps):
             values[step] = _evaluate(step, values)
-        if name := _KNOWN.get(str(values[result])):
-            return Activation(name, gate, up[0] if up else None, steps)
-    return None
+        yield str(values[result]), order, steps
 
 
 def _is_step(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Moves an activation, a gate or a residual sum into the product whose result it reads."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -42,10 +43,11 @@ def fuse_activations(graph: Graph) -> None:
             replace(result, insert_call(result, ops.fp8_fused_mm.default, call))
 
 
-def fuse_residuals(graph: Graph) -> None:
+def fuse_residuals(graph: Graph, is_wanted: Callable[[Node], bool]) -> None:
+    """Only the sums that ``is_wanted`` accepts."""
     for total in graph.nodes:
         for product, residual in either_way(total, ADD):
-            if _can_add(product, residual, total):
+            if _can_add(product, residual, total) and is_wanted(total):
                 call = arguments_of(product) | {"residual": residual}
                 replace(total, insert_call(total, ops.fp8_fused_mm.default, call))
                 break

@@ -1,6 +1,7 @@
 """Has whatever computes a product's input quantize it too, once for all who read it."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -36,7 +37,8 @@ from mirgemm._library import Operator, ops
 from mirgemm._torch_private import garbles_dtypes
 
 
-def fuse_quantization(graph: Graph) -> None:
+def fuse_quantization(graph: Graph, gains_from_a_pass: Callable[[Node], bool]) -> None:
+    """An x with one reader and no such producer is left to that reader, unless it gains."""
     readers: dict[tuple[object, Quantization, Node | None], list[Node]] = defaultdict(list)
     kinds = ops.fp8_mm.default, ops.fp8_multi_mm.default, ops.fp8_fused_mm.default
     for product in calls_of(graph, *kinds):
@@ -52,7 +54,8 @@ def fuse_quantization(graph: Graph) -> None:
         if not rule.per_tensor and _is_only_for(x, products):
             for producer in _from_product, _from_norm, _from_activation:
                 results = results or producer(x, how, first)
-        if results is None and len(products) > 1:
+        wants_pass = len(products) > 1 or (not rule.per_tensor and gains_from_a_pass(x))
+        if results is None and wants_pass:
             call = {"x": x, "per_tensor": rule.per_tensor, **how}
             results = results_of(insert_call(first, ops.quantize.default, call))
         if results is not None:

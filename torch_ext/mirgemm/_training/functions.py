@@ -18,15 +18,17 @@ from mirgemm._training.operands import (
     quantize_both_ways,
     quantize_rows,
     quantize_weight,
+    transpose_weight,
 )
-from mirgemm._training.products import grouped_weight_gradient, product, weight_gradient
+from mirgemm._training.products import product, weight_gradient
+from mirgemm._training.routes import Routes
 
 
 def trained(
-    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, recipe: TrainingRecipe
+    x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, recipe: TrainingRecipe
 ) -> Tensor:
     """The product with a float weight. It and both of its gradients run in FP8."""
-    return _Trained.apply(x, weight, bias, guard_of(x, weight, bias), offsets, recipe)
+    return _Trained.apply(x, weight, bias, guard_of(x, weight, bias), routes, recipe)
 
 
 def frozen(
@@ -42,11 +44,11 @@ def frozen(
 
 
 def output_of(
-    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, recipe: TrainingRecipe
+    x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, recipe: TrainingRecipe
 ) -> Tensor:
     """The bits that ``trained`` gives, for a call that needs no gradient."""
-    a, b = quantize_rows(x, recipe), quantize_weight(weight, recipe)
-    return product(a, b, offsets, x.dtype, bias)
+    a, b = quantize_rows(routes.gather(x), recipe), quantize_weight(weight, recipe)
+    return routes.combine(product(a, b, routes.offsets, x.dtype, bias))
 
 
 class _Trained(torch.autograd.Function):
@@ -59,34 +61,37 @@ class _Trained(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         guard: Tensor | None,
-        offsets: Tensor | None,
+        routes: Routes,
         recipe: TrainingRecipe,
     ) -> Tensor:
-        x_fp8, x_t = quantize_both_ways(x, recipe, as_is=True, transposed=ctx.needs_input_grad[1])
+        needs_weight = ctx.needs_input_grad[1]
+        x_fp8, x_t = quantize_both_ways(x, recipe, routes, as_is=True, transposed=needs_weight)
         assert x_fp8 is not None
+        weight_fp8 = quantize_weight(weight, recipe)
         codes, scale, ctx.block = x_t or (None, None, None)
+        weight_scale = weight_fp8.scale if recipe == "tensor" else None  # the transpose's too
         # The weight is there anyway. An FP8 copy would take memory, and FSDP2 could not free it.
-        ctx.save_for_backward(codes, scale, weight, offsets)
-        ctx.recipe = recipe
-        return product(x_fp8, quantize_weight(weight, recipe), offsets, x.dtype, bias)
+        ctx.save_for_backward(codes, scale, weight, weight_scale, *routes.tensors())
+        ctx.recipe, ctx.gathers = recipe, routes.gathers
+        return routes.combine(product(x_fp8, weight_fp8, routes.offsets, x.dtype, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        codes, scale, weight, offsets = ctx.saved_tensors
+        codes, scale, weight, weight_scale, offsets, tokens, places = ctx.saved_tensors
+        routes = Routes(offsets, tokens, places, gathers=not ctx.gathers)
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         grad_fp8, grad_t = quantize_both_ways(
-            grad, ctx.recipe, as_is=needs_x, transposed=needs_weight
+            grad, ctx.recipe, routes, as_is=needs_x, transposed=needs_weight
         )
         grad_x = grad_weight = None
         if grad_fp8 is not None:
-            grad_x = product(grad_fp8, quantize_weight(weight.mT, ctx.recipe), offsets, grad.dtype)
+            weight_t = transpose_weight(weight, ctx.recipe, weight_scale)
+            grad_x = routes.combine(product(grad_fp8, weight_t, offsets, grad.dtype))
+            del grad_fp8, weight_t  # before the weight's gradient takes its memory
         if grad_t is not None:
             x_t = Operand(codes, scale, ctx.block)
-            if offsets is None:
-                grad_weight = weight_gradient(grad_t, x_t, weight.dtype)
-            else:
-                grad_weight = grouped_weight_gradient(grad_t, x_t, offsets, weight.dtype)
+            grad_weight = weight_gradient(grad_t, x_t, offsets, weight.dtype)
         return grad_x, grad_weight, *_for_bias_and_guard(ctx, grad), None, None
 
 

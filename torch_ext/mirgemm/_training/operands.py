@@ -12,12 +12,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mirgemm._autograd.routing import repeat_by_expert
+from mirgemm._fused_ops import gated_quantize
 from mirgemm._fusing.quantization import is_certain
 from mirgemm._ops import Block, dequantize, quantize
+from mirgemm._training.routes import Routes
+from mirgemm._training_ops import quantize_dual
 
 TrainingRecipe: TypeAlias = Literal["row", "block", "tensor"]
 
-BLOCK_SIDE = 128
+_GROUP, _SQUARE = (1, 128), (128, 128)
 _ROW_BYTES = 16  # TMA reads only rows that start a multiple of this apart
 _MMA_K = 32  # tensor cores cannot change scales within this many terms of a sum
 
@@ -29,22 +32,50 @@ class Operand(NamedTuple):
 
 
 def quantize_rows(x: Tensor, recipe: TrainingRecipe) -> Operand:
-    """For an input or a gradient, or the transpose of one."""
-    return _quantize(x, recipe, (1, BLOCK_SIDE))
+    """For an input or a gradient."""
+    block = _GROUP if recipe == "block" else None
+    return Operand(*quantize(_k_major(x), block, per_tensor=recipe == "tensor"), block)
 
 
 def quantize_weight(weight: Tensor, recipe: TrainingRecipe) -> Operand:
-    return _quantize(weight, recipe, (BLOCK_SIDE, BLOCK_SIDE))
+    if recipe == "row":
+        return quantize_rows(weight, recipe)
+    # For scales that span rows, this operator's tiles are faster than quantize's teams.
+    block = _SQUARE if recipe == "block" else None
+    codes, scale, *_ = quantize_dual(weight, block, per_tensor=block is None, transposed=False)
+    return Operand(codes, scale, block)
+
+
+def transpose_weight(
+    weight: Tensor, recipe: TrainingRecipe, scale: Tensor | None = None
+) -> Operand:
+    """``quantize_weight`` of its transpose. A tensor scale that is known spares a pass."""
+    block = _SQUARE if recipe == "block" else None
+    per_tensor = recipe == "tensor" and scale is None
+    *_, codes, scale = quantize_dual(weight, block, scale, per_tensor=per_tensor, as_is=False)
+    return Operand(codes, scale, block)
 
 
 def quantize_both_ways(
-    x: Tensor, recipe: TrainingRecipe, *, as_is: bool, transposed: bool
+    x: Tensor, recipe: TrainingRecipe, routes: Routes, *, as_is: bool, transposed: bool
 ) -> tuple[Operand | None, Operand | None]:
-    """``quantize_rows`` of ``[..., K]`` and of its transpose, ``[K, T]``, each if asked for."""
-    return (
-        quantize_rows(x, recipe) if as_is else None,
-        quantize_rows(as_matrix(x).mT, recipe) if transposed else None,
+    """``quantize_rows`` of a product's rows and of their transpose, each if asked for."""
+    if not transposed:
+        return quantize_rows(routes.gather(x), recipe) if as_is else None, None
+    block = _GROUP if recipe == "block" else None
+    codes, scale, codes_t, scale_t = quantize_dual(
+        as_matrix(x),
+        block,
+        offsets=routes.offsets,
+        index=routes.sources(),
+        per_tensor=recipe == "tensor",
+        as_is=as_is,
     )
+    if as_is and x.dim() != 2:
+        # A product then has x's leading sizes. A view of it could not be written to in place.
+        codes = codes.view(*x.shape[:-1], codes.shape[1])
+        scale = scale if recipe == "tensor" else scale.view(*x.shape[:-1], scale.shape[1])
+    return Operand(codes, scale, block) if as_is else None, Operand(codes_t, scale_t, block)
 
 
 def frozen_operands(
@@ -54,26 +85,33 @@ def frozen_operands(
     codes, scale, block = weight
     if scale is not None and block is not None:
         if block[0] % _MMA_K:
-            return quantize_rows(grad, recipe), quantize_weight(dequantize(*weight).mT, recipe)
+            return quantize_rows(grad, recipe), transpose_weight(dequantize(*weight), recipe)
         scale, block = scale.mT, (block[1], block[0])
     elif scale is not None and scale.numel() not in (1, math.prod(codes.shape[:-2])):
         # A row's scale would change with every term of the sum, so the gradient takes it.
         factors = scale.float().reshape(codes.shape[:-1])
         if offsets is not None:
             factors = repeat_by_expert(factors, offsets, grad.shape[0])
-        grad, scale = grad * factors, None
-    transposed = _k_major(codes.view(torch.uint8).mT).view(codes.dtype)
-    return quantize_rows(grad, recipe), Operand(transposed, scale, block)
+        return _quantize_product(grad, factors, recipe), Operand(_transposed(codes), None, None)
+    return quantize_rows(grad, recipe), Operand(_transposed(codes), scale, block)
 
 
 def as_matrix(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _quantize(x: Tensor, recipe: TrainingRecipe, block: Block) -> Operand:
-    cell = block if recipe == "block" else None
-    codes, scale = quantize(_k_major(x), cell, per_tensor=recipe == "tensor")
-    return Operand(codes, scale, cell)
+def _quantize_product(grad: Tensor, factors: Tensor, recipe: TrainingRecipe) -> Operand:
+    """``quantize_rows(grad * factors)``, in one pass where an operator can do that."""
+    is_aligned = is_certain(grad.shape[-1] % _ROW_BYTES == 0)
+    if recipe == "tensor" or grad.dtype != torch.bfloat16 or not is_aligned:
+        return quantize_rows(grad * factors, recipe)
+    # bfloat16 has the factors' range, and rounds them 32 times more finely than e4m3 will.
+    up, block = factors.bfloat16().expand_as(grad), _GROUP if recipe == "block" else None
+    return Operand(*gated_quantize(grad, up, activation="none", block=block), block)
+
+
+def _transposed(codes: Tensor) -> Tensor:
+    return _k_major(codes.view(torch.uint8).mT).view(codes.dtype)
 
 
 def _k_major(x: Tensor) -> Tensor:

@@ -6,9 +6,8 @@ from torch.autograd import forward_ad
 
 from mirgemm._fakes.checks import FLOAT_TYPES, FP8_TYPES, check_dtype, check_same_device, fail
 from mirgemm._fusing import install_passes
-from mirgemm._ops import fp8_mm
-from mirgemm._torch_private import mark_constant
-from mirgemm._training import Operand, TrainingRecipe, frozen, output_of, trained
+from mirgemm._torch_private import is_any_autocast_enabled, mark_constant
+from mirgemm._training import Operand, Routes, TrainingRecipe, frozen, output_of, trained
 from mirgemm.nn._scheme import Scheme
 
 
@@ -24,12 +23,12 @@ def fp8_linear(
     x = autocast_input(x)
     if torch.compiler.is_compiling():
         install_passes()
+    if training_recipe is None or not needs_only_grad_of(x, weight, input_scale, weight_scale):
+        return scheme.multiply(x, weight, input_scale, weight_scale, bias)
 
     def run(rows: Tensor, bias: Tensor | None) -> Tensor:
-        return fp8_mm(rows, weight, input_scale, weight_scale, bias, **scheme.keywords())
+        return scheme.multiply(rows, weight, input_scale, weight_scale, bias)
 
-    if training_recipe is None or not needs_only_grad_of(x, weight, input_scale, weight_scale):
-        return run(x, bias)
     stored = Operand(weight, weight_scale, scheme.w_block)
     return frozen(run, x, stored, bias, None, training_recipe)
 
@@ -47,6 +46,8 @@ def trained_linear(
         from mirgemm.parallel._training import on_shards  # which needs torch.distributed
 
         return on_shards(lambda a, b: trained_linear(a, b, None, recipe), x, weight, bias)
+    if torch.compiler.is_compiling():
+        install_passes()
     return trained_product(autocast_input(x), weight, bias, None, recipe)
 
 
@@ -54,13 +55,13 @@ def trained_product(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    offsets: Tensor | None,
+    routes: Routes | None,
     recipe: TrainingRecipe,
 ) -> Tensor:
     check_dtype("weight", weight.dtype, FLOAT_TYPES)
     # An exported program would lose the function's backward pass. Its operators refuse one.
     product = trained if needs_grad(x, weight, bias) and not is_exporting() else output_of
-    return product(x, weight, bias, offsets, recipe)
+    return product(x, weight, bias, routes or Routes(), recipe)
 
 
 def refuse_fp8(name: str, x: Tensor) -> None:
@@ -71,6 +72,8 @@ def refuse_fp8(name: str, x: Tensor) -> None:
 
 def autocast_input(x: Tensor) -> Tensor:
     """What autocast would give ``nn.Linear``."""
+    if not is_any_autocast_enabled():
+        return x
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype in FLOAT_TYPES:
         return x.to(torch.get_autocast_dtype(device))

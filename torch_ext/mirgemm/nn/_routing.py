@@ -48,10 +48,13 @@ class Routing(NamedTuple):
         if _is_at_most(self.order, _FEW_ROWS):
             rows = torch.empty_like(rows).index_copy_(0, self.order, rows)
         else:  # PyTorch gathers 16 bytes at a time, but scatters single elements
-            places = torch.arange(rows.shape[0], device=rows.device)
-            places = torch.empty_like(self.order).scatter_(0, self.order, places)
-            rows = rows.index_select(0, places)
+            rows = rows.index_select(0, self.places())
         return torch.unflatten(rows, 0, (-1, self.top_k))
+
+    def places(self) -> Tensor:
+        """For each of the flattened top-k choices, its sorted row."""
+        rows = torch.arange(self.order.shape[0], device=self.order.device)
+        return torch.empty_like(self.order).scatter_(0, self.order, rows)
 
 
 def _is_at_most(tensor: Tensor, length: int) -> bool:

@@ -1,16 +1,19 @@
 """How a layer is quantized, and the recipes that name the usual ways."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
 from mirgemm._fakes.checks import one_of
-from mirgemm._ops import ActQuant, Block, quantize
+from mirgemm._library import ops
+from mirgemm._ops import ActQuant, Block, product_options, quantize
 
 Recipe: TypeAlias = Literal["row", "block", "tensor", "weight_only"]
 ScaleForm: TypeAlias = Literal["none", "tensor", "row", "block"]
+
+_fp8_mm: Callable[..., Tensor] = ops.fp8_mm.default
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,13 @@ class Scheme:
             "act_pow2": self.act_pow2,
             "act_amax_limit": self.act_amax_limit,
         }
+
+    def multiply(self, *tensors: Tensor | None) -> Tensor:
+        """``fp8_mm(*tensors, **self.keywords())``, less the microsecond of passing on keywords."""
+        options = product_options(
+            self.x_block, self.w_block, False, self.act_quant, self.act_pow2, self.act_amax_limit
+        )
+        return _fp8_mm(*tensors, **options)
 
 
 RECIPES: dict[str, Scheme] = {

@@ -9,11 +9,13 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from mirgemm._training import TrainingRecipe
+from mirgemm._training import Routes, TrainingRecipe
 from mirgemm.nn._accelerate import forward_of, rebind_forward
 from mirgemm.nn._functional import autocast_input, trained_linear, trained_product
-from mirgemm.nn._mixture import Mixture, check_call
+from mirgemm.nn._gate import Gate
+from mirgemm.nn._mixture import check_call
 from mirgemm.nn._origins import is_conv1d
+from mirgemm.nn._routing import Routing
 
 
 class Trainable(nn.Module):
@@ -51,23 +53,18 @@ class _Experts(Trainable):
     act_fn: nn.Module
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        def times(stack: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:
-            return trained_product(rows, stack, None, offsets, self._training_recipe)
-
-        gate_up, down = self.gate_up_proj, self.down_proj
+        gate_up, down, recipe = self.gate_up_proj, self.down_proj, self._training_recipe
         check_call(hidden_states, top_k_index, top_k_weights, down)
-        return (
-            Mixture(self.act_fn)
-            .composed(
-                autocast_input(hidden_states),
-                top_k_index,
-                top_k_weights,
-                functools.partial(times, gate_up),
-                functools.partial(times, down),
-                down.shape[0],
-            )
-            .to(hidden_states.dtype)
+        routing = Routing.of(top_k_index, down.shape[0])
+        first, second = Routes.of_block(
+            routing.offsets, routing.order, routing.places(), routing.top_k
         )
+        rows = trained_product(autocast_input(hidden_states), gate_up, None, first, recipe)
+        # The weights go in before the second product. Its output then need not be saved for their
+        # gradient, and its own gradient is just that of the tokens, gathered.
+        weights = top_k_weights.flatten().index_select(0, routing.order)
+        hidden = (Gate().apply(rows, self.act_fn) * weights[:, None]).to(rows.dtype)
+        return trained_product(hidden, down, None, second, recipe).to(hidden_states.dtype)
 
 
 def make_trainable(layer: nn.Module) -> None:

@@ -1,0 +1,49 @@
+"""How a product's rows relate to experts and to tokens."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Routes(NamedTuple):
+    """A linear layer has none of these, and experts whose rows come sorted have only offsets.
+
+    Otherwise the product gathers its sorted rows from the tokens, or adds up each token's rows of
+    its result. Its backward pass does the opposite. Neither adds in an order that can change.
+    """
+
+    offsets: Tensor | None = None  # where each expert's rows end
+    tokens: Tensor | None = None  # [rows], the token of each
+    places: Tensor | None = None  # [tokens, top_k], the rows of each
+    gathers: bool = False
+
+    @staticmethod
+    def of_block(
+        offsets: Tensor, order: Tensor, places: Tensor, top_k: int
+    ) -> tuple["Routes", "Routes"]:
+        """For its two products. ``order`` sorts the flattened choices, and ``places`` undoes it."""
+        tensors = offsets, order // top_k, places.view(places.shape[0] // top_k, top_k)
+        return Routes(*tensors, gathers=True), Routes(*tensors, gathers=False)
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.offsets, self.tokens, self.places
+
+    def sources(self) -> Tensor | None:
+        """Which of the input's rows the product takes, if not all in their order."""
+        return self.tokens if self.gathers else None
+
+    def gather(self, x: Tensor) -> Tensor:
+        index = self.sources()
+        return x if index is None else x.index_select(0, index)
+
+    def combine(self, y: Tensor) -> Tensor:
+        if self.places is None or self.gathers:
+            return y
+        if torch.compiler.is_compiling():
+            # Inductor makes one elementwise kernel of this. Its reductions gather far more slowly.
+            first, *others = (y[column].float() for column in self.places.unbind(1))
+            # PyTorch 2.11 gives a Function zero gradients if its last call returns its argument.
+            return sum(others, first).to(y.dtype, copy=True)
+        rows = y.index_select(0, self.places.flatten()).view(*self.places.shape, y.shape[1])
+        return rows.sum(1, dtype=y.dtype)  # whatever autocast says
