@@ -29,12 +29,10 @@ def test_an_fp8_checkpoint(name, recipe, tmp_path):
 
 
 def test_llama_4(tmp_path):
-    """Its experts come all at once, and weigh their inputs. `from_pretrained` leaves them float."""
+    """Its experts come all at once, and weigh their inputs."""
     build("Llama4ForCausalLM").save_pretrained(tmp_path)
     model = reference(tmp_path, recipe="weight_only")
-    experts = model.model.layers[0].feed_forward.experts
-    for stack in experts.gate_up_proj.data, experts.down_proj.data:
-        stack.copy_(mirgemm.dequantize(*mirgemm.quantize(stack.mT), dtype=stack.dtype).mT)
+    assert isinstance(model.model.layers[0].feed_forward.experts, mirgemm.Fp8Experts)
     with engine(tmp_path, "weight_only", skip_tokenizer_init=True) as llm:
         assert_matches(llm, model, exactly=True)
 

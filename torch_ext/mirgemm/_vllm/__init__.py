@@ -7,6 +7,10 @@
     loader      takes in one weight and its scales, as vLLM merges and shards them
     linear      the method for dense layers
     experts     the method for routed experts
+    compiler    hands vLLM's compiler a pass
+    fusing      that pass, which has norms and gates go straight to FP8
+    gates       recognises a gated activation in a graph
+    nodes       reads and writes a graph's calls
 
 vLLM calls `register` in each of its processes, with the flag or without. So that does nothing else,
 and only `config` and `hooks` are imported before the flag is seen.

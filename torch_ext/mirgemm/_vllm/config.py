@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from mirgemm._vllm.hooks import check_hooks
@@ -31,8 +32,10 @@ class Config(QuantizationConfig):
         self._mappers: list[WeightsMapper] = []
         self._formats: LayerFormats | None = None
 
-    @classmethod
-    def get_name(cls) -> str:
+    def get_name(self) -> str:
+        # Where a model's code is transformers', as Llama's is, vLLM copies the compiler's options
+        # before it builds a layer. This is the only call that it makes earlier.
+        self._install_pass()
         return NAME
 
     @classmethod
@@ -87,10 +90,18 @@ class Config(QuantizationConfig):
         from mirgemm._vllm.methods import method_for
 
         if self._formats is None:
+            self._install_pass()
             self._formats = LayerFormats(self)
             for mapper in self._mappers:
                 self._formats.rename(mapper)
         return method_for(layer, prefix, self, self._formats)
+
+    @staticmethod
+    def _install_pass() -> None:
+        from mirgemm._vllm.compiler import install_pass
+
+        if (engine := get_current_vllm_config_or_none()) is not None:
+            install_pass(engine)
 
 
 def _kv_cache_scheme(stored: dict[str, Any]) -> dict[str, Any] | None:

@@ -43,6 +43,7 @@ def check_hooks() -> None:
                 expected, found = parameters.split(), list(inspect.signature(hook).parameters)
                 if found[: len(expected)] != expected:
                     raise TypeError(f"{name} takes {', '.join(found)}")
+        import_module("mirgemm._vllm.compiler")
         import_module("mirgemm._vllm.methods")
     except (AttributeError, ImportError, TypeError) as error:
         raise RuntimeError(

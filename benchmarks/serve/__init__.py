@@ -1,0 +1,1 @@
+"""Times vLLM's engine with mirgemm and without: ``python -m benchmarks.serve --help``."""
