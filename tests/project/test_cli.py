@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mirgemm
-from mirgemm._cli import main
+from mirgemm._cli import check, main
 from support.cases import BLOCKS, Case
 from support.data import BF16, E5M2, F16, F32
 from support.tiled import MODES, TiledCase
@@ -97,6 +97,32 @@ def test_info_names_the_versions_and_each_back_end(capsys, device):
     if device == "cuda":
         has_sm90 = torch.cuda.get_device_capability(0) == (9, 0) and "9.0a" in rows["built for"]
         assert rows["cuda:0"].endswith("sm90 back end" if has_sm90 else "portable back end")
+
+
+def test_check_finds_every_result_right(capsys, device):
+    main(["check", "--device", device])
+    report = capsys.readouterr().out
+    assert report.endswith("All results are right.\n")
+    assert "built for" in report
+    timed = re.findall(r"^(\w+) \d+x\d+x\d+ +\S+  ok +[\d.]+ +[\d.]+  \w+$", report, re.MULTILINE)
+    assert set(timed) == {"row", "block", "weight_only"}
+
+
+@pytest.mark.parametrize("factor", [1.2, torch.nan])
+def test_check_fails_if_a_result_is_wrong(capsys, monkeypatch, factor):
+    monkeypatch.setattr(check, "fp8_experts", lambda *a, **k: mirgemm.fp8_experts(*a, **k) * factor)
+    with pytest.raises(SystemExit) as stop:
+        main(["check", "--device", "cpu"])
+    assert stop.value.code == 1
+    assert capsys.readouterr().out.endswith("6 results are WRONG.\n")
+
+
+@pytest.mark.parametrize("name", ["meta", "cuda:99", "gpu"])
+def test_check_refuses_other_devices(capsys, name):
+    with pytest.raises(SystemExit) as stop:
+        main(["check", "--device", name])
+    assert stop.value.code == 2
+    assert name in capsys.readouterr().err
 
 
 def test_runs_as_a_module(capsys, monkeypatch):

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from mirgemm._cli import convert, explain, info
+from mirgemm._cli import check, convert, explain, info
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -20,11 +20,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         add_command("explain", "say what a product would run for a size, and why")
     )
     convert.add_arguments(add_command("convert", "quantize a float checkpoint into a new folder"))
+    check.add_arguments(add_command("check", "test and time this machine's GPU"))
     add_command("info", "show versions, built architectures and each device's back end")
 
     options = parser.parse_args(argv)
     try:
         match options.command:
+            case "check":
+                if not check.run(options):
+                    parser.exit(1)
             case "convert":
                 print(convert.report(options))
             case "explain":
