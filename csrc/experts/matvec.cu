@@ -4,6 +4,9 @@
 // in turn. Weights go from memory straight to registers, and thousands of blocks keep enough of
 // them in flight. Each block quantizes its row of x for itself, while its first weights arrive.
 // Shared memory holds each warp's sums; after one __syncthreads they are added in a fixed order.
+//
+// A few tokens seldom share an expert, and the gaps between the five launches of a sorted block
+// would be half of their time. So their choices are not sorted.
 #include <algorithm>
 #include <functional>
 

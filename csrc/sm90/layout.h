@@ -1,4 +1,8 @@
 // How the parts of a Hopper kernel share a block's warps and shared memory.
+//
+// Stores are slow when all SMs make them at once. So the widest tiles give up their fourth stage to
+// hold the whole result, and prefetch w into L2 instead. Grouped kernels keep the stage, as their
+// weights mostly come from memory, where that prefetch costs a tenth of the speed.
 #pragma once
 
 #include <algorithm>

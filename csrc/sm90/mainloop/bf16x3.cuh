@@ -3,6 +3,10 @@
 // A consumer warp splits its own rows of operand A into terms, in registers, and reads the next
 // step's rows while its wgmmas run. The terms of B come from a helper warpgroup, through a pipeline
 // of their own.
+//
+// Power sets the pace: the six bfloat16 products take about as long as six of cuBLAS's. Fewer
+// products would miss the error bound where a few terms dominate a sum, and float16 terms lack the
+// range.
 #pragma once
 
 #include <cuda/std/utility>

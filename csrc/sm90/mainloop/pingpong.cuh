@@ -1,4 +1,8 @@
 // The orders in which the consumer warpgroups of a direct mainloop take a block's tiles.
+//
+// Only a loop that never promotes can hide its epilogue by ping-pong. Promotion needs both
+// warpgroups to keep the tensor cores busy, and neither has the registers for a second set of
+// partial accumulators.
 #pragma once
 
 #include "sm90/part.cuh"

@@ -10,6 +10,14 @@
 // all of that time. Everything else (barriers, scales, addresses) therefore happens while the
 // warpgroup's own wgmmas run. A narrow tile's pass is too short to hide all of that, but leaves
 // registers for a second set of partial accumulators. So it takes its steps in bursts.
+//
+// On an H100, a K step of a 128 x 256 tile takes 1100 cycles with block scales and 1040 with row
+// scales, where the tensor cores need 1024. Multiplying by the scale is most of what block scales
+// cost. Even before the wait for a step's wgmmas, 30 more cycles can cost a narrow tile 7%.
+//
+// The two warpgroups alternate only as long as each step starts with its own wgmmas. If a step ends
+// by starting the next one's, they fall into step, and both promote at once. A tile of 64 rows has
+// no second warpgroup, and so takes bursts too.
 #pragma once
 
 #include "sm90/mainloop/base.cuh"

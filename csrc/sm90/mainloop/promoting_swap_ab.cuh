@@ -1,6 +1,9 @@
 // The mainloop for two FP8 operands, with w as wgmma's operand A. Each K step is promoted, for the
 // reason that promoting.cuh gives. Its tiles have few rows of x, so that memory sets the pace, and
 // a plain loop keeps up.
+//
+// With block scales, a thread reads a scale for every row of x in each K step, where without
+// swap-AB it reads two. So swap-AB then loses from about 64 rows.
 #pragma once
 
 #include "sm90/mainloop/base.cuh"

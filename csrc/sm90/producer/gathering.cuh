@@ -4,6 +4,9 @@
 //
 // Eight lanes cover a row's K step, so an instruction reads four whole cache lines. A lane thus has
 // 32 rows, and no registers for them. Their places wait in shared memory, four to a vector.
+//
+// Gathering spares dispatch a copy of each row, but makes a K step a quarter to a half longer. So
+// it wins only if memory or dispatch sets the pace.
 #pragma once
 
 #include "ptx/load.cuh"

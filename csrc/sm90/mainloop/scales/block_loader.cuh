@@ -1,5 +1,8 @@
 // How the scale warps fill a tile of block scales, from whatever dtype and layout the caller has.
 // Scales are fetched in batches before any is decoded, so that their latencies overlap.
+//
+// The scale warps share issue slots with the consumers. So the general path, for scales of x that
+// no cheaper way can fetch, costs several percent.
 #pragma once
 
 #include "ptx/load.cuh"

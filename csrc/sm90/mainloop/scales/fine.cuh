@@ -6,6 +6,9 @@
 // first. Within a group they lie in the order 0, 8, 1, 9 and so on, so that one vector load gives a
 // consumer thread what it needs: lines i and i + 8 of wgmma's operand A, or lines 2j, 2j + 1,
 // 2j + 8 and 2j + 9 of operand B.
+//
+// A scale for every row and 32 of K in both operands costs two instructions for each accumulator. A
+// bfloat16 product is about twice as fast, so MXFP8 is widened when there are many rows.
 #pragma once
 
 #include "sm90/mainloop/scales/fine_loader.cuh"

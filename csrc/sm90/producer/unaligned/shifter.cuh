@@ -4,6 +4,9 @@
 // copied as they are: into the stage, and the extra one into the producer's state. Some steps later
 // they have arrived, and the row is shifted into place. A thread's rows are a multiple of 16 apart,
 // so they all need the same shift.
+//
+// Shared memory's bandwidth sets the pace: shifting a tile writes, reads and rewrites it, which
+// takes longer than its wgmmas.
 #pragma once
 
 #include "cuda/packet.cuh"
