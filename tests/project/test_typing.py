@@ -1,4 +1,9 @@
-"""What a type checker makes of the public names: the driver of typing_tests/."""
+"""What a type checker makes of the public names: the driver of typing_tests/.
+
+`pass/` has an `assert_type` for each public name, each member of a public class and the call of
+each module. An error, an expression of type `Any` or a name left out fails. `fail/` has bad calls,
+each marked `# E: <message> [code]`. A missing, extra or reworded error fails.
+"""
 
 import ast
 import inspect

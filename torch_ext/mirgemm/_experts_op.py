@@ -48,6 +48,11 @@ def fp8_experts(
     stack's scale, bias, input scale and block are ``fp8_grouped_mm``'s ``w_scale``, ``bias``,
     ``x_scale`` and ``w_block``. The keywords from ``x_block`` to ``accum`` apply to both products.
 
+    Hidden values may be rounded to ``x``'s dtype before they are quantized. Stacks may have any
+    strides, but Hopper's kernels need their last dimension dense. On a GPU, a call never waits for
+    the host, and takes at most five launches with ``"token"`` or ``"group"``, 16-bit tokens and
+    aligned sizes.
+
     Args:
         x: Float tokens, ``[T, H]``.
         top_k_ids: int32 or int64, ``[T, top_k]``. An id that is no expert's adds nothing.

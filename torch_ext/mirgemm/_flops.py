@@ -1,4 +1,8 @@
-"""Formulas for ``FlopCounterMode``. As for PyTorch's own operators, only products count."""
+"""Formulas for ``FlopCounterMode``. As for PyTorch's own operators, only products count.
+
+The gradient of each operand counts as much as its product, and ``fp8_grouped_mm`` counts all T
+rows.
+"""
 
 import math
 from collections.abc import Sequence

@@ -57,6 +57,8 @@ def fp8_multi_mm(
 
     The keyword arguments are those of ``fp8_mm``, and apply to every weight.
 
+    ``torch.ops.mirgemm.fp8_multi_mm`` has no defaults for its first five arguments.
+
     Args:
         x: Activations, ``[..., K]``, FP8 or float.
         w: One or more FP8 weights, ``[N, K]``, each with its own N and strides.
@@ -98,6 +100,8 @@ def fp8_fused_mm(
     """Computes ``activation(x @ w.T + bias) * (x @ up.T + up_bias) + residual``.
 
     The other arguments are those of ``fp8_mm``. Its keyword arguments apply to both weights.
+
+    A product may be rounded to ``out_dtype`` before it is finished.
 
     Args:
         up: An FP8 weight of ``w``'s shape. Without it or ``merged``, there is no second factor.
@@ -189,6 +193,9 @@ def norm_quantize(
 
     The sum is rounded to the dtype of ``x``, and all the rest is computed in float32.
 
+    On a GPU it takes one launch for 16-bit aligned rows of up to 32768 values, with a scale for
+    each row or each 32, 64, 128 or 256 columns. Any other call takes a second pass.
+
     Args:
         x: A float tensor, ``[..., K]``.
         weight: Float ``[K]``, or ``[B, 1, K]`` for an ``x`` of ``[B, T, K]``.
@@ -227,6 +234,8 @@ def gated_quantize(
     amax_limit: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantizes ``activation(gate) * up``, computed in float32, to e4m3.
+
+    On a GPU it takes one launch where ``norm_quantize`` does.
 
     Args:
         gate: A float tensor, ``[..., K]``.

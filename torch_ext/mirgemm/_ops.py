@@ -73,6 +73,15 @@ def fp8_mm(
 ) -> Tensor:
     """Computes ``F.linear(x * x_scale, w * w_scale, bias)`` for an FP8 weight.
 
+    The two operands' formats and scale forms are independent. Sizes may be 0, and with K = 0 each
+    row of the result is the bias. The backward pass saves ``w`` and ``w_scale``, and not ``x``. A
+    profile lists a call that needs no gradient as ``_mirgemm::fp8_mm``.
+
+    One compiled graph serves every M, even one that depends on data. The exception is a grid of
+    scales whose blocks span several rows of a dynamic size: PyTorch itself guards on whether that
+    grid has one row. While tracing, the check of a data-dependent size waits for run time, as does
+    the limit of 2^31 for a dynamic size.
+
     Args:
         x: Activations, ``[..., K]``, FP8 or float.
         w: The FP8 weight, ``[N, K]``, with any strides.
@@ -123,6 +132,16 @@ def fp8_grouped_mm(
 
     The keyword arguments are those of ``fp8_mm``.
 
+    - An expert may have no rows, and its weights are then not read. NaN or infinity in an expert's
+      weight spoils that column in its own rows only.
+    - Rows past the last offset may hold anything. They get a gradient of zero, and
+      ``act_quant="tensor"`` leaves them out of its one scale for all experts.
+    - A block of several rows of ``x`` may span experts. A 1-D ``w_scale`` never means rows.
+    - The kernel is chosen from the sizes alone, as if rows were routed at random. With
+      ``accum="invariant"``, a row's bits depend neither on T nor on the routing of other rows.
+    - On a GPU, the backward pass has no tensor cores for blocks of ``w`` whose height is no
+      multiple of 32, as it transposes them.
+
     Args:
         x: Activations, ``[T, K]``, FP8 or float, sorted by expert and not padded.
         w: The experts' FP8 weights, ``[E, N, K]``, with any strides.
@@ -170,7 +189,8 @@ def quantize(
     Args:
         x: A float tensor, ``[..., K]``.
         block: The rows and columns that share a scale.
-        scale: Scales to use instead of computing them. Values beyond their range saturate.
+        scale: Scales to use instead of computing them. They are not checked, and a copy is
+            returned. Values beyond their range saturate.
         per_tensor: Compute one scale for all of ``x``.
         dtype: ``torch.float8_e4m3fn``, the default, or ``torch.float8_e5m2``.
         pow2: Round computed scales up to powers of two.
@@ -209,6 +229,16 @@ def tiled_mm(
     a: Tensor, b: Tensor, *, precision: Precision = "fp32", out_dtype: torch.dtype | None = None
 ) -> Tensor:
     """Computes ``a @ b.mT`` for two float tensors of one dtype, with any sizes and strides.
+
+    Sums are float32 and are rounded once, and repeating a call repeats its bits. With K = 0 the
+    result is zero. The backward pass saves each operand only for the other's gradient, and runs in
+    float32 if ``out_dtype`` differs from the operands' dtype.
+
+    An operand that the kernels cannot read in place is copied once, and the copies take at most
+    twice the size of ``a`` and ``b``. A CPU reads any rows and columns, and a GPU dense ones that
+    start on 16-byte boundaries: rows, and on Hopper also columns, except for float32 with
+    ``"tf32"``. The matrices of a batch must also be evenly spaced. Those that share one ``b`` are
+    multiplied as one tall matrix, and are copied to make one if they have fewer than 512 rows each.
 
     Args:
         a: ``[..., M, K]``, in bfloat16, float16 or float32.

@@ -15,6 +15,12 @@ class Plan:
     ``tiled_mm``, x is ``a``, w is ``b`` and y is the result. For ``fp8_grouped_mm``, ``waves``
     and ``bound`` are estimates for rows routed at random.
 
+    ``split_k`` counts only the blocks of a cluster: the reasons tell of stream-K, which needs none.
+    ``bound`` leaves out the fixed cost of a launch, which dominates a tiny call. A grouped call's
+    ``grid`` is enough for any routing. ``blocks_per_sm`` comes from a present GPU's CUDA runtime.
+    For a target it follows from threads, shared memory and registers, which for the portable
+    kernels are those that CUDA 13.0 allots. The target ``"h100"`` is an H100 SXM.
+
     Attributes:
         device: What the plan is for: a target such as ``"h100"``, or a device such as ``"cuda:0"``.
         kernel: The kernel's name, or None if the output is empty or there are no experts.

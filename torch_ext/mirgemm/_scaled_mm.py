@@ -33,6 +33,18 @@ def scaled_mm(
 
     It follows PyTorch on an H100, but takes any size, layout and device.
 
+    It also takes any pair of scale forms, two e5m2 operands, and any bias dtype with any
+    ``out_dtype``. It does not repeat these faults of PyTorch's:
+
+    - PyTorch 2.11 ignores ``scale_result`` on a GPU, and its CPU kernel divides by it.
+    - With K = 0, it drops the bias on a GPU.
+    - It can read the wrong 128×128 scales if the number of blocks along K is no multiple of 4, as
+      cuBLAS expects them padded.
+
+    An FP8 result includes the bias before ``scale_result``, saturates infinities, keeps NaN, and
+    takes a temporary float32 ``[M, N]``. Under ``torch.compile(fullgraph=True)``, ``out`` must have
+    its size already. While tracing, M may depend on data unless ``scale_a`` has 128×128 blocks.
+
     Args:
         input: FP8, ``[M, K]``.
         mat2: FP8, ``[K, N]``. Column-major is fastest.

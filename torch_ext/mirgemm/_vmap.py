@@ -1,4 +1,11 @@
-"""Rules for ``torch.vmap``: one call where the samples are just more rows, and else one each."""
+"""Rules for ``torch.vmap``: one call where the samples are just more rows, and else one each.
+
+Mapping ``x`` or ``q``, with or without its scale, makes one call. So does mapping a fused
+operator's ``residual`` beside ``x``, or ``gate`` and ``up``. It takes a call for each sample to map
+anything else, and with ``act_quant="tensor"``, a mapped static scale, blocks of several rows,
+``per_tensor`` or a given ``scale``. ``tiled_mm`` makes one call, unless a mapped ``b`` is shared by
+a batch of ``a``. The operators for experts and for training take a call for each sample.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial

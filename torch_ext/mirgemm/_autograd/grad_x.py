@@ -1,6 +1,10 @@
 """The operator behind fp8_mm's gradient for x: ``grad @ W``, a slab of the weight at a time.
 
 As one opaque node, it keeps a compiler from decoding the whole weight and saving that.
+
+A slab takes 16 MiB, or as much as the two gradients do. On a GPU the product runs in bfloat16 or
+float16 if x and the result both have that dtype, and otherwise in float32. For float16, the weight
+is first rescaled to fit its range.
 """
 
 import math

@@ -3,6 +3,9 @@
 That is a weight-only fp8_grouped_mm by the transposed weights, which needs no more of the routing
 than the forward pass did. Its fast kernels want dense rows, so the weights are transposed in
 memory, a slab of all experts' columns at a time.
+
+A slab takes 64 MiB, or 128 columns of all experts if that is more. Row scales and the gradient of
+the bias each take a float32 ``[T, N]`` as well.
 """
 
 from collections.abc import Callable

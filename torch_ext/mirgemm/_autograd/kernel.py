@@ -2,6 +2,9 @@
 
 ``torch.library.register_autograd`` would drop forward-mode tangents without a word, and does not
 work under ``torch.func``.
+
+It sees each element of a list of tensors as an argument of its own, such as ``w[1]``, and so do the
+rules for ``vmap``.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

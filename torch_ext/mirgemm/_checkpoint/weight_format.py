@@ -112,6 +112,9 @@ class WeightFormat:
     ) -> tuple[Tensor | None, _Keywords]:
         """Drops the repeats from merged or sharded results of ``expand_scale``.
 
+        No value changes: where a part or a shard ends within a block, the result has smaller
+        blocks.
+
         Args:
             rows: ``[N, columns]``, or ``[E, N, columns]`` for experts.
             shard_k: As it was given to ``expand_scale``.
@@ -157,6 +160,8 @@ def read_weight_formats(
     """Reads a checkpoint's ``quantization_config`` and its files' headers, but no weight.
 
     The arguments are as for ``from_pretrained``.
+
+    A model on the hub is downloaded first.
 
     Returns:
         For each stored matrix or stack of them, by its name: its format, or None if it is not FP8.
