@@ -37,7 +37,12 @@ def convert(
     skip: Sequence[str] = (),
     include: Sequence[str] = (),
 ) -> ConversionReport:
-    """Layers keep their names, which other engines go by, and each shard gives a shard."""
+    """Layers keep their names, which other engines go by, and each shard gives a shard.
+
+    Stacked experts are taken a module at a time. The other files at the top of the folder are
+    copied, but for hidden ones and weights in other formats, and so is a local folder's adapter. An
+    interrupted run is cleaned up as a save is.
+    """
     require("convert", "transformers", "safetensors", "tqdm")
     from tqdm import tqdm
 

@@ -1,6 +1,15 @@
 """Modules of stacked experts, on their way from a checkpoint and to one.
 
 Their stacks are filled one stored tensor at a time, and saved as views of each expert's matrices.
+
+A checkpoint may have a tensor for each matrix: `gate_proj`, `up_proj` and `down_proj`, or the names
+that transformers stacks for the model, such as Mixtral's `w1`, `w3` and `w2`. Or it has stacks,
+whose scales have E in front and names like `down_proj_scale_inv` or `down_proj_weight_scale`.
+Stacks may be transposed where the model holds them so (gpt-oss, Llama 4) or transformers allows it
+(Qwen3-VL-MoE).
+
+No weight's scale is rounded. Scales that differ in dtype all become float32, and if a block of a
+stored stack lies in both gate and up, both stacks get lower blocks.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

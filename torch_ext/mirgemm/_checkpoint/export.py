@@ -3,6 +3,14 @@
 Recipes are written in the formats that servers run as FP8. Where transformers would misread that,
 the whole model takes the format in which it multiplies any scale into its weight. A layer that
 would be misread in that too is stored as floats, from which mirgemm recovers every bit.
+
+The second format is `quant_method: fp8` with no `weight_block_size`. It takes "block" sizes above
+128 that are no multiple of 32, and schemes that are no recipe. It takes a mix with "block" if those
+layers are experts, have partial blocks or lie in an encoder-decoder, and the other recipes for
+GPT-2's Conv1D, Llama 4, BART and their like.
+
+Every config has `dequantize: true`, unless it mixes "block" with other recipes in
+compressed-tensors' format. A tower such as `CLIPVisionModel` can also be loaded alone.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence

@@ -33,6 +33,24 @@ def load_checkpoint(
     FP8 values and scales are used just as they are stored. Other tensors take the model's dtypes.
     Everything is checked first, so a checkpoint that does not fit leaves the model as it was.
 
+    Only a failing disk or a lack of memory can leave the model half loaded.
+
+    - A folder may also hold a whole set of numbered shards, or name its file in the config's
+      ``transformers_weights``. Symbolic links are followed, as the hub's cache needs.
+    - Tied weights load from either name and stay tied. Meta weights that a transformers config ties
+      become tied, as ``accelerate.init_empty_weights`` leaves them apart.
+    - A layer that is FP8 already takes the checkpoint's scheme. If that and the scales' dtype are
+      its own, it keeps its storage, so captured graphs stay valid.
+    - An FP8 embedding, or a layer that ``quantize_model`` would leave, is dequantized. But one that
+      ``save_checkpoint`` stored as FP8 is FP8 again, and no longer tied, unless this model's layer
+      has hooks or other members that a swap would lose.
+    - A ``Conv1D``'s weight and scale are taken as ``[K, N]``, unless a weight that is not square
+      shows that they are ``[N, K]``.
+    - For a transformers model, its rules for older names, prefixes and tensors to ignore apply.
+      What it computes and does not save, such as rotary frequencies, may be missing.
+    - The wrappers of ``torch.compile``, ``checkpoint_wrapper``, ``DataParallel`` and DDP stay, and
+      their words in names, such as ``_orig_mod``, are ignored. ``save_checkpoint`` writes none.
+
     Args:
         model: Any module, on any devices. On the meta device, it never holds a float weight.
         path: A safetensors file, an index of shards, or a folder with either.

@@ -48,13 +48,27 @@ def from_pretrained(
 
     Weights are read and quantized one at a time, so the float model is never in memory.
 
+    A cached model loads while the hub is down. What does not fit the GPUs of a ``device_map`` goes
+    to the CPU and then to the disk, whose files are removed when the model is freed. Type checkers
+    take the result for one of transformers' models, so ``cast`` one of diffusers'.
+
+    It takes some checkpoints that ``load_checkpoint`` refuses, and warns of each:
+
+    - Whole float modules that the class lacks, such as BERT's pooler, are not read. ``mirgemm
+      convert`` copies them.
+    - Weights that the config ties, but that are stored with different values, are not tied.
+    - If ``architectures`` names no class of transformers, the ``model_type``'s class for that task
+      stands in, and for a decoder with no task the causal language model. A subclass that
+      ``save_checkpoint`` wrote comes back as its base.
+
     Args:
         name_or_path: A folder, or a name on the Hugging Face hub.
         device: By default, PyTorch's default device.
         recipe: How to quantize a float checkpoint. An FP8 one is used as stored, and takes none.
         skip: With ``recipe``, globs for the full names of layers to leave, such as ``"*.mlp.*"``.
         include: With ``recipe``, globs for heads, routers and gates to convert. ``skip`` wins.
-        dtype: That of activations and of the tensors that stay float. By default, the config's.
+        dtype: That of activations and of the tensors that stay float. By default, or with
+            ``"auto"``, the config's.
         attn_implementation: As in transformers, such as ``"eager"`` or ``"sdpa"``.
         device_map: In place of ``device``: ``"auto"``, or a device or ``"disk"`` for each module.
         max_memory: With ``"auto"``, the most to take of each device, as ``{0: "20GiB"}``.

@@ -39,6 +39,11 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
     A checkpoint that is at ``path`` already is replaced only once the new one is whole. Other files
     in its folder stay.
 
+    The model may be offloaded, and code that it brings is copied too. A transformers model's
+    ``config`` takes on the ``quantization_config`` of the folder that it was last saved to or
+    loaded from, so ``model.config.save_pretrained`` does not spoil that folder. The saved config
+    has ``tie_word_embeddings: false`` if none of its ties is left.
+
     Args:
         model: Any module. One of transformers' is saved with its configs, and transformers can
             load it without mirgemm.
@@ -49,7 +54,12 @@ def save_checkpoint(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def save_pretrained(model: Any, arguments: Mapping[str, Any]) -> None:
-    """Stands in for the method of transformers and diffusers, and takes its arguments by name."""
+    """Stands in for the method of transformers and diffusers, and takes its arguments by name.
+
+    `max_shard_size`, `is_main_process`, `push_to_hub` and `variant` work as usual, but variants
+    share one config, so float ones need another folder. A `state_dict` may have other values for
+    the float tensors, such as averaged ones. Neither it nor a variant can be pushed.
+    """
     for option, remedy in _REFUSED.items():
         if arguments.get(option):
             raise ValueError(f"mirgemm: a model with FP8 layers cannot take {option}: {remedy}")

@@ -1,4 +1,11 @@
-"""Puts a checkpoint on disk so that a reader finds all of it, the one before, or an error."""
+"""Puts a checkpoint on disk so that a reader finds all of it, the one before, or an error.
+
+The draft is a hidden `.mirgemm-*.partial` folder, which a few renames move in. Saves to one folder
+take turns by a file lock. An error, or SIGINT, SIGTERM or SIGHUP in the main thread, leaves no
+draft, and the old checkpoint, or the new one if the renames had begun. A process that is killed
+outright leaves its draft, which the next save to that path removes. If that is between the renames,
+and the config was to change, it also leaves a config that loaders refuse.
+"""
 
 import errno
 import json

@@ -1,4 +1,9 @@
-"""NVIDIA's ModelOpt, whose settings are in the model's config or in a file of their own."""
+"""NVIDIA's ModelOpt, whose settings are in the model's config or in a file of their own.
+
+`FP8` has tensor scales and static inputs, which stay float if there is no input scale.
+`FP8_PER_CHANNEL_PER_TOKEN` has row and token scales, `FP8_PB_WO` blocks and float inputs, and
+`MXFP8` groups for both. `MIXED_PRECISION` names one of these for each layer.
+"""
 
 from collections.abc import Callable
 

@@ -18,6 +18,10 @@ class MirgemmConfig:
     """Has transformers' own ``from_pretrained`` quantize a float checkpoint as it loads.
 
     Pass it as ``quantization_config``. The arguments are those of ``quantize_model``.
+
+    The model is the one that ``mirgemm.from_pretrained`` gives, with two exceptions. A layer whose
+    weight is not in the checkpoint starts at random, and stays float. And weights are rounded to
+    ``dtype`` before they are quantized.
     """
 
     # Pickles store this path. The class has no base in transformers, which may not be installed.
