@@ -33,6 +33,10 @@ def quantize_dual(
 
     The rows of both results are padded with zeros to a multiple of 16.
 
+    The bits are those of ``quantize``. It reads ``x`` once for block scales or a given scale, and
+    otherwise twice. With a ``block``, ``scale_t`` is column-major. With ``offsets``, ``q_t`` leaves
+    out the rows past the last one, and its row scales are ``[E, K, 1]``.
+
     Args:
         x: A float tensor, ``[T, K]`` or ``[E, T, K]``.
         block: ``(1, 128)`` or ``(128, 128)``, in each result. By default a row shares a scale.
@@ -96,6 +100,8 @@ def fp8_wgrad(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Computes a weight's gradient, ``grad.T @ x``, from the transposes of ``quantize_dual``.
+
+    Its scales are 0-D, of rows or of blocks, and it is as accurate as ``fp8_mm``.
 
     Args:
         grad_t: The output's gradient, transposed: ``[N, T]`` in e4m3.

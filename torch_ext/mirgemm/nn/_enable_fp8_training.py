@@ -26,6 +26,20 @@ def enable_fp8_training(
     which are quantized anew for each product. A layer that is frozen in FP8 already keeps its
     forward pass, and its input's gradient runs in FP8. Call it before sharding or compiling.
 
+    - The model may be a single layer, and a second call changes the recipe. ``deepcopy`` and
+      pickles keep the recipe, and a pickle needs ``weights_only=False``. ``quantize_model``
+      converts the trained model as any other.
+    - A bias and its gradient are not quantized. Under autocast, a float32 weight is quantized
+      directly, and gets a float32 gradient.
+    - A product saves its input as FP8, and the weight itself. Unless they are compiled, layers that
+      share an input each quantize and save it. Activation checkpointing gives the same bits.
+    - Each expert has ``"row"`` and ``"block"`` scales of its own, but ``"tensor"`` spans them all.
+      The input that experts save is padded by up to 127 rows for each.
+    - A frozen weight whose blocks' height is no multiple of 32, as in MXFP8, is quantized again for
+      each backward pass.
+    - FSDP2 gathers float weights. Inductor fuses a 16-bit SwiGLU, and its gradients, with their
+      quantization, and the number of tokens may be dynamic.
+
     Args:
         model: Any module, on any devices.
         recipe: What a scale covers: a ``"row"`` of an operand along the summed dimension, a

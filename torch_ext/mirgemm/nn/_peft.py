@@ -1,6 +1,8 @@
 """Sees through PEFT's wrappers, so that a model converts alike with adapters and without.
 
 It imports nothing of PEFT's.
+
+So ``skip`` and ``include`` may use the names that layers had before they were wrapped.
 """
 
 from collections.abc import Iterator
