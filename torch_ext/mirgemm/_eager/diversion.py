@@ -2,6 +2,10 @@
 
 It takes the place that ``Module.compile`` does, outside of hooks and ``forward``. So the module
 keeps its class and its ``forward``, and whatever inspects, wraps or traces those finds no change.
+
+A module is fused if its ``forward`` only does arithmetic on one input, and while it and its parts
+are as they were converted. One that reads a shape or a global, or stores something, is not. A
+``deepcopy`` is fused too, and a pickle is not.
 """
 
 import contextlib

@@ -2,6 +2,8 @@
 
 FSDP2 makes a float DTensor of each parameter. This facade becomes that DTensor's local tensor, so
 a rank holds and gathers FP8 codes alone. The scale is a buffer, which every rank has whole.
+
+A state dict holds the codes as an FP8 DTensor, and plain scales.
 """
 
 import math

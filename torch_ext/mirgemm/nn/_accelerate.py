@@ -1,6 +1,11 @@
 """Layers that have accelerate's hooks, as a ``device_map`` or offloading gives them.
 
 accelerate is imported only for a layer that it has hooked.
+
+Each converted layer keeps its device, and an offloaded one stays so. Floats that were offloaded to
+memory are replaced, also in a ``state_dict`` that accelerate was given. Files of floats stay as
+they are. The FP8 weights go to a new folder, which is removed with the model, and lies in the
+offload folder or else in the system's temporary one.
 """
 
 import copy

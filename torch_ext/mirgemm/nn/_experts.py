@@ -54,6 +54,14 @@ class Fp8Experts(Fp8Module):
     new module, each of these matrices holds ``nn.Linear``'s random values, quantized. One that
     stands in for a float module also has that one's biases, clamped gate, or lack of a gate.
 
+    Stacks that were ``[E, K, N]`` are turned. Row scales are ``[E, 2I, 1]`` and ``[E, H, 1]``.
+    Tensor scales are ``[E]`` for down, and are repeated over the rows of gate and up. Where I is no
+    multiple of the blocks' height, their scales are repeated over lower blocks, so that none lies
+    in both: I = 192 turns 128×128 into 64×128, which changes no value.
+
+    A call never waits for the GPU. To unpickle with ``weights_only=True``, allow the activation's
+    class too.
+
     Args:
         num_experts: E.
         hidden_dim: H, the last size of an input and of a result.
@@ -206,6 +214,8 @@ class Fp8Experts(Fp8Module):
         """Sums the results of each token's experts, times their weights.
 
         Without a routing, as in Llama 4, each expert in turn takes an equal run of the rows.
+
+        An index beyond -1 or E is an error in eager mode on a CPU, and elsewhere adds nothing.
 
         Args:
             hidden_states: Float ``[T, H]``.

@@ -20,6 +20,16 @@ class Fp8Linear(Fp8Module, nn.Linear):
 
     A new layer holds ``nn.Linear``'s random values, quantized.
 
+    ``weight`` and ``weight_scale``, or views of them, pass their stored tensors to mirgemm's
+    operators and to ``torch._scaled_mm``. ``weight.copy_(codes)`` writes FP8 codes,
+    ``weight.view(torch.uint8)`` shows them, and ``itemsize`` and ``nbytes`` count them.
+    ``layer.weight = other.weight`` shares the weight and its scale. The tensors of a state dict
+    share the layer's memory, and ``torch.export`` records one ``fp8_mm`` on plain FP8 tensors.
+
+    A layer that refuses a part of a state dict loads none of it. To load shard by shard, keep its
+    weight and scales in one shard, or use ``load_checkpoint``. Only a layer on the meta device
+    takes them one at a time, with ``assign=True``, as it has no old values for new ones to meet.
+
     Args:
         in_features: K, the last size of an input.
         out_features: N, the last size of a result.

@@ -19,6 +19,8 @@ class ConversionReport:
 
     A layer is a linear one, or a module of stacked experts.
 
+    The wording of the texts may change between versions.
+
     Attributes:
         converted: The scales of each converted layer, in words, by the layer's name.
         left: The reason for each layer that was left as it was, by its name.

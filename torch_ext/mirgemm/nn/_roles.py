@@ -2,6 +2,15 @@
 
 No later layer averages their errors out. A head's go straight into the result, and a router's send
 tokens to other experts. Nothing is run, so a layer is known by its place, its sizes and its name.
+
+An output head is the model's ``get_output_embeddings()``, lies in a transformers model's
+``classifier``, or ends a module named like ``lm_head``, ``head``, ``score`` or ``bbox_embed``. So
+is a last layer that has an output for each of an embedding's tokens, or that follows the model's
+numbered blocks and narrows their result, as diffusers' ``proj_out`` does.
+
+A router or gate has an output for each of the experts beside it, or is named like ``router``. Or it
+is named like ``gate``, narrows its input, and feeds no layer beside it. Or it lies in such a
+module.
 """
 
 import re

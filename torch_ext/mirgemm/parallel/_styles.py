@@ -34,7 +34,11 @@ class _Fp8Style(ParallelStyle):
 
 
 class Fp8ColwiseParallel(_Fp8Style, ColwiseParallel):
-    """``ColwiseParallel``, with its arguments, that can also split an ``Fp8Linear`` along N."""
+    """``ColwiseParallel``, with its arguments, that can also split an ``Fp8Linear`` along N.
+
+    The weight, the bias, and row and block scales become ``Shard(0)``, and single scales are
+    replicated. The result differs from the unsharded one only by rounding.
+    """
 
     _WEIGHT_DIM = 0
 
@@ -54,6 +58,11 @@ class Fp8RowwiseParallel(_Fp8Style, RowwiseParallel):
     """``RowwiseParallel``, with its arguments, that can also split an ``Fp8Linear`` along K.
 
     Each rank quantizes its own part of the input, with scales that it computes from that part.
+
+    The weight and block scales become ``Shard(1)``. Other scales and the bias are replicated, and
+    the bias is added after the sum. The result differs from the unsharded one by quantization
+    error, but only by rounding with ``"weight_only"``, with an ``input_scale``, or with ``"block"``
+    and shards of whole groups.
     """
 
     _WEIGHT_DIM = 1
