@@ -2,6 +2,10 @@
 
 A gate moves into the product before it. Then a norm, or such a product, quantizes its own result
 if only products read it. No rewrite asks how many tokens there are.
+
+An RMSNorm, with its residual sum, becomes `norm_quantize`. One that a router or an adapter also
+reads stays as it is, and so does a LayerNorm. A merged gate and up becomes `fp8_fused_mm_quantize`,
+or `fp8_fused_mm` where the next layer takes floats or scales its whole input at once.
 """
 
 from typing import Any
