@@ -1,4 +1,7 @@
-"""The tests of the CPU back end and the planner, on a build with ASan and UBSan."""
+"""The tests of the CPU back end and the planner, on a build with ASan and UBSan.
+
+The build is in build/sanitized/. It covers the instruction sets that the processor has.
+"""
 
 import os
 import shutil

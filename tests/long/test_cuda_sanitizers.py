@@ -1,4 +1,9 @@
-"""Every GPU kernel at ragged sizes, under compute-sanitizer. Each shard runs this file again."""
+"""Every GPU kernel at ragged sizes, under compute-sanitizer. Each shard runs this file again.
+
+Results are checked too. Each kernel gets four calls under memcheck and one under each other tool,
+and some also get a call with several tiles for each block. PyTorch's caching allocator is off, so
+an input's allocation ends with its last element.
+"""
 
 import fnmatch
 import itertools

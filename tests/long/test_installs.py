@@ -1,4 +1,8 @@
-"""The committed tree, installed in each way into a new environment outside the checkout."""
+"""The committed tree, installed in each way into a new environment outside the checkout.
+
+After each install, a small model is converted, saved, loaded and run. One wheel then runs the CPU
+tests on the oldest PyTorch and on the newest. The variables that choose the GPUs apply.
+"""
 
 import os
 import shutil

@@ -1,4 +1,8 @@
-"""Descriptions of tensors, with any strides and offset, between guard bytes."""
+"""Descriptions of tensors, with any strides and offset, between guard bytes.
+
+A guard reads as NaN or as a large number. A failure prints each tensor as
+`dtype[shape]:[strides]+offset`.
+"""
 
 from dataclasses import dataclass
 
