@@ -71,8 +71,8 @@ inline constexpr int kFusedGroup = 128;
 //
 // Only some kernels take siblings, so there may be no plan for them. With a fusion, the planner may
 // choose a kernel that does not fuse. Such a plan is not for running, and says that a separate pass
-// is faster. A routing's `sources` are an offer: unless the plan's kernel
-// gathers, the rows have to be sorted.
+// is faster. A routing's `sources` are an offer: unless the plan's kernel gathers, the rows have to
+// be sorted.
 struct Problem {
   Operand x;
   XSource x_source;

@@ -6,11 +6,11 @@
 
 namespace mirgemm::explain {
 
-int h100_blocks_per_sm(const Candidate& candidate) {
+int likely_blocks_per_sm(const Candidate& candidate, const DeviceInfo& device) {
   const Resources block = candidate.backend->resources(candidate);
-  return std::min({sm90::kSmThreads / block.threads,
-                   sm90::kSmRegisters / (block.threads * block.registers),
-                   sm90::kSmSharedBytes / (block.shared_bytes + sm90::kDriverSharedBytes)});
+  const int sm_shared_bytes = device.shared_bytes_per_block + sm90::kDriverSharedBytes;
+  return std::min(sm90::kSmRegisters / (block.threads * block.registers),
+                  sm_shared_bytes / (block.shared_bytes + sm90::kDriverSharedBytes));
 }
 
 int64_t wave_tiles(const Plan& plan, const DeviceInfo& device, int blocks_per_sm) {

@@ -10,6 +10,7 @@
 #include "explain/fitting.h"
 #include "explain/occupancy.h"
 #include "explain/report.h"
+#include "explain/targets.h"
 #include "explain/text.h"
 #include "ops/error.h"
 #include "ops/fp8_mm.h"
@@ -21,9 +22,7 @@ namespace {
 constexpr bool kWithCuda = MIRGEMM_WITH_CUDA != 0;
 
 DeviceInfo target_device(const std::string& target, const Tensor& x) {
-  if (target == "h100") return kH100;
-  if (target == "a100") return kA100;
-  if (!target.empty()) fail(R"(target must be "h100" or "a100", got ")", target, '"');
+  if (!target.empty()) return explain::target_named(target);
   if (is_meta(x)) fail("meta tensors need a target to plan for");
   return Call(x).device();
 }
@@ -51,12 +50,12 @@ explain::Copies copies(const Call& rehearsal, const TiledMmArguments& args) {
 }
 
 // A GPU that is there is asked, as registers vary with the architecture and the toolkit.
-int blocks_per_sm(const Candidate& candidate, bool has_device) {
+int blocks_per_sm(const Candidate& candidate, const DeviceInfo& device, bool is_there) {
   if (!candidate.kernel().is_cuda()) return 0;
   if constexpr (kWithCuda) {
-    if (has_device) return gpu::blocks_per_sm(candidate);
+    if (is_there) return gpu::blocks_per_sm(candidate);
   }
-  return explain::h100_blocks_per_sm(candidate);
+  return explain::likely_blocks_per_sm(candidate, device);
 }
 
 }  // namespace
@@ -87,22 +86,24 @@ template <typename Arguments>
 void explain_op(Stack stack) {
   Arguments args(stack);
   const auto place = stack.pop<std::optional<Tensor>>();
+  const auto target = stack.pop<std::string>();
   args.check();
 
   std::optional<Call> on_device;  // keeps it current
   if (place) on_device.emplace(*place);
+  const DeviceInfo device = on_device ? on_device->device() : explain::target_named(target);
   const auto [x, w] = operands(args);
   if (const char* reason = idle_reason(x, w))
     return stack.push(explain::idle_explanation_json(reason));
 
-  Call call(x, on_device ? on_device->device() : kH100);
+  Call call(x, device);
   const Problem problem = prepare_product(call, args);
   const Plan plan = call.plan(problem);
   stack.push(explain::explanation_json(
       {.problem = problem,
-       .device = call.device(),
+       .device = device,
        .plan = plan,
-       .blocks_per_sm = blocks_per_sm(plan.candidate, on_device.has_value()),
+       .blocks_per_sm = blocks_per_sm(plan.candidate, device, on_device.has_value()),
        .copies = copies(call, args)},
       forced_kernels()));
 }

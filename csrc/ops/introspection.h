@@ -15,8 +15,8 @@ void force_kernel_op(Stack stack);
 template <typename Arguments>
 void plan_op(Stack stack);
 
-// The fields of a product's mirgemm.Plan, as JSON. The last argument is a tensor on the device to
-// plan for, or None for an H100.
+// The fields of a product's mirgemm.Plan, as JSON. The last two arguments are a tensor on the
+// device to plan for, or else a target's name.
 template <typename Arguments>
 void explain_op(Stack stack);
 

@@ -121,11 +121,13 @@ STABLE_TORCH_LIBRARY(mirgemm, library) {
   library.def("_plan_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", str target=\"\") -> str");
   library.def("_plan_fp8_grouped_mm(" MIRGEMM_FP8_GROUPED_MM_PARAMETERS
               ", str target=\"\") -> str");
-  library.def("_explain_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", Tensor? place=None) -> str");
+  library.def("_explain_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS
+              ", Tensor? place=None, str target=\"\") -> str");
   library.def("_explain_fp8_grouped_mm(" MIRGEMM_FP8_GROUPED_MM_PARAMETERS
-              ", Tensor? place=None) -> str");
+              ", Tensor? place=None, str target=\"\") -> str");
   library.def("_plan_tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ", str target=\"\") -> str");
-  library.def("_explain_tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS ", Tensor? place=None) -> str");
+  library.def("_explain_tiled_mm(" MIRGEMM_TILED_MM_PARAMETERS
+              ", Tensor? place=None, str target=\"\") -> str");
   library.def("_slopes_fp8_mm(" MIRGEMM_FP8_MM_PARAMETERS ", str kernels=\"\") -> str");
   library.def("_slopes_fp8_grouped_mm(" MIRGEMM_FP8_GROUPED_MM_PARAMETERS
               ", str kernels=\"\") -> str");

@@ -17,8 +17,6 @@
 
 namespace mirgemm::sm90 {
 
-inline constexpr int kSmThreads = 2048;
-
 // Of an SM's shared memory, the driver takes a little for each block.
 inline constexpr int kSmSharedBytes = 228 * 1024;
 inline constexpr int kDriverSharedBytes = 1024;

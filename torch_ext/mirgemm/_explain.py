@@ -15,7 +15,7 @@ from mirgemm._fakes.checks import FP8_TYPES, fail
 from mirgemm._library import ops
 from mirgemm._plan import Plan
 
-Target: TypeAlias = Literal["h100"]
+Target: TypeAlias = Literal["h100", "a100", "l40s", "rtx4090", "rtx5090", "b200"]
 
 # Each of these has a wrapper in _ops, and a twin `_explain_<name>` that returns its plan as JSON.
 _OPERATORS = ("fp8_mm", "fp8_grouped_mm", "tiled_mm")
@@ -38,7 +38,7 @@ def explain(
         RuntimeError: If the call is bad, with the message that ``op`` would give.
     """
     if target is not None and target not in get_args(Target):
-        fail(f'target must be "h100" or None, got {target!r}')
+        fail(f"target must be None or one of {get_args(Target)}, got {target!r}")
     if op is _scaled_mm.scaled_mm:
         return _explain_scaled_mm(target, _bind(op, args, kwargs))
     name = _operator_name(op)
@@ -74,7 +74,8 @@ def _bind(
 
 def _explain_operator(name: str, target: Target | None, /, *args: object, **kwargs: object) -> Plan:
     place = None if target else torch.empty(0, device=_device_of(*args, *kwargs.values()))
-    fields = json.loads(getattr(ops, f"_explain_{name}")(*args, **kwargs, place=place))
+    operator = getattr(ops, f"_explain_{name}")
+    fields = json.loads(operator(*args, **kwargs, place=place, target=target or ""))
     fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
     return Plan(device=str(target if place is None else place.device), **fields)
 

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor
 
+from mirgemm._explain import Target
 from mirgemm._library import ops
 
 Family: TypeAlias = Literal[
@@ -21,7 +22,6 @@ Family: TypeAlias = Literal[
 ]
 Element: TypeAlias = Literal["e4m3", "e5m2", "bf16", "f16", "f32"]
 Product: TypeAlias = Literal["fp8_mm", "fp8_grouped_mm", "tiled_mm"]
-Target: TypeAlias = Literal["h100", "a100"]
 
 
 @dataclass(frozen=True)
