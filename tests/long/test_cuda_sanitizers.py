@@ -15,14 +15,17 @@ import sys
 import pytest
 import torch
 
+import mirgemm
 from mirgemm import _kernels
-from support import reference
+from support import fused, mixture, reference
 from support.cases import BLOCKS, ROWS, Case, check_case, multiply
 from support.checks import assert_accurate
-from support.data import BF16, FLOATS, normal
+from support.data import BF16, F32, FLOATS, normal
 from support.fuzz.campaign import campaign, kernels_for
 from support.fuzz.judging import PLANNERS_CHOICE, check_results, run
 from support.grouped import routed
+from support.kernels import CATALOGUE, runs_on_this_gpu
+from support.samples import as_tuple, gated_call
 
 SEED = int(os.environ.get("SEED", "0"))
 SHARDS = int(os.environ.get("JOBS", "1"))
@@ -47,7 +50,7 @@ LONG_CALLS = {
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("shard", [*range(SHARDS), "others"])
+@pytest.mark.parametrize("shard", [*range(SHARDS), "fused", "others"])
 @pytest.mark.parametrize("tool", TOOLS)
 def test_kernels_are_clean(tool, shard):
     assert shutil.which("compute-sanitizer"), "the CUDA toolkit's programs are not on PATH"
@@ -100,6 +103,39 @@ def run_shard(tool, shard, device):
         check_results(call, arguments, results, device)
 
 
+def fused_calls(kernel, device):
+    """Yields operators' names with arguments. M ends within a tile, and a stage is used again."""
+    scaling = ROWS if kernel.scaling == "epilogue" else BLOCKS
+    up = "apart" if kernel.is_gated else None
+    for op, n, options in [
+        ("fp8_fused_mm", 264, {}),
+        ("fp8_fused_mm_quantize", 384, {"out_block": (1, 128)}),
+    ]:
+        if not options or kernel.tile[1] % (256 if kernel.is_gated else 128) == 0:
+            call = gated_call(Case(131, n, 1168, bias=F32, **scaling), device, up, BF16)
+            yield op, call | options | {"activation": "gelu"}
+
+
+def run_fused(device):
+    """The kernels with a fused epilogue, which random calls do not force."""
+    for kernel in CATALOGUE:
+        if not (kernel.fuses and runs_on_this_gpu(kernel) and is_wanted(kernel.name)):
+            continue
+        print("a fused call on", kernel.name, flush=True)
+        if kernel.grouped:
+            recipe = mixture.ROW if kernel.scaling == "epilogue" else mixture.BLOCK
+            call = mixture.Block(tokens=200, hidden=1152, width=128, **recipe).call(device)
+            # The second product needs a kernel too, and the first never prefers that one.
+            with _kernels.forced(f"{kernel.name} portable_fma*"):
+                y = mirgemm.fp8_experts(**call)
+            mixture.assert_right(y, call)
+            continue
+        for op, call in fused_calls(kernel, device):
+            with _kernels.forced(kernel.name):
+                results = as_tuple(getattr(mirgemm, op)(**call))
+            fused.CHECKS[op](results, call)
+
+
 def run_others(device):
     """What random calls seldom or never reach."""
     names = [kernel.name for kernel in kernels_for(device)]
@@ -126,4 +162,7 @@ def run_others(device):
 
 if __name__ == "__main__":
     tool, shard, device = sys.argv[1:]
-    run_others(device) if shard == "others" else run_shard(tool, int(shard), device)
+    if shard.isdigit():
+        run_shard(tool, int(shard), device)
+    else:
+        {"fused": run_fused, "others": run_others}[shard](device)

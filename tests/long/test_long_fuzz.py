@@ -1,4 +1,4 @@
-"""20,000 random calls on the GPU, or else on the CPU, which force every kernel 100 times."""
+"""20,000 random calls on the GPU, or else on the CPU, forcing each unfused kernel 100 times."""
 
 import os
 

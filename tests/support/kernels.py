@@ -42,17 +42,18 @@ def _isa_marks(isa):
     return [pytest.mark.skipif(missing, reason=f"needs a processor with {isa}")]
 
 
+def runs_on_this_gpu(kernel):
+    gpu = torch.cuda.get_device_properties()
+    if is_hopper(kernel) and gpu.major != 9:
+        return False
+    return kernel.shared_bytes <= gpu.shared_memory_per_block_optin
+
+
 def _kernel_marks(kernel):
     if device_of(kernel) == "cpu":
         return _isa_marks(kernel.isa)
-    marks = [pytest.mark.cuda]
-    if torch.cuda.is_available():
-        gpu = torch.cuda.get_device_properties()
-        if is_hopper(kernel) and gpu.major != 9:
-            marks.append(pytest.mark.skip(reason="needs a Hopper GPU"))
-        if kernel.shared_bytes > gpu.shared_memory_per_block_optin:
-            marks.append(pytest.mark.skip(reason="needs a GPU with more shared memory"))
-    return marks
+    cannot_run = torch.cuda.is_available() and not runs_on_this_gpu(kernel)
+    return [pytest.mark.cuda, pytest.mark.skipif(cannot_run, reason="is for another GPU")]
 
 
 def compiled_kernels(*, quantizing=False):

@@ -7,7 +7,7 @@ import torch
 
 from mirgemm import _kernels
 from support.fuzz.calls import draw_call
-from support.kernels import CATALOGUE, device_of, is_hopper
+from support.kernels import CATALOGUE, device_of, runs_on_this_gpu
 
 # They share the call's tensors and its reference, which cost more than a launch.
 _KERNELS_PER_CALL = 8
@@ -22,10 +22,7 @@ def kernels_for(device):
         return [kernel for kernel in CATALOGUE if kernel.name in able]
     # Only the planner can pick a fused kernel, for the calls that are drawn with no kernel in mind.
     kernels = [kernel for kernel in CATALOGUE if device_of(kernel) == "cuda" and not kernel.fuses]
-    if device == "meta" or (gpu := torch.cuda.get_device_properties()).major == 9:
-        return kernels
-    room = gpu.shared_memory_per_block_optin
-    return [kernel for kernel in kernels if not is_hopper(kernel) and kernel.shared_bytes <= room]
+    return kernels if device == "meta" else list(filter(runs_on_this_gpu, kernels))
 
 
 def campaign(seed, kernels, *, reach, calls, largest, suits=lambda call, kernel: True):
