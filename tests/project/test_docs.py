@@ -1,4 +1,4 @@
-"""The examples, signatures, commands, links and plot of the README and the docs."""
+"""The examples, signatures, commands, links and plots of the README and the docs."""
 
 import inspect
 import json
@@ -144,11 +144,15 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_plot_shows_the_figures_of_the_table(tmp_path):
-    speeds = headline.read_speeds(PAGES["performance.md"].read_text())
-    headline.draw(speeds, tmp_path / "speed.svg")
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [("speed.svg", headline.product_speeds), ("models.svg", headline.model_speeds)],
+)
+def test_the_plots_show_the_figures_of_the_tables(name, read, tmp_path):
+    panels = read()
+    headline.draw_all(tmp_path)
     for folder in (ROOT / "docs", tmp_path):
-        plot = ElementTree.parse(folder / "speed.svg")
-        assert json.loads(plot.findtext(".//{*}description")) == speeds
+        plot = ElementTree.parse(folder / name)
+        assert json.loads(plot.findtext(".//{*}description")) == panels
         labels = {text.text for text in plot.iterfind(".//{*}text")}
-        assert labels >= {f"{speed:.2f}" for band in speeds.values() for speed in band}
+        assert labels >= {f"{speed:.2f}" for bars in panels.values() for speed in bars.values()}
