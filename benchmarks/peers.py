@@ -59,10 +59,8 @@ PADDED_RULER = _peer(
     _scaled_mm,
 )
 
-TORCH_ROW = _peer("torch_row", forms.ROW, forms.ROW, _scaled_mm)
-
 FP8 = (
-    TORCH_ROW,
+    _peer("torch_row", forms.ROW, forms.ROW, _scaled_mm),
     _peer("torch_row_fast", forms.ROW, forms.ROW, partial(_scaled_mm, fast=True)),
     _peer("cublas_block", forms.GROUP_M_MAJOR, forms.BLOCK, _scaled_mm),
     *(

@@ -9,14 +9,14 @@ __global__ void probe() {}
 
 }  // namespace
 
-int code_capability() {
+bool device_has_code() {
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
-    return 0;
+    return false;
   }
   check(status, "loading the kernels");
-  return attributes.ptxVersion;
+  return true;
 }
 
 int resident_clusters(int cluster_blocks, int shared_bytes) {
