@@ -28,7 +28,7 @@ Matrix dense_copy(const DualQuantizeProblem& problem, Runtime& runtime) {
       values[(row * cols) + col] = source < 0 ? 0 : x.at(source, col);
     }
   });
-  return {.data = values, .rows = rows, .cols = cols, .row_stride = cols, .col_stride = 1};
+  return Matrix::dense(values, DType::f32, rows, cols);
 }
 
 // Matrices of `matrix_rows` rows each, into `out`.
@@ -145,8 +145,7 @@ void quantize_dual(const SwigluProblem& problem, CpuIsa isa, Runtime& runtime) {
       }
     });
     DualQuantizeProblem result = problem.results.at(index);
-    result.x.values.data = values;
-    result.x.values.row_stride = gate.cols;
+    result.x.values = Matrix::dense(values, gate.dtype, gate.rows, gate.cols);
     quantize_dual(result, isa, runtime);
   }
 }

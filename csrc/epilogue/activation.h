@@ -36,6 +36,8 @@ MIRGEMM_HD float reciprocal(float value) {
 // sigmoid(z) is 1 / (1 + 2^(kSigmoidExponent * z)).
 inline constexpr float kSigmoidExponent = -1.44269504F;
 
+MIRGEMM_HD float sigmoid(float z) { return reciprocal(1.0F + power_of_two(kSigmoidExponent * z)); }
+
 // The chance that a standard normal variable exceeds a >= 0, within 6e-8. The polynomial is a
 // weighted minimax fit of its logarithm on [0, 6], and goes on falling, so `a` needs no clamp.
 MIRGEMM_HD float normal_tail(float a) {
@@ -55,7 +57,7 @@ MIRGEMM_HD float normal_tail(float a) {
 template <Activation kActivation>
 MIRGEMM_HD float activate(float x) {
   if constexpr (kActivation == Activation::silu) {
-    return x * detail::reciprocal(1.0F + detail::power_of_two(detail::kSigmoidExponent * x));
+    return x * detail::sigmoid(x);
   } else if constexpr (kActivation == Activation::gelu) {
     const float tail = detail::normal_tail(fabsf(x));
     return x * (x > 0 ? 1.0F - tail : tail);

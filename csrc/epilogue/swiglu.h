@@ -7,11 +7,7 @@ namespace mirgemm::epilogue {
 
 class Swiglu {
  public:
-  MIRGEMM_HD Swiglu(float gate, float up)
-      : gate_(gate),
-        up_(up),
-        sigmoid_(detail::reciprocal(1.0F + detail::power_of_two(detail::kSigmoidExponent * gate))) {
-  }
+  MIRGEMM_HD Swiglu(float gate, float up) : gate_(gate), up_(up), sigmoid_(detail::sigmoid(gate)) {}
 
   [[nodiscard]] MIRGEMM_HD float value() const { return gate_ * sigmoid_ * up_; }
 

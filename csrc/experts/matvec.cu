@@ -191,8 +191,7 @@ class MatvecBlock {
   }
 
   __device__ static uint2 widened(uint32_t codes) {
-    return {ptx::widen<DType::e4m3, kMmaType>(codes, 0),
-            ptx::widen<DType::e4m3, kMmaType>(codes, 1)};
+    return ptx::widen_four<DType::e4m3, kMmaType>(codes);
   }
 
   __device__ float input_weight() const {

@@ -142,7 +142,7 @@ struct WarpTile {
   __device__ static uint2 four_values(const Packet<kType>& packet, int half, int term) {
     const uint32_t* words = packet.words + half * bytes_of(kType);
     if constexpr (is_fp8(kType)) {
-      return {ptx::widen<kType, kMmaType>(*words, 0), ptx::widen<kType, kMmaType>(*words, 1)};
+      return ptx::widen_four<kType, kMmaType>(*words);
     } else if constexpr (kType == DType::f32) {
       return {bf16_term(words[0], words[1], term), bf16_term(words[2], words[3], term)};
     } else {

@@ -45,10 +45,7 @@ __device__ void load(Codes (&codes)[kFragments], const WgradOperand& operand, ui
   }
 }
 
-__device__ uint2 widened(uint32_t four) {
-  return {ptx::widen<DType::e4m3, DType::f16>(four, 0),
-          ptx::widen<DType::e4m3, DType::f16>(four, 1)};
-}
+__device__ uint2 widened(uint32_t four) { return ptx::widen_four<DType::e4m3, DType::f16>(four); }
 
 __device__ void multiply(Accumulators& acc, const Codes (&a)[kFragments],
                          const Codes (&b)[kFragments]) {

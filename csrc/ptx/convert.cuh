@@ -98,4 +98,10 @@ __device__ inline uint32_t widen(uint32_t four, int half) {
   }
 }
 
+// Both pairs, as mma takes a row's four values.
+template <DType kFrom, DType kTo>
+__device__ inline uint2 widen_four(uint32_t four) {
+  return {widen<kFrom, kTo>(four, 0), widen<kFrom, kTo>(four, 1)};
+}
+
 }  // namespace mirgemm::ptx
