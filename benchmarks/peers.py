@@ -59,8 +59,10 @@ PADDED_RULER = _peer(
     _scaled_mm,
 )
 
+TORCH_ROW = _peer("torch_row", forms.ROW, forms.ROW, _scaled_mm)
+
 FP8 = (
-    _peer("torch_row", forms.ROW, forms.ROW, _scaled_mm),
+    TORCH_ROW,
     _peer("torch_row_fast", forms.ROW, forms.ROW, partial(_scaled_mm, fast=True)),
     _peer("cublas_block", forms.GROUP_M_MAJOR, forms.BLOCK, _scaled_mm),
     *(

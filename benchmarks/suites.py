@@ -427,6 +427,26 @@ _ALL = (
         ),
         band_per_m=True,
     ),
+    # The paths of GPUs that have no tuned kernel, against the PyTorch calls that they wrap.
+    Suite(
+        "handover",
+        shapes=((4096, 4096),),
+        rows=(4096,),
+        baselines=(peers.RULER, peers.TORCH_ROW, peers.BF16),
+        products=(
+            Product("tensor", TENSOR, TENSOR, kernels="torch_scaled_mm"),
+            Product("row", ROW, ROW, kernels="torch_scaled_mm"),
+            Product("block", GROUP, BLOCK, kernels="torch_linear"),
+            Product("weight_only_row", BF16, ROW, kernels="torch_linear"),
+            Product("weight_only_block", BF16, BLOCK, kernels="torch_linear"),
+        ),
+        bars=(
+            Bar("worst case", ("tensor",), "ruler", 0.95),
+            Bar("worst case", ("row",), "torch_row", 0.95),
+            Bar("worst case", ("block", "weight_only_row", "weight_only_block"), "bf16", 0.85),
+        ),
+        band_per_m=True,
+    ),
     Suite(
         "cpu",
         shapes=((4096, 4096),),

@@ -60,6 +60,13 @@ class Backend {
   [[nodiscard]] virtual const char* obstacle(const Candidate& candidate, const Problem& problem,
                                              const DeviceInfo& device) const = 0;
 
+  // Whether the planner weighs the candidate on this device without being forced to. Tests force
+  // another GPU's candidates on whichever device can run them.
+  [[nodiscard]] virtual bool suits(const Candidate& /*candidate*/,
+                                   const DeviceInfo& /*device*/) const {
+    return true;
+  }
+
   // The grid and the cost of a candidate that has no obstacle.
   [[nodiscard]] virtual Plan lay_out(const Candidate& candidate, const Problem& problem,
                                      const DeviceInfo& device) const = 0;

@@ -132,6 +132,15 @@ constexpr Kernel mma(Scaling scaling, Types types) {
           .stages = types.x == f32 ? 2 : 3};
 }
 
+// It promotes after every K step, and that leaves the tensor cores the bottleneck. So there is no
+// kernel that scales only in its epilogue.
+constexpr Kernel fp8_mma(Shape shape, int warps, int stages) {
+  return {.family = Family::portable_fp8,
+          .tile = {.m = shape.m, .n = shape.n, .k = 64},
+          .warps = warps,
+          .stages = stages};
+}
+
 // The stages fit the GPUs with the least shared memory.
 constexpr Kernel unscaled_mma(DType dtype) {
   Kernel kernel = mma(none, {.x = dtype, .w = dtype});
@@ -146,6 +155,11 @@ constexpr Kernel stream(Types types) {
           .w = types.w,
           .tile = {.m = 16, .n = 32, .k = 128},
           .warps = 8};
+}
+
+// The tile is only what the cost model takes PyTorch's to be.
+constexpr Kernel handed_over(Family family) {
+  return {.family = family, .tile = {.m = 128, .n = 128, .k = 64}};
 }
 
 constexpr Kernel cpu(Family family, CpuIsa isa) { return {.family = family, .isa = isa}; }
@@ -297,6 +311,13 @@ constexpr void list_hopper_floats(auto add) {
   for (const Shape shape : kSwapABShapes) add(bf16x3(Family::sm90_swap_ab, shape));
 }
 
+constexpr void list_portable_fp8(auto add) {
+  add(fp8_mma({.m = 128, .n = 128}, /*warps=*/8, /*stages=*/4));
+  add(fp8_mma({.m = 64, .n = 64}, /*warps=*/4, /*stages=*/5));
+  add(with_epilogue(EpilogueKind::fused, fp8_mma({.m = 128, .n = 128}, /*warps=*/8, /*stages=*/4)));
+  add(with_epilogue(EpilogueKind::gated, fp8_mma({.m = 128, .n = 256}, /*warps=*/8, /*stages=*/4)));
+}
+
 constexpr void list_portable(auto add) {
   for (const DType x : {e4m3, bf16, f16}) add(mma(epilogue, {.x = x}));
   for (const DType w : {e4m3, e5m2}) {
@@ -318,7 +339,11 @@ constexpr void list_all(auto add) {
   list_hopper_unaligned(add);
   list_hopper_grouped(add);
   list_hopper_floats(add);
+  list_portable_fp8(add);
   list_portable(add);
+  for (const Family family : {Family::torch_scaled_mm, Family::torch_linear}) {
+    add(handed_over(family));
+  }
   for (const Family family : {Family::cpu_panel, Family::cpu_dot}) {
     for (const CpuIsa isa : {CpuIsa::avx512, CpuIsa::avx2, CpuIsa::generic}) add(cpu(family, isa));
   }

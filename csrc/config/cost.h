@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "config/kernel.h"
 #include "core/problem.h"
 
 namespace mirgemm {
@@ -38,6 +39,8 @@ class Fitted {
 #define MIRGEMM_FITTED(name, value) ::mirgemm::Fitted name(#name, value)
 
 constexpr double real(int64_t value) { return static_cast<double>(value); }
+
+constexpr double flops_of(const Tile& tile) { return 2 * real(tile.m) * tile.n * tile.k; }
 
 // The larger of two times that overlap, and a little more when they are close.
 inline double overlapped(double a, double b) {

@@ -11,11 +11,14 @@ namespace mirgemm {
 enum class Family : uint8_t {
   sm90,             // TMA and wgmma, with x as wgmma's operand A, which has 64 rows
   sm90_swap_ab,     // w is operand A, so that x may have few rows and w may come from registers
+  portable_fp8,     // as portable_mma, with the FP8 mma.sync of sm_89 and later
   portable_mma,     // shared-memory tiles and mma.sync
   portable_stream,  // few rows of x: weights go from memory straight to mma.sync
   portable_fma,     // no tensor cores, no conditions
   cpu_dot,          // few rows of x: dot products with rows of w
   cpu_panel,        // w is decoded a cache-sized panel at a time
+  torch_scaled_mm,  // PyTorch's FP8 product
+  torch_linear,     // PyTorch's bfloat16 product, on w dequantized in pieces
 };
 
 // Where a kernel applies scales that vary along K. All other scales are applied in its epilogue.
@@ -84,7 +87,7 @@ struct Kernel {
   Scaling scaling = Scaling::k_loop;
   Tile tile{};
 
-  // Of a Hopper kernel.
+  // Of a Hopper kernel. A portable one has the last two as well.
   SchedulerKind scheduler = SchedulerKind::persistent;
   ProducerKind producer = ProducerKind::tma;
   MainloopKind mainloop = MainloopKind::promoting;
@@ -98,9 +101,15 @@ struct Kernel {
 
   CpuIsa isa = CpuIsa::generic;
 
-  [[nodiscard]] constexpr bool is_cuda() const {
-    return family != Family::cpu_dot && family != Family::cpu_panel;
+  // Each entry is one of these three. PyTorch's products run on either kind of device.
+  [[nodiscard]] constexpr bool is_cpu() const {
+    return family == Family::cpu_dot || family == Family::cpu_panel;
   }
+  [[nodiscard]] constexpr bool is_handed_over() const {
+    return family == Family::torch_scaled_mm || family == Family::torch_linear;
+  }
+  [[nodiscard]] constexpr bool is_cuda() const { return !is_cpu() && !is_handed_over(); }
+
   [[nodiscard]] constexpr bool is_hopper() const { return family == Family::sm90 || swaps_ab(); }
   [[nodiscard]] constexpr bool swaps_ab() const { return family == Family::sm90_swap_ab; }
   [[nodiscard]] constexpr bool uses_tensor_cores() const {

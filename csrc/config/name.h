@@ -11,11 +11,14 @@ constexpr const char* name_of(Family family) {
   switch (family) {
     case Family::sm90: return "sm90";
     case Family::sm90_swap_ab: return "sm90_swap_ab";
+    case Family::portable_fp8: return "portable_fp8";
     case Family::portable_mma: return "portable_mma";
     case Family::portable_stream: return "portable_stream";
     case Family::portable_fma: return "portable_fma";
     case Family::cpu_dot: return "cpu_dot";
     case Family::cpu_panel: return "cpu_panel";
+    case Family::torch_scaled_mm: return "torch_scaled_mm";
+    case Family::torch_linear: return "torch_linear";
   }
   return "";
 }
@@ -41,7 +44,8 @@ constexpr const char* name_of(CpuIsa isa) {
 
 // Such as "sm90_128x256_e4m3_e4m3_epilogue". A GPU kernel's function has this name too.
 inline std::string name_of(const Kernel& kernel) {
-  if (!kernel.is_cuda()) {
+  if (kernel.is_handed_over()) return name_of(kernel.family);
+  if (kernel.is_cpu()) {
     return std::string("cpu_") + name_of(kernel.isa) +
            (kernel.family == Family::cpu_dot ? "_dot" : "_panel");
   }

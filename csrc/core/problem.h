@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "core/activation.h"
 #include "core/operand.h"
@@ -114,6 +115,22 @@ struct Problem {
     alone.y = own.y;
     alone.weights = 1;
     return alone;
+  }
+
+  // The product with w's rows from `first` on, if a block of its scale starts there. y stays as it
+  // is.
+  [[nodiscard]] std::optional<Problem> with_w_rows(int64_t first, int64_t rows) const {
+    const auto move = [](const void*& data, DType dtype, int64_t elements) {
+      if (data != nullptr) data = static_cast<const uint8_t*>(data) + (elements * bytes_of(dtype));
+    };
+    Problem part = *this;
+    auto& [values, scale, batch_stride] = part.w;
+    if (scale.block_rows != kWhole && first % scale.block_rows != 0) return std::nullopt;
+    move(values.data, values.dtype, first * values.row_stride);
+    move(scale.data, scale.dtype, first / scale.block_rows * scale.row_stride);
+    move(part.bias.data, bias.dtype, first * bias.stride);
+    values.rows = rows;
+    return part;
   }
 
   // The rows of all weights.

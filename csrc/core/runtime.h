@@ -5,6 +5,12 @@
 
 namespace mirgemm {
 
+struct Bias;
+struct DequantizeProblem;
+struct Matrix;
+struct Problem;
+struct ScaleGrid;
+
 class Runtime {
  public:
   Runtime() = default;
@@ -18,6 +24,17 @@ class Runtime {
 
   // The cudaStream_t of a CUDA call.
   [[nodiscard]] virtual void* stream() const = 0;
+
+  virtual void run(const DequantizeProblem& problem) = 0;
+
+  // The framework's own products, for those that are handed over. Both write bfloat16. The second
+  // takes bfloat16 too, and a y whose rows may lie apart.
+  virtual void scaled_mm(const Problem& problem) = 0;
+  virtual void linear(const Matrix& x, const Matrix& w, const Bias& bias, const Matrix& y) = 0;
+
+  // Each of a column of `size` scales, times a single one.
+  virtual void multiply_scales(const ScaleGrid& column, int64_t size, const ScaleGrid& single,
+                               float* products) = 0;
 
   // Threads that parallel_for may use.
   [[nodiscard]] virtual int threads() const = 0;

@@ -19,7 +19,7 @@ Workload likely_workload(const Problem& problem) {
 class CpuBackend final : public Backend {
  public:
   [[nodiscard]] std::vector<Candidate> candidates(int kernel_id) const override {
-    if (kKernels.at(kernel_id).is_cuda()) return {};
+    if (!kKernels.at(kernel_id).is_cpu()) return {};
     return {{.backend = this, .kernel_id = kernel_id}};
   }
 

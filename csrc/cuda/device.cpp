@@ -56,7 +56,8 @@ DeviceInfo describe(int device_index, CUcontext context) {
   };
   const int major = attribute(cudaDevAttrComputeCapabilityMajor);
   const int minor = attribute(cudaDevAttrComputeCapabilityMinor);
-  if (!device_has_code()) {
+  const int code = code_capability();
+  if (code == 0) {
     const std::string capability = std::to_string(major) + '.' + std::to_string(minor);
     throw std::runtime_error("mirgemm: cuda:" + std::to_string(device_index) +
                              " has compute capability " + capability +
@@ -70,6 +71,8 @@ DeviceInfo describe(int device_index, CUcontext context) {
   DeviceInfo device{
       .is_cuda = true,
       .processors = usable_sms(context),
+      .capability = (10 * major) + minor,
+      .code_capability = code,
       .runs_sm90 = kWithSm90 && major == 9 && minor == 0,
       .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
       .memory_bytes_per_cycle = memory_bytes_per_ms / attribute(cudaDevAttrClockRate)};

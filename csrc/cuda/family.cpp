@@ -34,6 +34,20 @@ const char* tensor_core_obstacle(const Kernel& kernel, const Problem& problem, D
   return nullptr;
 }
 
+const char* fusion_obstacle(const Kernel& kernel, const Problem& problem) {
+  if (!problem.is_fused()) return "takes only fused products";
+  if (kernel.is_gated() != problem.fusion.is_gated) {
+    return kernel.is_gated() ? "takes only gated products" : "takes no gated products";
+  }
+  // Whether a call is fused depends on M, and changes its last bits.
+  if (problem.accum == Accum::invariant) return kNotInvariant;
+  if (is_fp8(problem.y.dtype) &&
+      (kernel.out_cols() % kFusedGroup != 0 || problem.n() % kFusedGroup != 0)) {
+    return "quantizes only whole groups of y";
+  }
+  return nullptr;
+}
+
 Plan cover_with_tiles(const Candidate& candidate, const Problem& problem) {
   const Tile tile = candidate.cluster_tile();
   Plan plan{

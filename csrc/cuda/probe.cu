@@ -9,14 +9,14 @@ __global__ void probe() {}
 
 }  // namespace
 
-bool device_has_code() {
+int code_capability() {
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
-    return false;
+    return 0;
   }
   check(status, "loading the kernels");
-  return true;
+  return attributes.ptxVersion;
 }
 
 int resident_clusters(int cluster_blocks, int shared_bytes) {

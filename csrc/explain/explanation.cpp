@@ -41,6 +41,7 @@ std::string summary_of(const Kernel& kernel, const Problem& problem) {
     case Family::sm90_swap_ab:
       return words("TMA feeds Hopper's tensor cores with ", w, " and ", x, " swapped, which suits ",
                    is_fp8 ? "a narrow or float x" : "few rows or few tiles");
+    case Family::portable_fp8: return "it uses FP8 tensor cores, and takes w in any layout";
     case Family::portable_mma:
       return is_fp8 ? "it uses tensor cores, and takes w in any layout"
                     : "it uses the tensor cores that every supported GPU has";
@@ -50,6 +51,13 @@ std::string summary_of(const Kernel& kernel, const Problem& problem) {
       return words("it takes dot products of rows, which suits few rows of ", x, " or of ", w);
     case Family::cpu_panel:
       return words("it decodes ", w, " a panel at a time, for all rows of ", x, " to share");
+    case Family::torch_scaled_mm:
+      return "the product is handed to torch._scaled_mm, as no kernel here is tuned for it on this "
+             "GPU";
+    case Family::torch_linear:
+      return words(mirgemm::is_fp8(problem.x.values.dtype) ? "x and w are" : "w is",
+                   " dequantized to bfloat16 and handed to PyTorch's linear, as no kernel here is "
+                   "tuned for it on this GPU");
   }
   return "";
 }
@@ -218,6 +226,11 @@ std::string explanation_json(const Rehearsal& call, const plan::Shortlist& short
     if (call.device.is_cuda && !call.device.runs_sm90) {
       reasons.emplace_back("The fastest kernels need a Hopper GPU and a build for sm_90a.");
     }
+    if (call.device.has_fp8_mma() && call.device.code_capability < kFirstFp8Capability) {
+      reasons.emplace_back(
+          "This build does not use the GPU's FP8 tensor cores; rebuild with "
+          "TORCH_CUDA_ARCH_LIST=native.");
+    }
     if (shortlist.pattern().empty()) {
       std::ranges::move(advice(problem, call.device), std::back_inserter(reasons));
     }
@@ -227,6 +240,14 @@ std::string explanation_json(const Rehearsal& call, const plan::Shortlist& short
 
   // A braced list is evaluated in order, which is thus that of the reasons too.
   const Names names = names_in(problem);
+  if (kernel.is_handed_over()) {  // and PyTorch chooses the tiles and the grid
+    return json::object(
+        {{"kernel", note(find_kernel(call, shortlist))},
+         {"bound", note(find_bound(call))},
+         {"copies_x", note(find_copy(call, names.x, call.copies.x, problem.x.values))},
+         {"quantizes_x", note(find_quantizing(call))},
+         {"reasons", all_reasons()}});
+  }
   const Tile& tile = kernel.tile;
   const Resources block = call.plan.candidate.backend->resources(call.plan.candidate);
   return json::object(

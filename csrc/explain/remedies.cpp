@@ -115,13 +115,14 @@ void add_block_sizes(const Problem& problem, Remedies& list) {
                   [](Problem& changed) { changed.w.scale.block_rows = kUsualBlock; }});
 }
 
-void add_types(const Problem& problem, Remedies& list) {
+void add_types(const Problem& problem, const DeviceInfo& device, Remedies& list) {
   const DType x = problem.x.values.dtype;
   if (x == DType::f32) {
     list.push_back({"x is float32, which the fastest kernels do not take; cast it to bfloat16.",
                     [](Problem& changed) { changed.x.values.dtype = DType::bf16; }});
   }
-  if (is_float(x) && problem.y.dtype != DType::bf16 && problem.w.scale.varies_along_k()) {
+  const bool may_round_w = problem.w.scale.varies_along_k() || !device.runs_sm90;
+  if (is_float(x) && problem.y.dtype != DType::bf16 && may_round_w) {
     list.push_back(
         {words("y is ", problem.y.dtype == DType::f32 ? "float32" : "float16",
                ", too precise for a kernel that rounds the scaled w to bfloat16; use "
@@ -172,7 +173,7 @@ std::vector<Remedy> remedies(const Problem& problem, const DeviceInfo& device) {
   add_x_layout(problem, list);
   add_accum(problem, list);
   add_block_sizes(problem, list);
-  add_types(problem, list);
+  add_types(problem, device, list);
   add_row_scales(problem, list);
   return list;
 }

@@ -51,7 +51,7 @@ std::string catalogue_json() {
          {"is_fine", boolean(kernel.is_fine())},
          {"stages", number(block.stages)},
          {"shared_bytes", number(block.shared_bytes)},
-         {"isa", text_or_null(kernel.is_cuda() ? nullptr : name_of(kernel.isa))}});
+         {"isa", text_or_null(kernel.is_cpu() ? name_of(kernel.isa) : nullptr)}});
   });
 }
 
@@ -64,7 +64,8 @@ std::string plan_json(const Problem& problem, const DeviceInfo& device,
          {"cycles", reason != nullptr
                         ? "null"
                         : number(candidate.backend->lay_out(candidate, problem, device).cycles)},
-         {"obstacle", text_or_null(reason)}});
+         {"obstacle", text_or_null(reason)},
+         {"suits", boolean(candidate.backend->suits(candidate, device))}});
   };
   const Plan plan = plan::choose(problem, device, shortlist);
   return object({{"kernel", text(plan.candidate.name())},

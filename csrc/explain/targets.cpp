@@ -11,6 +11,7 @@ namespace {
 
 // What a data sheet says about a GPU that is not a Hopper.
 struct DataSheet {
+  int capability;
   int sms;
   int shared_kib_per_block;
   double memory_gb_per_s;
@@ -19,19 +20,33 @@ struct DataSheet {
   [[nodiscard]] constexpr DeviceInfo device() const {
     return {.is_cuda = true,
             .processors = sms,
+            .capability = capability,
+            .code_capability = capability,
             .shared_bytes_per_block = shared_kib_per_block * 1024,
             .memory_bytes_per_cycle = memory_gb_per_s / boost_ghz};
   }
 };
 
-constexpr DataSheet kL40s{
-    .sms = 142, .shared_kib_per_block = 99, .memory_gb_per_s = 864, .boost_ghz = 2.52};
-constexpr DataSheet kRtx4090{
-    .sms = 128, .shared_kib_per_block = 99, .memory_gb_per_s = 1008, .boost_ghz = 2.52};
-constexpr DataSheet kRtx5090{
-    .sms = 170, .shared_kib_per_block = 99, .memory_gb_per_s = 1792, .boost_ghz = 2.41};
-constexpr DataSheet kB200{
-    .sms = 148, .shared_kib_per_block = 227, .memory_gb_per_s = 7700, .boost_ghz = 1.965};
+constexpr DataSheet kL40s{.capability = 89,
+                          .sms = 142,
+                          .shared_kib_per_block = 99,
+                          .memory_gb_per_s = 864,
+                          .boost_ghz = 2.52};
+constexpr DataSheet kRtx4090{.capability = 89,
+                             .sms = 128,
+                             .shared_kib_per_block = 99,
+                             .memory_gb_per_s = 1008,
+                             .boost_ghz = 2.52};
+constexpr DataSheet kRtx5090{.capability = 120,
+                             .sms = 170,
+                             .shared_kib_per_block = 99,
+                             .memory_gb_per_s = 1792,
+                             .boost_ghz = 2.41};
+constexpr DataSheet kB200{.capability = 100,
+                          .sms = 148,
+                          .shared_kib_per_block = 227,
+                          .memory_gb_per_s = 7700,
+                          .boost_ghz = 1.965};
 
 struct Target {
   std::string_view name;

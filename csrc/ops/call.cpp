@@ -12,6 +12,7 @@
 #include "cuda/device.h"
 #include "experts/experts.h"
 #include "ops/error.h"
+#include "ops/torch_products.h"
 #include "plan/memo.h"
 #include "quantize/fused.h"
 #include "quantize/quantize.h"
@@ -180,6 +181,17 @@ template void Call::run(const Gating&, const Output&);
 template void Call::run(const Normalization&, const Output&);
 template bool Call::try_run(const Gating&, const Fp8Output&);
 template bool Call::try_run(const Normalization&, const Fp8Output&);
+
+void Call::scaled_mm(const Problem& problem) { torch_scaled_mm(first_, problem); }
+
+void Call::linear(const Matrix& x, const Matrix& w, const Bias& bias, const Matrix& y) {
+  torch_linear(first_, x, w, bias, y);
+}
+
+void Call::multiply_scales(const ScaleGrid& column, int64_t size, const ScaleGrid& single,
+                           float* products) {
+  torch_multiply_scales(first_, column, size, single, products);
+}
 
 void* Call::scratch(int64_t bytes) {
   const Shape shape{ceil_div<int64_t>(bytes, sizeof(float))};

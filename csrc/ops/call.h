@@ -53,7 +53,7 @@ class Call final : public Runtime {
 
   void run(const Problem& problem, const Plan& plan);
   void run(const QuantizeProblem& problem);
-  void run(const DequantizeProblem& problem);
+  void run(const DequantizeProblem& problem) override;
   void run(const Dispatch& dispatch);
   void run(const Matvec& matvec);  // on a GPU
   void run(const Combination& combination);
@@ -63,6 +63,11 @@ class Call final : public Runtime {
   void run(const Pass& pass, const Output& y);
   template <typename Pass>
   bool try_run(const Pass& pass, const Fp8Output& out);
+
+  void scaled_mm(const Problem& problem) override;
+  void linear(const Matrix& x, const Matrix& w, const Bias& bias, const Matrix& y) override;
+  void multiply_scales(const ScaleGrid& column, int64_t size, const ScaleGrid& single,
+                       float* products) override;
 
   void* scratch(int64_t bytes) override;
   [[nodiscard]] void* stream() const override;

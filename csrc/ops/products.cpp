@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/widen.h"
 #include "ops/act_quant.h"
 
 namespace mirgemm::ops {
@@ -13,13 +14,6 @@ Problem joined(std::span<const Problem> problems) {
   for (const Problem& other : problems.subspan(1))
     joint.siblings.at(joint.weights++ - 1) = other.weight(0);
   return joint;
-}
-
-Operand widened(Call& call, const Operand& x) {
-  const int64_t bytes = x.values.rows * x.values.cols * bytes_of(DType::bf16);
-  const Output wide{.data = call.scratch(bytes), .dtype = DType::bf16};
-  call.run(DequantizeProblem{.q = x.values, .groups = groups_of(x), .scale = x.scale, .y = wide});
-  return {.values = Matrix::dense(wide.data, wide.dtype, x.values.rows, x.values.cols)};
 }
 
 // Launches products that share their x. Whatever has to be made from it is made once.
@@ -34,7 +28,7 @@ class Launcher {
       problem.x_source = {};
     }
     if (plan::widens_first(problem, plan)) {
-      if (!wide_) wide_ = widened(*call_, problem.x);
+      if (!wide_) wide_ = widen(problem.x, call_->scratch(wide_bytes(problem.x.values)), *call_);
       problem.x = *wide_;
     }
     call_->run(problem, plan);
@@ -54,20 +48,6 @@ class Launcher {
   std::optional<Operand> quantized_;
   std::optional<Operand> wide_;
 };
-
-// The rows of a weight from `first` on, if a block of its scale starts there.
-std::optional<Problem> rows_of(Problem problem, int64_t first, int64_t rows) {
-  const auto move = [](const void*& data, DType dtype, int64_t elements) {
-    if (data != nullptr) data = static_cast<const uint8_t*>(data) + (elements * bytes_of(dtype));
-  };
-  auto& [values, scale, batch_stride] = problem.w;
-  if (scale.block_rows != kWhole && first % scale.block_rows != 0) return std::nullopt;
-  move(values.data, values.dtype, first * values.row_stride);
-  move(scale.data, scale.dtype, first / scale.block_rows * scale.row_stride);
-  move(problem.bias.data, problem.bias.dtype, first * problem.bias.stride);
-  values.rows = rows;
-  return problem;
-}
 
 // Gives a problem temporary memory for its output, unless it has some, and returns that output.
 Matrix place_output(Call& call, Problem& problem) {
@@ -97,10 +77,10 @@ Gating run_unfinished(Call& call, const FusedProduct& product, void* gate_data) 
 
 std::optional<FusedLaunch> plan_epilogue(const Call& call, const FusedProduct& product,
                                          DType y_type) {
-  if (!call.device().runs_sm90) return std::nullopt;
+  if (!call.device().is_cuda) return std::nullopt;
   const int64_t n = product.n();
-  const std::optional<Problem> gate = rows_of(product.gate, 0, n);
-  const std::optional<Problem> up = product.merged ? rows_of(product.gate, n, n) : product.up;
+  const std::optional<Problem> gate = product.gate.with_w_rows(0, n);
+  const std::optional<Problem> up = product.merged ? product.gate.with_w_rows(n, n) : product.up;
   if (!gate || (product.merged && !up)) return std::nullopt;
 
   Problem problem = up ? joined(std::array{*gate, *up}) : *gate;

@@ -162,6 +162,16 @@ std::optional<Operand> view_as_matrices(const Tensor& tensor) {
       .batch_stride = *batch_stride};
 }
 
+Tensor borrow(const Tensor& like, const void* data, DType dtype, ShapeView shape,
+              ShapeView strides) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch_create_tensor_from_blob(const_cast<void*>(data), std::ssize(shape), shape.data(),
+                                         strides.data(), /*storage_offset=*/0, abi_code_of(dtype),
+                                         device_type_of(like), like.get_device_index(), &handle));
+  return Tensor(handle);
+}
+
 Tensor allocate(const Tensor& like, ShapeView shape, DType dtype, int row_bytes) {
   Shape strides(shape.size());
   int64_t stride = 1;

@@ -51,6 +51,10 @@ std::optional<Matrix> view_as_matrix(const Tensor& tensor);
 // The same as [matrices, the last two sizes], for a tensor that has at least two.
 std::optional<Operand> view_as_matrices(const Tensor& tensor);
 
+// A tensor over memory on the device of `like`, which it does not own.
+Tensor borrow(const Tensor& like, const void* data, DType dtype, ShapeView shape,
+              ShapeView strides);
+
 // Uninitialised, on the device of `like`, with each row padded to a multiple of `row_bytes`.
 Tensor allocate(const Tensor& like, ShapeView shape, DType dtype, int row_bytes = 1);
 Tensor allocate_strided(const Tensor& like, ShapeView shape, ShapeView strides, DType dtype);

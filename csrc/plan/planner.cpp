@@ -20,14 +20,17 @@ bool widens_first(const Problem& problem, const Plan& plan) {
 }
 
 const char* obstacle(const Candidate& candidate, const Problem& problem, const DeviceInfo& device) {
-  if (candidate.kernel().is_cuda() != device.is_cuda) return "runs on another kind of device";
+  const Kernel& kernel = candidate.kernel();
+  if (device.is_cuda ? kernel.is_cpu() : kernel.is_cuda()) return "runs on another kind of device";
   return candidate.backend->obstacle(candidate, problem, device);
 }
 
 std::optional<Plan> find(const Problem& problem, const DeviceInfo& device,
                          const Shortlist& shortlist) {
+  const bool is_forced = !shortlist.pattern().empty();
   std::optional<Plan> best;
   for (const Candidate& candidate : shortlist.candidates()) {
+    if (!is_forced && !candidate.backend->suits(candidate, device)) continue;
     if (obstacle(candidate, problem, device) != nullptr) continue;
     if (best && problem.accum == Accum::invariant &&
         !sum_alike(candidate.kernel(), best->candidate.kernel())) {
@@ -53,7 +56,7 @@ CpuIsa choose_isa(const DeviceInfo& device, const Shortlist& shortlist) {
   std::optional<CpuIsa> widest;
   for (const Candidate& candidate : shortlist.candidates()) {
     const Kernel& kernel = candidate.kernel();
-    if (!kernel.is_cuda() && kernel.isa <= device.isa) {
+    if (kernel.is_cpu() && kernel.isa <= device.isa) {
       widest = std::max(widest.value_or(kernel.isa), kernel.isa);
     }
   }

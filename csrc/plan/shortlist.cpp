@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cpu/family.h"
+#include "handover/family.h"
 #include "portable/family.h"
 #include "sm90/family.h"
 
@@ -21,7 +22,8 @@ const std::vector<Offer>& all_offers() {
   static const auto offers = [] {
     std::vector<Offer> list;
     for (int id = 0; id < std::ssize(kKernels); ++id) {
-      for (const Backend* backend : {&sm90::backend(), &portable::backend(), &cpu::backend()}) {
+      for (const Backend* backend :
+           {&sm90::backend(), &portable::backend(), &handover::backend(), &cpu::backend()}) {
         for (const Candidate& candidate : backend->candidates(id)) {
           list.push_back({.candidate = candidate, .name = candidate.name()});
         }

@@ -14,8 +14,9 @@ struct Config {
   static constexpr DType kWType = kKernel.w;
   static constexpr bool kScalesInLoop = kKernel.scaling == Scaling::k_loop;
   static constexpr bool kBf16x3 = kKernel.is_bf16x3();
+  static constexpr bool kUsesFp8Mma = kKernel.family == Family::portable_fp8;
   static constexpr int kTileM = kKernel.tile.m;
-  static constexpr int kTileN = kKernel.tile.n;
+  static constexpr int kTileN = kKernel.out_cols();
   static constexpr int kTileK = kKernel.tile.k;
   static constexpr int kStages = kKernel.stages;
   static constexpr int kWarps = kKernel.warps;

@@ -46,11 +46,11 @@ class FmaBlock {
       : params_(params), tile_(tile), shared_(shared) {}
 
   __device__ void run() const {
-    const gpu::Scales& scales = params_.scales;
+    const gpu::Scales& scales = params_.product().scales;
     Square acc{};
     for (uint32_t k = 0; k < params_.k; k += C::kTileK) {
       shared_.x.load(x_of(params_, tile_), scales.x_loop, tile_.expert, tile_.row, k);
-      shared_.w.load(w_of(params_, tile_), scales.w_loop, tile_.expert, tile_.col, k);
+      shared_.w.load(w_of(params_.product(), tile_), scales.w_loop, tile_.expert, tile_.col, k);
       __syncthreads();
       add_step(acc);
       __syncthreads();
@@ -77,7 +77,7 @@ class FmaBlock {
   }
 
   __device__ void store(const Square& acc) const {
-    const gpu::Scales& scales = params_.scales;
+    const gpu::Scales& scales = params_.product().scales;
     const uint32_t col = tile_.col + left_;
     float w_scales[kSquare];
     float bias[kSquare];

@@ -8,9 +8,13 @@ namespace mirgemm::portable {
 // The least K that the mma kernel can give a scale of its own.
 inline constexpr int kChunkK = 32;
 
+// It is built on mainloop.cuh.
+constexpr bool has_stages(const Kernel& kernel) { return kernel.stages > 0; }
+
+// A gated kernel takes its two weights in turn. A fused epilogue reuses the stages.
 constexpr int mma_shared_bytes(const Kernel& kernel) {
   constexpr int kFloatBytes = 4;
-  const Tile& tile = kernel.tile;
+  const Tile tile{.m = kernel.tile.m, .n = kernel.out_cols(), .k = kernel.tile.k};
   const int scales = kernel.scaling == Scaling::k_loop ? tile.k / kChunkK * (tile.m + tile.n) : 0;
   const int stage_bytes =
       (((tile.m * bytes_of(kernel.x)) + (tile.n * bytes_of(kernel.w))) * tile.k) +
@@ -34,15 +38,17 @@ constexpr int fma_shared_bytes(const Kernel& kernel) {
 }
 
 constexpr int shared_bytes(const Kernel& kernel) {
-  if (kernel.family == Family::portable_mma) return mma_shared_bytes(kernel);
+  if (has_stages(kernel)) return mma_shared_bytes(kernel);
   return kernel.family == Family::portable_stream ? stream_shared_bytes(kernel)
                                                   : fma_shared_bytes(kernel);
 }
 
-// A thread's registers on sm_90, rounded up to a power of two. No launch bound fixes them, so these
-// are what CUDA 13.0 allots; tests/plan/test_occupancy.py holds them against the build on an H100.
+// A thread's registers on sm_90, rounded up as far as leaves room for as many blocks. No launch
+// bound fixes them, so these are what CUDA 13.0 allots; tests/plan/test_occupancy.py holds them
+// against the build on an H100.
 constexpr int sm90_registers(const Kernel& kernel) {
   if (kernel.family == Family::portable_fma) return 64;
+  if (kernel.family == Family::portable_fp8 && kernel.tile.m == 64) return 168;
   return kernel.family == Family::portable_stream && kernel.x != DType::f32 ? 128 : 256;
 }
 

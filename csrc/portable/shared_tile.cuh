@@ -3,12 +3,14 @@
 
 #include "cuda/packet.cuh"
 #include "ptx/load.cuh"
+#include "ptx/stmatrix.cuh"
 
 namespace mirgemm::portable {
 
 // A warp reads 32 values of K from each of 8 rows that lie kRowStep apart. The swizzle moves the
-// rows that are read in the same cycle into different banks.
-template <DType kElement, int kHeight, int kWidth, int kRowStep>
+// rows that are read in the same cycle into different banks. FP8 tensor cores take their operands
+// unchanged, so ldmatrix can read them into just the registers where they are needed.
+template <DType kElement, int kHeight, int kWidth, int kRowStep, bool kByLdmatrix>
 class SharedTile {
  public:
   static constexpr DType kType = kElement;
@@ -28,12 +30,20 @@ class SharedTile {
     }
   }
 
+  // Four matrices of 8 rows by 16 values. Each lane names one of those 32 rows, and gets from every
+  // matrix the values from 4 * (lane % 4) on, of row lane / 4.
+  __device__ void load_matrices(uint32_t (&fours)[4], uint32_t row, uint32_t col) const {
+    ptx::ldmatrix_x4(fours, bytes_ + offset(row, col));
+  }
+
  private:
   static_assert(kCols == 64);
 
   __device__ static uint32_t offset(uint32_t row, uint32_t col) {
     const uint32_t plain = (row * kCols + col) * bytes_of(kType);
-    if constexpr (is_fp8(kType)) {  // four rows of 32 bytes a cycle
+    if constexpr (kByLdmatrix) {  // eight rows of 16 bytes a cycle
+      return plain ^ ((kRowStep == 1 ? row / 2 % 4 : row / kRowStep % 8) * kVectorBytes);
+    } else if constexpr (is_fp8(kType)) {  // four rows of 32 bytes a cycle
       return plain ^ ((kRowStep == 1 ? row / 2 % 2 : row / kRowStep % 4) * 32);
     } else {  // two rows a cycle: 64 bytes of 16-bit values, or every other 16 bytes of float32
       return plain ^ (row / kRowStep % 2 * (kType == DType::f32 ? 16 : 64));

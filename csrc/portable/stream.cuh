@@ -34,7 +34,7 @@ class StreamBlock {
   __device__ StreamBlock(const Params& params, const OutputTile& tile, Shared& shared)
       : params_(params),
         shared_(shared),
-        w_(w_of(params, tile)),
+        w_(w_of(params.product(), tile)),
         expert_(tile.expert),
         row_(tile.row),
         row_end_(tile.row_end),
@@ -42,7 +42,7 @@ class StreamBlock {
 
   __device__ void run() const {
     // Fetched now, so that the end of the block does not wait for memory once more.
-    const gpu::Scales& scales = params_.scales;
+    const gpu::Scales& scales = params_.product().scales;
     const EpilogueScales raw{
         .x = scales.x_epilogue.fetch<kOutputsPerThread>(expert_, row_ + warp_, 0, C::kWarps),
         .w = scales.w_epilogue.fetch(expert_, col_ + ptx::lane_index()),
@@ -119,7 +119,7 @@ class StreamBlock {
     }
 
     // Each lane fetches the scale of one row of each operand, and shuffles hand them out.
-    const gpu::Scales& scales = params_.scales;
+    const gpu::Scales& scales = params_.product().scales;
     const auto x_raw = scales.x_loop.fetch(expert_, row_ + ptx::lane_index() % C::kTileM, first_k);
     const auto w_raw = scales.w_loop.fetch(expert_, col_ + ptx::lane_index(), first_k);
     Accumulators partial;
@@ -146,9 +146,9 @@ class StreamBlock {
   // A warp writes one row of the tile at a time.
   __device__ void finish(const EpilogueScales& raw) const {
     float x_scales[kOutputsPerThread];
-    params_.scales.x_epilogue.decode(raw.x, x_scales);
-    const float w_scale = params_.scales.w_epilogue.decode(raw.w);
-    const float bias = params_.scales.bias.decode(raw.bias);
+    params_.product().scales.x_epilogue.decode(raw.x, x_scales);
+    const float w_scale = params_.product().scales.w_epilogue.decode(raw.w);
+    const float bias = params_.product().scales.bias.decode(raw.bias);
     const uint32_t col = ptx::lane_index();
     __syncthreads();
 #pragma unroll

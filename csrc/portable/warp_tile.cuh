@@ -1,4 +1,5 @@
-// A warp's share of a product, on mma.sync. Operands are widened in registers, without loss.
+// A warp's share of a product, on mma.sync. Operands are widened in registers, without loss, unless
+// the tensor cores take FP8.
 //
 // The order of K does not matter to a product, as long as both operands agree on it. So a thread
 // feeds the tensor cores whatever 8 neighbouring values it has loaded, with no shuffle and no
@@ -39,6 +40,19 @@ struct WarpTile {
                                for_term(a[i + 1], term), b);
           }
         }
+      }
+    }
+  }
+
+  // The same on FP8 tensor cores. These keep about 14 bits of a sum, so it must soon be promoted.
+  __device__ void multiply_fp8(const Packet<kX> (&x)[kXBlocks], const Packet<kW> (&w)[kRun]) {
+    static_assert(kX == DType::e4m3 && kW == DType::e4m3);
+    const auto eight = [](const auto& packet) { return uint2{packet.words[0], packet.words[1]}; };
+#pragma unroll
+    for (int j = 0; j < kXBlocks; ++j) {
+#pragma unroll
+      for (int i = 0; i < kRun; i += 2) {
+        ptx::mma_e4m3(acc[j][i], acc[j][i + 1], eight(w[i]), eight(w[i + 1]), eight(x[j]));
       }
     }
   }

@@ -17,9 +17,11 @@ __device__ inline OutputTile start_block(const Params& params) {
             .batch = index.batch,
             .row_end = params.m};
   }
-  gpu::clear(params.y, params.y_index(0, gpu::routed_rows(params.routing, params.m), 0),
-             params.y_index(0, params.m, 0), int64_t{blockIdx.x} * C::kThreads + threadIdx.x,
-             int64_t{gridDim.x} * C::kThreads);
+  if (!params.routing.skips_unrouted) {
+    gpu::clear(params.y, params.y_index(0, gpu::routed_rows(params.routing, params.m), 0),
+               params.y_index(0, params.m, 0), int64_t{blockIdx.x} * C::kThreads + threadIdx.x,
+               int64_t{gridDim.x} * C::kThreads);
+  }
   return gpu::ExpertScan<C::kTileM, C::kTileN>(params.routing, params.m, params.n).find(blockIdx.x);
 }
 
@@ -30,8 +32,8 @@ __device__ inline Matrix x_of(const Params& params, const OutputTile& tile) {
   return x;
 }
 
-__device__ inline Matrix w_of(const Params& params, const OutputTile& tile) {
-  return params.w.values_of(tile.batch + tile.expert);  // one of which is 0
+__device__ inline Matrix w_of(const Product& product, const OutputTile& tile) {
+  return product.w.values_of(tile.batch + tile.expert);  // one of which is 0
 }
 
 }  // namespace mirgemm::portable

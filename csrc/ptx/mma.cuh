@@ -1,4 +1,4 @@
-// Warp-level matrix multiplication (sm_80).
+// Warp-level matrix multiplication.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +25,21 @@ __device__ inline void mma(float2& top_sums, float2& bottom_sums, uint2 a_top, u
     MIRGEMM_MMA("f16");
   }
 #undef MIRGEMM_MMA
+}
+
+#if __CUDA_ARCH__ >= 890
+inline constexpr bool kHasFp8Mma = true;
+#else
+inline constexpr bool kHasFp8Mma = false;
+#endif
+
+// mma for e4m3 operands. K is 32, and a thread gives eight values of each row.
+__device__ inline void mma_e4m3(float2& top_sums, float2& bottom_sums, uint2 a_top, uint2 a_bottom,
+                                uint2 b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(top_sums.x), "+f"(top_sums.y), "+f"(bottom_sums.x), "+f"(bottom_sums.y)
+      : "r"(a_top.x), "r"(a_bottom.x), "r"(a_top.y), "r"(a_bottom.y), "r"(b.x), "r"(b.y));
 }
 
 }  // namespace mirgemm::ptx

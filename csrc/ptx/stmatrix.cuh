@@ -1,4 +1,4 @@
-// Moves accumulator fragments to and from shared memory (sm_90).
+// Moves fragments from shared memory, and from sm_90 on also to it.
 #pragma once
 
 #include <cstdint>

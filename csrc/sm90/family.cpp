@@ -132,19 +132,9 @@ const char* epilogue_obstacle(const Candidate& candidate, const Problem& problem
     return problem.weights == 1 || problem.is_fused() || kernel.takes_siblings() ? nullptr
                                                                                  : kOneWeight;
   }
-  const Fusion& fusion = problem.fusion;
-  if (!problem.is_fused()) return "takes only fused products";
-  if (kernel.is_gated() != fusion.is_gated) {
-    return kernel.is_gated() ? "takes only gated products" : "takes no gated products";
-  }
-  // Whether a call is fused depends on M, and changes its last bits.
-  if (problem.accum == Accum::invariant) return kNotInvariant;
-  if (is_fp8(problem.y.dtype) &&
-      (kernel.out_cols() % kFusedGroup != 0 || problem.n() % kFusedGroup != 0)) {
-    return "quantizes only whole groups of y";
-  }
+  if (const char* reason = gpu::fusion_obstacle(kernel, problem)) return reason;
   if (choose_store(problem, candidate) != Store::tma) return "needs the rows of y aligned";
-  const Matrix& residual = fusion.residual;
+  const Matrix& residual = problem.fusion.residual;
   const bool suits = bytes_of(residual.dtype) == 2 && residual.has_aligned_rows() &&
                      residual.cols * 2 % kVectorBytes == 0;
   return residual.data == nullptr || suits ? nullptr : "needs a 16-bit residual with aligned rows";

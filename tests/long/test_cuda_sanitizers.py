@@ -24,7 +24,7 @@ from support.data import BF16, F32, FLOATS, normal
 from support.fuzz.campaign import campaign, kernels_for
 from support.fuzz.judging import PLANNERS_CHOICE, check_results, run
 from support.grouped import routed
-from support.kernels import CATALOGUE, runs_on_this_gpu
+from support.kernels import CATALOGUE, gates_experts, runs_on_this_gpu
 from support.samples import as_tuple, gated_call
 
 SEED = int(os.environ.get("SEED", "0"))
@@ -122,15 +122,14 @@ def run_fused(device):
         if not (kernel.fuses and runs_on_this_gpu(kernel) and is_wanted(kernel.name)):
             continue
         print("a fused call on", kernel.name, flush=True)
-        if kernel.grouped:
+        if gates_experts(kernel):
             recipe = mixture.ROW if kernel.scaling == "epilogue" else mixture.BLOCK
             call = mixture.Block(tokens=200, hidden=1152, width=128, **recipe).call(device)
             # The second product needs a kernel too, and the first never prefers that one.
             with _kernels.forced(f"{kernel.name} portable_fma*"):
                 y = mirgemm.fp8_experts(**call)
             mixture.assert_right(y, call)
-            continue
-        for op, call in fused_calls(kernel, device):
+        for op, call in () if kernel.grouped else fused_calls(kernel, device):
             with _kernels.forced(kernel.name):
                 results = as_tuple(getattr(mirgemm, op)(**call))
             fused.CHECKS[op](results, call)

@@ -42,6 +42,8 @@ CALLS = {
     "bf16 batch": (TiledCase(70, 130, 300, (5,), BF16, out=BF16), None),
 }
 
+FOR_OTHER_GPUS = ("portable_fp8", "torch")
+
 _BUSY_CYCLES = 5_000_000  # long enough for the host to queue a call behind it
 
 
@@ -79,13 +81,13 @@ def everything(arguments):
     return mirgemm.dequantize(q, scale)
 
 
-def test_the_calls_reach_every_gpu_family():
+def test_the_calls_reach_every_family_of_an_h100():
     chosen = {
         _kernels.plan(**case.arguments("meta"), op=case.op, target="h100").kernel
         for case, act_quant in CALLS.values()
         if act_quant == "none"
     }
-    on_gpu = [kernel for kernel in _kernels.catalogue() if not kernel.family.startswith("cpu")]
+    on_gpu = [k for k in _kernels.catalogue() if not k.family.startswith(("cpu", *FOR_OTHER_GPUS))]
     assert {k.family for k in on_gpu if k.name in chosen} == {k.family for k in on_gpu}
 
 

@@ -192,6 +192,11 @@ def bytes_allocated(call, device):
     return sum(max(event.nbytes(), 0) for event in profile.kineto_results.events())
 
 
+def skip_if_dequantized_in_pieces(arguments):
+    if mirgemm.explain(mirgemm.fp8_mm, **arguments).kernel == "torch_linear":
+        pytest.skip("this GPU hands the product to PyTorch")
+
+
 def scheduler_bytes(plan):
     """A tile counter, and for stream-K two float32 tiles for each block, with their counters."""
     counter, (m, n, _) = 16, plan.tile
@@ -205,6 +210,7 @@ def scheduler_bytes(plan):
 def test_makes_no_copy_of_the_weight(device, m, k, layout):
     n = 4096
     arguments = Case(m, n, k, out=BF16, w_layout=layout, **BLOCKS).arguments(device)
+    skip_if_dequantized_in_pieces(arguments)
     with cpu_threads(2):  # each has scratch memory of its own
         assert 0 < bytes_allocated(lambda: mirgemm.fp8_mm(**arguments), device) < n * k
 
@@ -298,6 +304,7 @@ def test_tiled_mm_copies_an_expanded_operand_once(expanded):
 @pytest.mark.parametrize("scaling", [ROWS, BLOCKS], ids=["row", "block"])
 def test_a_weight_only_call_allocates_only_its_result_and_what_its_scheduler_needs(m, scaling):
     arguments = Case(m, 1024, 8192, x=BF16, out=BF16, **scaling).arguments("cuda")
+    skip_if_dequantized_in_pieces(arguments)
     scratch = bytes_allocated(lambda: mirgemm.fp8_mm(**arguments), "cuda") - m * 1024 * 2
     assert 0 <= scratch <= scheduler_bytes(mirgemm.explain(mirgemm.fp8_mm, **arguments))
 

@@ -6,9 +6,9 @@ import torch
 import mirgemm
 from mirgemm import _kernels
 from support.data import BF16, E4M3, E5M2, F16, F32
-from support.kernels import CATALOGUE, device_of, is_hopper
+from support.kernels import OWN_KERNELS, device_of, is_hopper
 
-GPU_KERNELS = [kernel for kernel in CATALOGUE if device_of(kernel) == "cuda" and not kernel.fuses]
+GPU_KERNELS = [kernel for kernel in OWN_KERNELS if device_of(kernel) == "cuda" and not kernel.fuses]
 DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32, None: E4M3}
 
 
@@ -46,7 +46,8 @@ def test_registers_limit_the_portable_kernels():
         for kernel in GPU_KERNELS
         if not is_hopper(kernel) and kernel.x != "f32"
     }
-    assert found == {("portable_mma", 1), ("portable_stream", 2), ("portable_fma", 4)}
+    tiled = {("portable_mma", 1), ("portable_fp8", 1), ("portable_fp8", 3)}
+    assert found == tiled | {("portable_stream", 2), ("portable_fma", 4)}
 
 
 @pytest.mark.cuda

@@ -137,14 +137,14 @@ def test_an_a100_gets_no_hopper_kernel():
     assert chosen(Case(4096, 4096, 4096), "a100").family == "portable_mma"
 
 
-@pytest.mark.parametrize("target", ["h100", "a100"])
+@pytest.mark.parametrize("target", ["h100", "a100", "rtx4090", "b200"])
 def test_every_call_gets_the_cheapest_kernel_that_can_run(target):
     forms = ("row", (128, 128), (32, 32), (3, 5))
     layouts = itertools.cycle(LAYOUTS)
     for m, x, w, form in itertools.product((1, 300), FP8S + FLOATS, FP8S, forms):
         case = Case(m, 500, 1000, x=x, w=w, w_scale=form, w_layout=next(layouts))
         found = plan(case, target)
-        costs = {c.name: c.cycles for c in found.candidates if c.obstacle is None}
+        costs = {c.name: c.cycles for c in found.candidates if c.suits and c.obstacle is None}
         assert found.cycles == costs[found.kernel] == min(costs.values()), case
 
 

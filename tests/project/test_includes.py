@@ -12,7 +12,7 @@ LAYERS = [
     {"ops"},
     {"explain"},
     {"plan"},
-    {"sm90", "portable", "cpu"},
+    {"sm90", "portable", "handover", "cpu"},
     {"experts"},
     {"quantize"},
     {"epilogue"},

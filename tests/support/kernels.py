@@ -15,7 +15,10 @@ from support.data import BF16, E4M3, E5M2, F16, F32, FLOATS, FP8S
 CATALOGUE = _kernels.catalogue()
 CPU_ISAS = ("generic", "avx2", "avx512")  # a processor that has one has all before it
 
-_UNCLUSTERED = [kernel for kernel in CATALOGUE if kernel.cluster == 1 and not kernel.is_stream_k]
+HANDED_OVER = [kernel for kernel in CATALOGUE if kernel.family.startswith("torch")]
+OWN_KERNELS = [kernel for kernel in CATALOGUE if kernel not in HANDED_OVER]
+
+_UNCLUSTERED = [kernel for kernel in OWN_KERNELS if kernel.cluster == 1 and not kernel.is_stream_k]
 _FP8_KERNELS = [kernel for kernel in _UNCLUSTERED if kernel.scaling != "none" and not kernel.fuses]
 _DTYPES = {"e4m3": E4M3, "e5m2": E5M2, "bf16": BF16, "f16": F16, "f32": F32}
 
@@ -45,6 +48,8 @@ def _isa_marks(isa):
 def runs_on_this_gpu(kernel):
     gpu = torch.cuda.get_device_properties()
     if is_hopper(kernel) and gpu.major != 9:
+        return False
+    if kernel.family in ("portable_fp8", "torch_scaled_mm") and (gpu.major, gpu.minor) < (8, 9):
         return False
     return kernel.shared_bytes <= gpu.shared_memory_per_block_optin
 
@@ -87,8 +92,12 @@ def each_fused_kernel(wanted=lambda _: True):
     return _parametrize(k for k in _UNCLUSTERED if k.fuses and not k.grouped and wanted(k))
 
 
+def gates_experts(kernel):
+    return kernel.is_gated and (kernel.grouped or not is_hopper(kernel))
+
+
 def each_gating_expert_kernel():
-    return _parametrize(kernel for kernel in _UNCLUSTERED if kernel.fuses and kernel.grouped)
+    return _parametrize(filter(gates_experts, _UNCLUSTERED))
 
 
 def each_grouped_kernel(wanted=lambda _: True):

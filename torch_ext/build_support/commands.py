@@ -44,7 +44,7 @@ def host_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
     cuda = settings.cuda
     extra_flags: dict[str, tuple[str, ...]] = {
         "ops": (_TORCH_TARGET, "-isystem", str(settings.torch_dir / "include")),
-        **dict.fromkeys(("explain", "plan", "cpu", *_GPU_FOLDERS), ()),
+        **dict.fromkeys(("explain", "plan", "handover", "cpu", *_GPU_FOLDERS), ()),
     }
     launching = set()
     if cuda is not None:

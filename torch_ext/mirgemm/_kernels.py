@@ -14,11 +14,14 @@ from mirgemm._library import ops
 Family: TypeAlias = Literal[
     "sm90",
     "sm90_swap_ab",
+    "portable_fp8",
     "portable_mma",
     "portable_stream",
     "portable_fma",
     "cpu_dot",
     "cpu_panel",
+    "torch_scaled_mm",
+    "torch_linear",
 ]
 Element: TypeAlias = Literal["e4m3", "e5m2", "bf16", "f16", "f32"]
 Product: TypeAlias = Literal["fp8_mm", "fp8_grouped_mm", "tiled_mm"]
@@ -60,6 +63,7 @@ class Candidate:
     name: str
     cycles: int | None
     obstacle: str | None
+    suits: bool  # the device, so that it is weighed without being forced
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ _REPORT_WIDTH = 100
 class Plan:
     """What a call would run, and why. ``str()`` gives a short report.
 
-    The sizes describe a GPU launch, and keep their defaults on a CPU or if nothing runs. For
+    The sizes describe a GPU launch, and keep their defaults if there is none of ours. For
     ``tiled_mm``, x is ``a``, w is ``b`` and y is the result. For ``fp8_grouped_mm``, ``waves``
     and ``bound`` are estimates for rows routed at random.
 

@@ -99,9 +99,12 @@ class Calls {
 int main() {
   constexpr int kCalls = 200'000;
   std::array<bool, kKernels.size()> is_picked{};
+  std::array others{kA100, kA100, kA100};
+  others[1].capability = others[1].code_capability = 89;
+  others[2].capability = others[2].code_capability = 100;
   Calls calls;
   for (int call = 0; call < kCalls; ++call) {
-    const DeviceInfo& device = call % 10 == 0 ? kA100 : kH100;
+    const DeviceInfo& device = call % 10 == 0 ? others.at(call / 10 % others.size()) : kH100;
     const Problem problem = calls.next();
     const std::optional<Plan> plan = plan::find(problem, device, plan::Shortlist::all());
     EXPECT(plan || problem.weights > 1);
@@ -109,7 +112,7 @@ int main() {
   }
   int unused = 0;
   for (int id = 0; id < std::ssize(kKernels); ++id) {
-    if (is_picked.at(id) || !kKernels.at(id).is_cuda()) continue;
+    if (is_picked.at(id) || kKernels.at(id).is_cpu()) continue;
     std::printf("never picked: %s\n", name_of(kKernels.at(id)).c_str());
     ++unused;
   }

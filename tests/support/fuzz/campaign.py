@@ -19,7 +19,8 @@ def kernels_for(device):
     if device == "cpu":
         one = torch.ones(1, 1, dtype=torch.float8_e4m3fn)
         able = _able(_kernels.plan(one, one))
-        return [kernel for kernel in CATALOGUE if kernel.name in able]
+        # Not torch_scaled_mm, as PyTorch 2.11 takes no row scales on a CPU.
+        return [kernel for kernel in CATALOGUE if kernel.name in able | {"torch_linear"}]
     # Only the planner can pick a fused kernel, for the calls that are drawn with no kernel in mind.
     kernels = [kernel for kernel in CATALOGUE if device_of(kernel) == "cuda" and not kernel.fuses]
     return kernels if device == "meta" else list(filter(runs_on_this_gpu, kernels))
@@ -32,7 +33,7 @@ def campaign(seed, kernels, *, reach, calls, largest, suits=lambda call, kernel:
     No tensor has more than `largest` elements.
     """
     rng, counts = random.Random(seed), Counter()
-    on_cpu = device_of(kernels[0]) == "cpu"
+    on_cpu = any(device_of(kernel) == "cpu" for kernel in kernels)
 
     def draw(aim):
         while (call := draw_call(rng, aim)).largest > largest:
