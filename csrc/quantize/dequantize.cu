@@ -3,24 +3,50 @@
 #include "cuda/launch.h"
 #include "epilogue/store.cuh"
 #include "ptx/grid_dependency.cuh"
+#include "ptx/warp.cuh"
 #include "quantize/quantize.h"
 #include "quantize/share.cuh"
 
 namespace mirgemm::gpu {
 namespace {
 
-template <DType kQ>
+// Finds the scale of a packet, which lies within one group.
+struct GroupFinder {
+  explicit GroupFinder(const Groups& groups)
+      : matrix_rows(groups.matrix_rows),
+        grid_rows_per_matrix(groups.grid_rows_per_matrix()),
+        by_matrix(groups.matrix_rows),
+        by_block_rows(groups.block_rows),
+        by_block_cols(groups.block_cols) {}
+
+  __device__ uint32_t grid_row(uint32_t row) const {
+    const uint32_t matrix = row / by_matrix;
+    return matrix * grid_rows_per_matrix + (row - matrix * matrix_rows) / by_block_rows;
+  }
+
+  uint32_t matrix_rows;
+  uint32_t grid_rows_per_matrix;
+  Divisor by_matrix;
+  Divisor by_block_rows;
+  Divisor by_block_cols;
+};
+
+template <DType kQ, bool kPlain>
 __global__ void dequantize_kernel(const __grid_constant__ DequantizeProblem problem,
-                                  const Teams teams, const Divisor block_cols) {
+                                  const Teams teams, const GroupFinder groups) {
   ptx::let_next_kernel_start();
-  const Share share = teams.share(blockIdx.x, threadIdx.x);
+  const Share share =
+      kPlain ? teams.plain_share(blockIdx.x, threadIdx.x) : teams.share(blockIdx.x, threadIdx.x);
+  const uint32_t grid_row = groups.grid_row(share.pieces[0].row);
   ptx::wait_for_earlier_kernels();
+  if (share.pieces[0].count == 0) return;
   Packet<kQ> packets[kPacketsPerThread];
-  load_share(packets, problem.q, share);
+  load_share<kPlain>(packets, problem.q, share);
   float scales[kPacketsPerThread];
 #pragma unroll
   for (int i = 0; i < kPacketsPerThread; ++i) {
-    scales[i] = problem.scale.at_block(share.grid_row, share.pieces[i].col / block_cols);
+    const uint32_t col = share.pieces[i].count > 0 ? share.pieces[i].col : 0;
+    scales[i] = problem.scale.at_block(grid_row, col / groups.by_block_cols);
   }
 #pragma unroll
   for (int i = 0; i < kPacketsPerThread; ++i) {
@@ -31,25 +57,31 @@ __global__ void dequantize_kernel(const __grid_constant__ DequantizeProblem prob
 #pragma unroll
     for (float& value : values) value *= scales[i];
     epilogue::round_and_store(problem.y, piece.row * problem.q.cols + piece.col, values,
-                              piece.count);
+                              kPlain ? kPacketSize : piece.count);
   }
+}
+
+template <bool kPlain>
+void run(const DequantizeProblem& problem, const Teams& teams, const DeviceInfo& device,
+         Runtime& runtime) {
+  const LaunchShape shape{
+      .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
+  const auto kernel = problem.q.dtype == DType::e4m3 ? dequantize_kernel<DType::e4m3, kPlain>
+                                                     : dequantize_kernel<DType::e5m2, kPlain>;
+  launch(kernel, shape, runtime, problem, teams, GroupFinder(problem.groups));
 }
 
 }  // namespace
 
 void dequantize(const DequantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
-  // If no packet straddles two groups, teams take whole rows, so that warps move long runs.
+  // A team takes part of one row. If no packet straddles two groups, that is a long run.
+  constexpr int32_t kRunCols = ptx::kWarpSize * kPacketsPerThread * kPacketSize;
   Groups spans = problem.groups;
-  if (spans.block_cols % kPacketSize == 0) spans.block_cols = spans.cols;
+  spans.block_rows = 1;
+  if (spans.block_cols % kPacketSize == 0) spans.block_cols = std::min(spans.cols, kRunCols);
   const Teams teams(spans, /*whole_groups=*/false);
-  const Divisor block_cols(problem.groups.block_cols);
-  const LaunchShape shape{
-      .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
-  if (problem.q.dtype == DType::e4m3) {
-    launch(dequantize_kernel<DType::e4m3>, shape, runtime, problem, teams, block_cols);
-  } else {
-    launch(dequantize_kernel<DType::e5m2>, shape, runtime, problem, teams, block_cols);
-  }
+  problem.q.has_aligned_rows() && teams.are_plain() ? run<true>(problem, teams, device, runtime)
+                                                    : run<false>(problem, teams, device, runtime);
 }
 
 }  // namespace mirgemm::gpu
