@@ -22,9 +22,15 @@ short = pytest.mark.short
 KEY = "post_grad_custom_post_pass"
 WIDTH = 256
 # Of two layers. A mixture's router reads the second norm's floats.
-DENSE = {"norm_quantize": 4, "fp8_fused_mm_quantize": 2, "fp8_mm": 6}
-MIXTURE = {"norm_quantize": 2, "fp8_mm": 4, "fp8_experts": 2}
-DEEPSEEK = {"norm_quantize": 5, "fp8_fused_mm_quantize": 2, "fp8_mm": 8, "fp8_experts": 1}
+DENSE = {"norm_quantize": 4, "fp8_fused_mm_quantize": 2, "quantize": 2, "fp8_mm": 6}
+MIXTURE = {"norm_quantize": 2, "quantize": 2, "fp8_mm": 4, "fp8_experts": 2}
+DEEPSEEK = {
+    "norm_quantize": 5,
+    "fp8_fused_mm_quantize": 2,
+    "quantize": 2,
+    "fp8_mm": 8,
+    "fp8_experts": 1,
+}
 
 
 @pytest.fixture
@@ -167,7 +173,17 @@ def test_each_activation_and_dtype(activation, dtype):
 
 @pytest.mark.parametrize("activation", [F.relu, lambda x: x * torch.sigmoid(x * 1.702)])
 def test_another_activation_stays(activation):
-    assert fused_calls(mlp(activation, act_quant="token")) == {"norm_quantize": 1, "fp8_mm": 2}
+    calls = fused_calls(mlp(activation, act_quant="token"))
+    assert calls == {"norm_quantize": 1, "quantize": 1, "fp8_mm": 2}
+
+
+@pytest.mark.parametrize(
+    "options", [{"act_quant": "group"}, {"act_quant": "static", "x_scale": torch.tensor(0.01)}]
+)
+def test_any_other_input_is_quantized_once_and_apart(options):
+    first, second, third = (layer(WIDTH, **options) for _ in range(3))
+    calls = fused_calls(lambda x, _: (third(first(x)), second(x)))
+    assert calls == {"quantize": 2, "fp8_mm": 3}
 
 
 @pytest.mark.parametrize("is_sum_read_first", [False, True])
@@ -210,4 +226,4 @@ def test_what_cannot_be_fused_stays():
             by_group(partly_normed),
         )
 
-    assert fused_calls(run) == {"fp8_mm": 4}
+    assert fused_calls(run) == {"quantize": 1, "fp8_mm": 4}

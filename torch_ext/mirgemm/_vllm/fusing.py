@@ -5,7 +5,8 @@ if only products read it. No rewrite asks how many tokens there are.
 
 An RMSNorm, with its residual sum, becomes `norm_quantize`. One that a router or an adapter also
 reads stays as it is, and so does a LayerNorm. A merged gate and up becomes `fp8_fused_mm_quantize`,
-or `fp8_fused_mm` where the next layer takes floats or scales its whole input at once.
+or `fp8_fused_mm` where the next layer takes floats or scales its whole input at once. Any other
+input, such as attention's result, goes through `quantize`.
 """
 
 from typing import Any
@@ -40,6 +41,10 @@ def fuse(graph: Graph) -> None:
         _quantize_in_product(product)
     for norm in calls_of(graph, rms_norm.torch_op, fused_add_rms_norm.torch_op):
         _quantize_in_norm(norm)
+    # From the end, as one product may be the next one's input.
+    inputs = {arguments_of(product)["x"] for product in calls_of(graph, *_PRODUCTS)}
+    for x in sorted(inputs, reverse=True):
+        _quantize_apart(x)
 
 
 def _fuse_gate(product: Node) -> None:
@@ -79,17 +84,25 @@ def _quantize_in_norm(norm: Node) -> None:
         _feed_readers(normed, result_of(fused, 0), result_of(fused, 1), how)
 
 
+def _quantize_apart(x: Node) -> None:
+    """For a few rows a product would do this itself, which is slower after a kernel of vLLM's."""
+    if how := _quantization_for(x, first := min(x.users)):
+        quantized = insert_call(first, ops.quantize.default, {"x": x, **how})
+        _feed_readers(x, result_of(quantized, 0), result_of(quantized, 1), how)
+
+
 def _is_residual_sum(x: Node, norm: Node) -> bool:
     """transformers' layers add it themselves. The norm can, if nothing reads the sum earlier."""
     is_sum = x.target is torch.ops.aten.add.Tensor and not x.kwargs
     return is_sum and all(is_like(term, x) for term in x.args) and min(x.users) is norm
 
 
-def _quantization_for(x: Node) -> dict[str, Any] | None:
-    """The arguments that quantize `x` just as each of its readers would."""
-    rules = [_quantization_for(it) if keeps_rows(it) else _rule_of(it, x) for it in x.users]
+def _quantization_for(x: Node, place: Node | None = None) -> dict[str, Any] | None:
+    """The arguments that quantize `x` just as each of its readers would, if known by `place`."""
+    place = place or x
+    rules = [_quantization_for(it, place) if keeps_rows(it) else _rule_of(it, x) for it in x.users]
     rule = rules[0] if rules and all(each == rules[0] for each in rules) else None
-    return None if rule is None or (rule["scale"] and rule["scale"] > x) else rule
+    return None if rule is None or (rule["scale"] and rule["scale"] > place) else rule
 
 
 def _rule_of(reader: Node, x: Node) -> dict[str, Any] | None:
@@ -109,7 +122,7 @@ def _rule_of(reader: Node, x: Node) -> dict[str, Any] | None:
 
 
 def _feed_readers(x: Node, q: Node, scale: Node, how: dict[str, Any]) -> None:
-    for reader in list(x.users):
+    for reader in [user for user in x.users if user not in q.all_input_nodes]:
         if keeps_rows(reader):
             by_rows = scale if how["scale"] else reshaped_as(reader, scale)
             _feed_readers(reader, reshaped_as(reader, q), by_rows, how)

@@ -8,12 +8,12 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from mirgemm import fp8_fused_mm, fp8_fused_mm_quantize, fp8_mm, norm_quantize
+from mirgemm import fp8_fused_mm, fp8_fused_mm_quantize, fp8_mm, norm_quantize, quantize
 
 _RESHAPES = torch.ops.aten.reshape.default, torch.ops.aten.view.default
 _SIGNATURES = {
     wrapper.__name__: inspect.signature(wrapper)
-    for wrapper in (fp8_mm, fp8_fused_mm, fp8_fused_mm_quantize, norm_quantize)
+    for wrapper in (fp8_mm, fp8_fused_mm, fp8_fused_mm_quantize, norm_quantize, quantize)
 }
 
 
