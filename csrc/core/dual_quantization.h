@@ -55,15 +55,28 @@ struct DualQuantizeProblem {
   }
 };
 
-// quantize_dual of silu(gate) * up. If `grad` has data, it is that product's gradient, and those of
-// gate and of up are quantized instead. Each is first rounded to the operands' one 16-bit type.
+// quantize_dual of silu(gate) * up, with each row times its weight. If `grad` has data, it is that
+// product's gradient, and those of gate and of up are quantized instead. Each is first rounded to
+// the operands' one 16-bit type.
 struct SwigluProblem {
-  Matrix gate;  // all have aligned rows
+  Matrix gate;  // these three have aligned rows
   Matrix up;
   Matrix grad;
-  std::array<DualQuantizeProblem, 2> results;  // whose x is the gate, and gives only their sizes
+  Matrix row_weights;  // [1, rows], or no data
 
-  [[nodiscard]] int result_count() const { return grad.data != nullptr ? 2 : 1; }
+  std::array<DualQuantizeProblem, 2> results;  // whose x gives only their sizes
+
+  // If this is given, both gradients are one result, in which up's starts after the gate's last
+  // tile. It takes the gradient of the rows' weights, in one term for each tile: [tiles(), rows].
+  float* weight_terms = nullptr;
+
+  [[nodiscard]] MIRGEMM_HD bool is_merged() const { return weight_terms != nullptr; }
+  [[nodiscard]] MIRGEMM_HD int64_t tiles() const { return ceil_div(gate.cols, kStepRows); }
+  [[nodiscard]] int result_count() const { return grad.data != nullptr && !is_merged() ? 2 : 1; }
+
+  [[nodiscard]] MIRGEMM_HD float weight_of(int64_t row) const {
+    return row_weights.data != nullptr ? row_weights.at(0, row) : 1.0F;
+  }
 };
 
 }  // namespace mirgemm

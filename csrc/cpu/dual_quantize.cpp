@@ -102,6 +102,33 @@ void quantize_as_is(const DualQuantizeProblem& problem, const Matrix& x, CpuIsa 
   if (is_whole && scale_t != nullptr) *scale_t = *out.scales;
 }
 
+// One row of the dense matrices that the problem's results quantize.
+void compute_row(const SwigluProblem& problem, int64_t row, const std::array<void*, 2>& values) {
+  const float weight = problem.weight_of(row);
+  const auto store = [&](void* to, int64_t col, float value) {
+    store_float(to, problem.gate.dtype, (row * problem.results[0].cols()) + col, value * weight);
+  };
+  void* const of_up = values.at(problem.result_count() - 1);
+  const int64_t up_start = problem.is_merged() ? problem.tiles() * kStepRows : 0;
+  for (int64_t tile = 0; tile < problem.tiles(); ++tile) {
+    const int64_t end = std::min((tile + 1) * kStepRows, problem.gate.cols);
+    float term = 0;
+    for (int64_t col = tile * kStepRows; col < end; ++col) {
+      const float up = problem.up.at(row, col);
+      const epilogue::Swiglu swiglu(problem.gate.at(row, col), up);
+      if (problem.grad.data == nullptr) {
+        store(values[0], col, swiglu.value());
+        continue;
+      }
+      const float grad = problem.grad.at(row, col);
+      store(values[0], col, swiglu.grad_of_gate(grad));
+      store(of_up, up_start + col, swiglu.grad_of_up(grad));
+      term += swiglu.grad_of_up(grad) * up;
+    }
+    if (problem.is_merged()) problem.weight_terms[(tile * problem.gate.rows) + row] = term;
+  }
+}
+
 }  // namespace
 
 void quantize_dual(const DualQuantizeProblem& problem, CpuIsa isa, Runtime& runtime) {
@@ -131,21 +158,16 @@ void quantize_dual(const DualQuantizeProblem& problem, CpuIsa isa, Runtime& runt
 
 void quantize_dual(const SwigluProblem& problem, CpuIsa isa, Runtime& runtime) {
   const Matrix& gate = problem.gate;
-  void* values = runtime.scratch(gate.rows * gate.cols * bytes_of(gate.dtype));
+  const int64_t cols = problem.results[0].cols();
+  const int64_t bytes = gate.rows * cols * bytes_of(gate.dtype);
+  std::array<void*, 2> values{};
   for (int index = 0; index < problem.result_count(); ++index) {
-    const auto value_at = [&](int64_t row, int64_t col) {
-      const epilogue::Swiglu swiglu(gate.at(row, col), problem.up.at(row, col));
-      if (problem.grad.data == nullptr) return swiglu.value();
-      const float grad = problem.grad.at(row, col);
-      return index == 0 ? swiglu.grad_of_gate(grad) : swiglu.grad_of_up(grad);
-    };
-    runtime.parallel_for(gate.rows, [&](int64_t row) {
-      for (int64_t col = 0; col < gate.cols; ++col) {
-        store_float(values, gate.dtype, (row * gate.cols) + col, value_at(row, col));
-      }
-    });
+    values.at(index) = std::memset(runtime.scratch(bytes), 0, bytes);
+  }
+  runtime.parallel_for(gate.rows, [&](int64_t row) { compute_row(problem, row, values); });
+  for (int index = 0; index < problem.result_count(); ++index) {
     DualQuantizeProblem result = problem.results.at(index);
-    result.x.values = Matrix::dense(values, gate.dtype, gate.rows, gate.cols);
+    result.x.values = Matrix::dense(values.at(index), gate.dtype, gate.rows, cols);
     quantize_dual(result, isa, runtime);
   }
 }

@@ -106,37 +106,18 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
     }
   }
 
-  // The largest finite magnitude. Pairs of 16 bits need no decoding.
-  __device__ float amax() const {
-    const Packet finite = infinities_to_nan();
-    if constexpr (kType == DType::f32) {
-      float amax = 0;
-#pragma unroll
-      for (const uint32_t word : finite.words) amax = fmaxf(amax, fabsf(__uint_as_float(word)));
-      return amax;
-    } else {
-      uint32_t pair = 0;
-#pragma unroll
-      for (const uint32_t word : finite.words) pair = ptx::larger_magnitudes<kType>(pair, word);
-      const float2 halves = ptx::unpack<kType>(pair);
-      return fmaxf(fabsf(halves.x), fabsf(halves.y));
-    }
-  }
+  // The largest finite magnitude.
+  __device__ float amax() const { return infinities_to_nan().largest_magnitude(); }
 
   // Times the inverse of a scale, and rounded to FP8, by quantize's rule.
   template <DType kQ>
   __device__ Packet<kQ, kSize> quantized(float inverse_scale) const {
-    float values[kSize];
-    infinities_to_nan().decode(values);
-#pragma unroll
-    for (float& value : values) value *= inverse_scale;
-    return Packet<kQ, kSize>::encode(values);
+    return infinities_to_nan().template scaled<kQ>(inverse_scale);
   }
 
- private:
-  using Pair = std::conditional_t<kType == DType::bf16, __nv_bfloat162, __half2>;
-
+  // A packet that is used several times takes this step once, and then the three below.
   __device__ Packet infinities_to_nan() const {
+    using Pair = std::conditional_t<kType == DType::bf16, __nv_bfloat162, __half2>;
     Packet result = *this;
 #pragma unroll
     for (uint32_t& word : result.words) {
@@ -148,6 +129,45 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
       }
     }
     return result;
+  }
+
+  // Of all that is not NaN. Pairs of 16 bits need no decoding.
+  __device__ float largest_magnitude() const {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const uint32_t word : words) largest = larger_magnitudes(largest, word);
+    if constexpr (kType == DType::f32) {
+      return __uint_as_float(largest);
+    } else {
+      const float2 halves = ptx::unpack<kType>(largest);
+      return fmaxf(fabsf(halves.x), fabsf(halves.y));
+    }
+  }
+
+  // Each element takes the other's magnitude, with any sign, if that is larger and is not NaN.
+  __device__ void grow_to(const Packet& other) {
+#pragma unroll
+    for (int i = 0; i < kSize / kElementsPerWord; ++i) {
+      words[i] = larger_magnitudes(words[i], other.words[i]);
+    }
+  }
+
+  template <DType kQ>
+  __device__ Packet<kQ, kSize> scaled(float factor) const {
+    float values[kSize];
+    decode(values);
+#pragma unroll
+    for (float& value : values) value *= factor;
+    return Packet<kQ, kSize>::encode(values);
+  }
+
+ private:
+  __device__ static uint32_t larger_magnitudes(uint32_t so_far, uint32_t word) {
+    if constexpr (kType == DType::f32) {
+      return __float_as_uint(fmaxf(__uint_as_float(so_far), fabsf(__uint_as_float(word))));
+    } else {
+      return ptx::larger_magnitudes<kType>(so_far, word);
+    }
   }
 };
 

@@ -1,5 +1,7 @@
 #include "ops/dual_quantize.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -12,6 +14,8 @@
 
 namespace mirgemm::ops {
 namespace {
+
+using ShapeRef = torch::headeronly::IntHeaderOnlyArrayRef;
 
 constexpr DTypeSet kHalfTypes{[](DType dtype) { return is_float(dtype) && dtype != DType::f32; },
                               "bfloat16 or float16"};
@@ -50,6 +54,11 @@ void check_rows(const DualArguments& args) {
   check_rows_and_columns("index", *args.index);
 }
 
+void check_host_routing(const DualArguments& args, std::string_view reason) {
+  if (args.offsets && args.x.is_cpu())
+    check_routing(routing_of(*args.offsets), args.rows(), reason);
+}
+
 void check(const DualArguments& args) {
   const Tensor& x = args.x;
   check_given("x", x);
@@ -62,10 +71,7 @@ void check(const DualArguments& args) {
   check_scale_options(args);
   check_rows(args);
   if (!args.as_is && !args.transposed) fail("as_is or transposed must be True, got neither");
-  if (args.offsets && x.is_cpu()) {
-    check_routing(routing_of(*args.offsets), args.rows(),
-                  args.index ? "index has that many rows" : "x has that many rows");
-  }
+  check_host_routing(args, args.index ? "index has that many rows" : "x has that many rows");
 }
 
 void check_like_gate(std::string_view name, const Tensor& tensor, const Tensor& gate) {
@@ -77,16 +83,46 @@ void check_like_gate(std::string_view name, const Tensor& tensor, const Tensor& 
   }
 }
 
-// `args.x` is the gate.
-void check_swiglu(const DualArguments& args, const Tensor& up, const std::optional<Tensor>& grad) {
-  const Tensor& gate = args.x;
+struct SwigluArguments {
+  DualArguments dual;  // whose x is the gate
+  Tensor up;
+  std::optional<Tensor> grad;
+  std::optional<Tensor> row_weights;
+};
+
+// Takes them from the gate on.
+SwigluArguments pop_swiglu(Stack& stack, const std::optional<Tensor>& grad, bool is_routed) {
+  SwigluArguments args{.dual = {.x = stack.pop<Tensor>(), .block = std::nullopt},
+                       .up = stack.pop<Tensor>(),
+                       .grad = grad,
+                       .row_weights = std::nullopt};
+  args.dual.block = stack.pop<Block>();
+  if (is_routed) {
+    args.dual.offsets = stack.pop<std::optional<Tensor>>();
+    args.row_weights = stack.pop<std::optional<Tensor>>();
+  }
+  args.dual.per_tensor = stack.pop<bool>();
+  args.dual.transposed = stack.pop<bool>();
+  args.dual.is_merged = is_routed && grad;
+  return args;
+}
+
+void check(const SwigluArguments& args) {
+  const Tensor& gate = args.dual.x;
   check_given("gate", gate);
   check_dtype("gate", gate.scalar_type(), kHalfTypes);
   if (gate.dim() != 2) fail("gate must be 2-D, got shape ", to_text(shape_of(gate)));
   check_rows_and_columns("gate", gate);
-  check_like_gate("up", up, gate);
-  if (grad) check_like_gate("grad", *grad, gate);
-  check_scale_options(args);
+  if (args.dual.cols() > INT32_MAX) {
+    fail("gate must have at most 2^30 - 128 columns, got shape ", to_text(shape_of(gate)));
+  }
+  check_like_gate("up", args.up, gate);
+  if (args.grad) check_like_gate("grad", *args.grad, gate);
+  check_elementwise("row_weights", args.row_weights, shape_of(gate).first(1), "gate", gate);
+  check_same_device("offsets", args.dual.offsets, "gate", gate);
+  check_scale_options(args.dual);
+  check_rows(args.dual);
+  check_host_routing(args.dual, "gate has that many rows");
 }
 
 // A GPU reads along rows, so any other layout is better turned by the kernel that is made for that.
@@ -105,24 +141,31 @@ void run(Call& call, const AnyProblem& problem) {
   }
 }
 
-// Takes the arguments from the gate on.
-void quantize_swiglu(Stack stack, const std::optional<Tensor>& grad) {
-  const auto gate = stack.pop<Tensor>();
-  const auto up = stack.pop<Tensor>();
-  const DualArguments args{.x = gate, .block = stack.pop<Block>(), .per_tensor = stack.pop<bool>()};
-  check_swiglu(args, up, grad);
-
+void quantize_swiglu(const SwigluArguments& args, Stack& stack) {
+  check(args);
+  const Tensor& gate = args.dual.x;
   Call call(gate);
-  std::vector results{DualResult(args)};
-  if (grad) results.emplace_back(args);
+  std::vector results{DualResult(args.dual)};
+  std::optional<Tensor> terms;
+  if (args.dual.is_merged) {
+    terms = allocate(gate, Shape{ceil_div(gate.size(1), kStepRows), gate.size(0)}, DType::f32);
+  } else if (args.grad) {
+    results.emplace_back(args.dual);
+  }
   if (!results.front().is_empty()) {
     const Operand x{.values = with_aligned_rows(call, gate)};
-    run(call, SwigluProblem{.gate = x.values,
-                            .up = with_aligned_rows(call, up),
-                            .grad = grad ? with_aligned_rows(call, *grad) : Matrix{},
-                            .results = {results.front().describe(x), results.back().describe(x)}});
+    run(call,
+        SwigluProblem{
+            .gate = x.values,
+            .up = with_aligned_rows(call, args.up),
+            .grad = args.grad ? with_aligned_rows(call, *args.grad) : Matrix{},
+            .row_weights =
+                args.row_weights ? view_as_matrix(*args.row_weights).value_or(Matrix{}) : Matrix{},
+            .results = {results.front().describe(x), results.back().describe(x)},
+            .weight_terms = terms ? static_cast<float*>(terms->mutable_data_ptr()) : nullptr});
   }
   for (const DualResult& result : results) result.push_to(stack);
+  if (terms) stack.push(torch::stable::sum(*terms, ShapeRef(Shape{0})));
 }
 
 }  // namespace
@@ -144,11 +187,18 @@ void quantize_dual_op(Stack stack) {
   result.push_to(stack);
 }
 
-void swiglu_quantize_dual_op(Stack stack) { quantize_swiglu(stack, std::nullopt); }
+void swiglu_quantize_dual_op(Stack stack) {
+  quantize_swiglu(pop_swiglu(stack, std::nullopt, /*is_routed=*/true), stack);
+}
 
 void swiglu_grad_quantize_dual_op(Stack stack) {
   const auto grad = stack.pop<Tensor>();
-  quantize_swiglu(stack, grad);
+  quantize_swiglu(pop_swiglu(stack, grad, /*is_routed=*/false), stack);
+}
+
+void merged_swiglu_grad_quantize_dual_op(Stack stack) {
+  const auto grad = stack.pop<Tensor>();
+  quantize_swiglu(pop_swiglu(stack, grad, /*is_routed=*/true), stack);
 }
 
 }  // namespace mirgemm::ops

@@ -8,5 +8,6 @@ namespace mirgemm::ops {
 void quantize_dual_op(Stack stack);
 void swiglu_quantize_dual_op(Stack stack);
 void swiglu_grad_quantize_dual_op(Stack stack);
+void merged_swiglu_grad_quantize_dual_op(Stack stack);
 
 }  // namespace mirgemm::ops

@@ -71,6 +71,7 @@ DualResult::DualResult(const DualArguments& args)
 DualQuantizeProblem DualResult::describe(const Operand& x) const {
   DualQuantizeProblem problem;
   problem.x = x;
+  problem.x.values.cols = args_.cols();
   problem.matrices = args_.matrices();
   problem.rows = args_.rows();
   if (args_.index) {

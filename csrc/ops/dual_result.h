@@ -16,10 +16,14 @@ struct DualArguments {
   bool per_tensor = false;
   bool as_is = true;
   bool transposed = true;
+  bool is_merged = false;  // two matrices like x side by side, each padded to whole tiles
 
   [[nodiscard]] int64_t matrices() const { return x.dim() == 3 ? x.size(0) : 1; }
   [[nodiscard]] int64_t rows() const { return index ? index->size(0) : x.size(x.dim() - 2); }
-  [[nodiscard]] int64_t cols() const { return shape_of(x).back(); }
+  [[nodiscard]] int64_t cols() const {
+    const int64_t own = shape_of(x).back();
+    return is_merged ? 2 * round_up(own, kStepRows) : own;
+  }
 
   [[nodiscard]] int64_t pitch() const { return round_up(cols(), kVectorBytes); }
   [[nodiscard]] int64_t transposed_pitch() const {

@@ -82,11 +82,17 @@ void define_operators(Library& library) {
       "Tensor? index=None, *, bool per_tensor=False, bool as_is=True, bool transposed=True) "
       "-> (Tensor, Tensor, Tensor, Tensor)");
   library.def(
-      "swiglu_quantize_dual(Tensor gate, Tensor up, int[]? block=None, *, bool per_tensor=False) "
+      "swiglu_quantize_dual(Tensor gate, Tensor up, int[]? block=None, Tensor? offsets=None, "
+      "Tensor? row_weights=None, *, bool per_tensor=False, bool transposed=True) "
       "-> (Tensor, Tensor, Tensor, Tensor)");
   library.def(
       "swiglu_grad_quantize_dual(Tensor grad, Tensor gate, Tensor up, int[]? block=None, *, "
-      "bool per_tensor=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+      "bool per_tensor=False, bool transposed=True) "
+      "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  library.def(
+      "merged_swiglu_grad_quantize_dual(Tensor grad, Tensor gate, Tensor up, int[]? block=None, "
+      "Tensor? offsets=None, Tensor? row_weights=None, *, bool per_tensor=False, "
+      "bool transposed=True) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
   library.def(
       "fp8_wgrad(Tensor grad_t, Tensor x_t, Tensor grad_scale, Tensor x_scale, "
       "Tensor? offsets=None, *, int[]? block=None, ScalarType? out_dtype=None) -> Tensor");
@@ -108,6 +114,7 @@ void register_kernels(Library& library) {
   library.impl("quantize_dual", boxed<quantize_dual_op>);
   library.impl("swiglu_quantize_dual", boxed<swiglu_quantize_dual_op>);
   library.impl("swiglu_grad_quantize_dual", boxed<swiglu_grad_quantize_dual_op>);
+  library.impl("merged_swiglu_grad_quantize_dual", boxed<merged_swiglu_grad_quantize_dual_op>);
   library.impl("fp8_wgrad", boxed<fp8_wgrad_op>);
 }
 

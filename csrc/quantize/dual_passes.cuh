@@ -50,6 +50,8 @@ __device__ __forceinline__ void run_pass(const DualJob& job, const DualPlace& pl
   const Granularity granularity = problem.granularity;
   const int64_t cell = place.scale_index();
   uint32_t* const amax_bits = DualTile::has_column() ? job.col_amax_bits : job.row_amax_bits;
+#pragma unroll
+  for (Packet<kX>& packet : fragment) packet = packet.infinities_to_nan();
   float amax = 0;
   if constexpr (kPass != DualPass::encode) {
     amax = tile.line_amax(fragment);
@@ -74,10 +76,19 @@ __device__ __forceinline__ void run_pass(const DualJob& job, const DualPlace& pl
     if (place.is_unrouted()) {
 #pragma unroll
       for (int i = 0; i < kPacketSize; ++i) fragment[i] = {};
+      keep_packed(fragment);  // or every block would pay for these zeros
     }
     keep_packed(fragment);
     tile.store_transposed(fragment, place.transposed());
   }
+}
+
+inline uint32_t* zeroed_words(int64_t count, Runtime& runtime) {
+  const int64_t bytes = count * sizeof(uint32_t);
+  auto* words = static_cast<uint32_t*>(runtime.scratch(bytes));
+  check(cudaMemsetAsync(words, 0, bytes, static_cast<cudaStream_t>(runtime.stream())),
+        "clearing scratch memory");
+  return words;
 }
 
 inline void clear_amax(std::span<DualJob> jobs, Runtime& runtime) {
@@ -86,10 +97,7 @@ inline void clear_amax(std::span<DualJob> jobs, Runtime& runtime) {
   const int64_t rows = by_row ? problem.matrices * problem.rows : 0;
   const int64_t cols =
       by_row ? std::max(problem.matrices, problem.routing.experts) * problem.cols() : 1;
-  const int64_t bytes = jobs.size() * (rows + cols) * sizeof(uint32_t);
-  auto* bits = static_cast<uint32_t*>(runtime.scratch(bytes));
-  check(cudaMemsetAsync(bits, 0, bytes, static_cast<cudaStream_t>(runtime.stream())),
-        "clearing scratch memory");
+  uint32_t* bits = zeroed_words(jobs.size() * (rows + cols), runtime);
   for (DualJob& job : jobs) {
     job.row_amax_bits = bits;
     job.col_amax_bits = bits + rows;

@@ -1,6 +1,8 @@
 // Where a block's DualTile lies, in x and in the results.
 #pragma once
 
+#include "core/device.h"
+#include "core/runtime.h"
 #include "core/tile_schedule.h"
 #include "ptx/load.cuh"
 #include "quantize/dual_tile.cuh"
@@ -14,14 +16,22 @@ struct alignas(kVectorBytes) StepRows {
   uint32_t expert;  // the number of experts, for rows that have none
 };
 
+// The tiles that cover a matrix with the problem's rows.
+struct DualGrid {
+  TileSchedule schedule;
+  const StepRows* steps = nullptr;  // with a routing, for each row of tiles
+};
+
+// With a routing, this launches a small kernel that lists the steps.
+DualGrid cover_rows(const DualQuantizeProblem& problem, int64_t cols, const DeviceInfo& device,
+                    Runtime& runtime);
+
 template <DType kX>
 using StagedTile = Packet<kX>[kPacketSize][kDualThreads];
 
 class DualPlace {
  public:
-  // With a routing, `steps` lists all that the grid has.
-  __device__ DualPlace(const DualQuantizeProblem& problem, TileIndex tile,
-                       const StepRows* steps = nullptr)
+  __device__ DualPlace(const DualQuantizeProblem& problem, TileIndex tile, const StepRows* steps)
       : problem_(problem), tile_(tile), col_(int64_t{tile.n} * kDualSide) {
     const uint32_t first = tile.m * kStepRows;
     rows_ = steps != nullptr
@@ -33,60 +43,62 @@ class DualPlace {
     return problem_.routing.exists() && rows_.expert == problem_.routing.experts;
   }
 
-  // From a matrix of x's shape. What lies beyond that, or beyond the expert, becomes zeros.
+  // Each of the eight lanes that share rows looks after one of them. This is that row of x, or -1
+  // if it lies beyond x or beyond the expert.
+  __device__ int32_t own_row() const {
+    const int row = DualTile::fragment_row() * kPacketSize + threadIdx.x % kPacketSize;
+    return row < rows_.count ? static_cast<int32_t>(rows_.first + row) : -1;
+  }
+
+  // What the lane that looks after the fragment's row i holds. For a whole warp.
+  template <typename T>
+  __device__ static T of_row(int i, T own) {
+    return __shfl_sync(ptx::kAllLanes, own, i, kPacketSize);
+  }
+
+  // How many columns of x there are from the fragment's first on, up to a tile's.
+  __device__ int own_cols(const Matrix& x) const { return within(x.cols - own_col()); }
+
+  // What lies beyond x, or beyond the expert, becomes zeros.
   template <DType kX>
   __device__ void load(DualFragment<kX>& fragment, const Matrix& x) const {
-    const int64_t col = own_col();
+    const int32_t source = own_row() < 0 ? -1 : max(problem_.source_row(own_row()), -1L);
+    int32_t sources[kPacketSize];
+#pragma unroll
+    for (int i = 0; i < kPacketSize; ++i) sources[i] = of_row(i, source);
+
+    const auto* first =
+        static_cast<const uint8_t*>(x.data) + own_col() * x.col_stride * bytes_of(kX);
     const auto load_rows = [&](auto load_packet) {
-      // All indices come first, or each row's load would wait for its own.
-      int32_t sources[kPacketSize];
 #pragma unroll
       for (int i = 0; i < kPacketSize; ++i) {
-        const int row = DualTile::fragment_row() * kPacketSize + i;
-        sources[i] = row < rows_.count ? max(problem_.source_row(rows_.first + row), -1L) : -1;
-      }
-#pragma unroll
-      for (int i = 0; i < kPacketSize; ++i) {
-        fragment[i] = sources[i] >= 0 ? load_packet(sources[i]) : Packet<kX>{};
+        const uint8_t* address =
+            first + static_cast<uint32_t>(sources[i]) * (x.row_stride * bytes_of(kX));
+        fragment[i] = sources[i] >= 0 ? load_packet(address) : Packet<kX>{};
       }
     };
-    if (x.col_stride == 1 && x.has_rows_on(kVectorBytes) && col + kPacketSize <= x.cols) {
-      const auto* first = static_cast<const uint8_t*>(x.data) + col * bytes_of(kX);
-      load_rows([&](int64_t row) {
-        return Packet<kX>::template load_whole</*kLastUse=*/false>(first + row * x.row_stride *
-                                                                               bytes_of(kX));
-      });
+    if (x.col_stride == 1 && x.has_rows_on(kVectorBytes) && own_cols(x) >= kPacketSize) {
+      load_rows(
+          [](const void* at) { return Packet<kX>::template load_whole</*kLastUse=*/false>(at); });
     } else {
-      load_rows([&](int64_t row) {
-        return Packet<kX>::gather(x.row_data(row) + col * x.col_stride * bytes_of(kX), x.col_stride,
-                                  own_cols());
-      });
+      load_rows([&](const void* at) { return Packet<kX>::gather(at, x.col_stride, own_cols(x)); });
     }
   }
 
-  // Starts to copy the fragment to this thread's column of `packets`, from a 16-bit matrix with
-  // aligned rows and with no index. A row's last packet comes whole, with whatever follows the row.
+  // Starts to copy the same to this thread's column of `packets`, from a 16-bit matrix with aligned
+  // rows and with no index.
   template <DType kX>
   __device__ void stage(StagedTile<kX>& packets, const Matrix& x) const {
     const int first = DualTile::fragment_row() * kPacketSize;
-    const int count = own_cols() > 0 ? rows_.count - first : 0;
-    const uint8_t* address = x.row_data(rows_.first + first) + own_col() * bytes_of(kX);
+    const int bytes = min(own_cols(x), kPacketSize) * bytes_of(kX);
+    const int count = bytes > 0 ? rows_.count - first : 0;
+    const int64_t pitch = x.row_stride * bytes_of(kX);
+    const auto* address = static_cast<const uint8_t*>(x.data) + (rows_.first + first) * pitch +
+                          own_col() * bytes_of(kX);
 #pragma unroll
-    for (int i = 0; i < kPacketSize; ++i, address += x.row_stride * bytes_of(kX)) {
-      ptx::cp_async(&packets[i][threadIdx.x], i < count ? address : x.data, i < count);
-    }
-  }
-
-  // Clears what was made from beyond the rows.
-  template <DType kX>
-  __device__ void trim(DualFragment<kX>& fragment) const {
-    if (problem_.cols() % kPacketSize == 0) return;
-#pragma unroll
-    for (int i = 0; i < kPacketSize / 2; ++i) {
-      const int left = own_cols() - 2 * i;
-      const uint32_t mask = left > 1 ? 0xFFFFFFFF : left > 0 ? 0xFFFF : 0;
-#pragma unroll
-      for (int row = 0; row < kPacketSize; ++row) fragment[row].words[i] &= mask;
+    for (int i = 0; i < kPacketSize; ++i, address += pitch) {
+      ptx::cp_async_bytes(&packets[i][threadIdx.x], i < count ? address : x.data,
+                          i < count ? bytes : 0);
     }
   }
 
@@ -136,9 +148,8 @@ class DualPlace {
  private:
   __device__ static int within(int64_t left) { return min(left, int64_t{kDualSide}); }
 
-  // The first of this thread's fragment, and how many there are from it on, up to a tile's.
+  // The first of this thread's fragment.
   __device__ int64_t own_col() const { return col_ + DualTile::fragment_col() * kPacketSize; }
-  __device__ int own_cols() const { return within(problem_.cols() - own_col()); }
 
   // Counted through all matrices.
   __device__ int64_t first_row() const { return tile_.batch * problem_.rows + rows_.first; }

@@ -39,13 +39,19 @@ struct CodeWindow {
   int rows;
   int bytes;
 
-  __device__ void store(int row, int packet, Codes codes) const {
-    if (row >= rows || packet * kPacketSize >= bytes) return;
-    reinterpret_cast<Codes*>(corner + row * pitch)[packet] = codes;
+  // One packet in each of eight rows.
+  __device__ void store(int first_row, int packet, const DualFragment<DType::e4m3>& codes) const {
+    const int count = packet * kPacketSize < bytes ? rows - first_row : 0;
+    uint8_t* address = corner + first_row * pitch + packet * kPacketSize;
+#pragma unroll
+    for (int i = 0; i < kPacketSize; ++i, address += pitch) {
+      if (i < count) *reinterpret_cast<Codes*>(address) = codes[i];
+    }
   }
 };
 
-// Lives in shared memory. Its methods are for the whole block, which calls them in this order.
+// Lives in shared memory. Its methods are for the whole block, which calls them in this order. A
+// fragment's infinities must have become NaN.
 class DualTile {
  public:
   // Of this thread's fragment.
@@ -59,19 +65,15 @@ class DualTile {
   // The largest finite magnitude in this thread's line.
   template <DType kX>
   __device__ __forceinline__ float line_amax(const DualFragment<kX>& fragment) {
-    float of_rows[kPacketSize]{};
-    Lines of_cols{};
+    float of_rows[kPacketSize];
+    Packet<kX> largest{};
 #pragma unroll
     for (int i = 0; i < kPacketSize; ++i) {
-      float values[kPacketSize];
-      fragment[i].decode(values);
-#pragma unroll
-      for (int j = 0; j < kPacketSize; ++j) {
-        const float magnitude = fabsf(infinity_to_nan(values[j]));
-        of_rows[i] = fmaxf(of_rows[i], magnitude);
-        of_cols.values[j] = fmaxf(of_cols.values[j], magnitude);
-      }
+      of_rows[i] = fragment[i].largest_magnitude();
+      largest.grow_to(fragment[i]);
     }
+    Lines of_cols;
+    largest.decode(of_cols.values);
     const float of_row = lanes_max(of_rows, kDualFragments);
     if (fragment_col() < kPacketSize) row_amax_[fragment_row()].values[fragment_col()] = of_row;
     col_amax_[fragment_row()][fragment_col()] = of_cols;
@@ -80,7 +82,7 @@ class DualTile {
     if (!has_column()) return own(row_amax_);
     float amax = 0;
 #pragma unroll
-    for (auto& part : col_amax_) amax = fmaxf(amax, own(part));
+    for (auto& part : col_amax_) amax = fmaxf(amax, fabsf(own(part)));
     return amax;
   }
 
@@ -93,11 +95,12 @@ class DualTile {
   __device__ __forceinline__ void store(const DualFragment<kX>& fragment,
                                         const CodeWindow& window) const {
     const Lines inverses = inverses_[0][fragment_row()];
+    DualFragment<DType::e4m3> codes;
 #pragma unroll
     for (int i = 0; i < kPacketSize; ++i) {
-      window.store(fragment_row() * kPacketSize + i, fragment_col(),
-                   fragment[i].template quantized<DType::e4m3>(inverses.values[i]));
+      codes[i] = fragment[i].template scaled<DType::e4m3>(inverses.values[i]);
     }
+    window.store(fragment_row() * kPacketSize, fragment_col(), codes);
   }
 
   template <DType kX>
@@ -110,9 +113,7 @@ class DualTile {
       float values[kPacketSize];
       fragment[i].decode(values);
 #pragma unroll
-      for (int j = 0; j < kPacketSize; ++j) {
-        columns[j][i] = infinity_to_nan(values[j]) * inverses.values[j];
-      }
+      for (int j = 0; j < kPacketSize; ++j) columns[j][i] = values[j] * inverses.values[j];
     }
     // Half a warp writes down a column of packets, and later reads along a row. With this swizzle,
     // each of those covers all banks once.
@@ -122,11 +123,11 @@ class DualTile {
       turned_[fragment_col() * kPacketSize + j][packet] = Codes::encode(columns[j]);
     }
     __syncthreads();
+    DualFragment<DType::e4m3> codes;
 #pragma unroll
-    for (int i = 0; i < kPacketSize; ++i) {
-      const int row = fragment_row() * kPacketSize + i;
-      window.store(row, fragment_col(), turned_[row][packet]);
-    }
+    for (int i = 0; i < kPacketSize; ++i)
+      codes[i] = turned_[fragment_row() * kPacketSize + i][packet];
+    window.store(fragment_row() * kPacketSize, fragment_col(), codes);
   }
 
  private:
@@ -141,7 +142,7 @@ class DualTile {
   }
 
   Side row_amax_;
-  Side col_amax_[kDualFragments];  // within each row of fragments
+  Side col_amax_[kDualFragments];  // within each row of fragments, with any sign
   Side inverses_[2];               // of the rows' scales, and of the columns'
   Codes turned_[kDualSide][kDualFragments];
 };

@@ -13,26 +13,27 @@ namespace mirgemm::gpu {
 namespace {
 
 struct Params {
-  Matrix gate;
-  Matrix up;
-  Matrix grad;
+  SwigluProblem problem;
   DualJob jobs[2];
   TileOrder<> tiles;
+  const StepRows* steps;
 };
 
 template <DType kX>
-__device__ void forward(Packet<kX>& gate, const Packet<kX>& up) {
+__device__ void forward(Packet<kX>& gate, const Packet<kX>& up, float weight) {
 #pragma unroll
   for (int i = 0; i < kPacketSize / 2; ++i) {
     const float2 gates = ptx::unpack<kX>(gate.words[i]);
     const float2 ups = ptx::unpack<kX>(up.words[i]);
-    gate.words[i] = ptx::pack<kX>(epilogue::Swiglu(gates.x, ups.x).value(),
-                                  epilogue::Swiglu(gates.y, ups.y).value());
+    gate.words[i] = ptx::pack<kX>(epilogue::Swiglu(gates.x, ups.x).value() * weight,
+                                  epilogue::Swiglu(gates.y, ups.y).value() * weight);
   }
 }
 
+// Returns this packet's term of the weight's gradient.
 template <DType kX>
-__device__ void backward(Packet<kX>& gate, Packet<kX>& up, const Packet<kX>& grad) {
+__device__ float backward(Packet<kX>& gate, Packet<kX>& up, const Packet<kX>& grad, float weight) {
+  float term = 0;
 #pragma unroll
   for (int i = 0; i < kPacketSize / 2; ++i) {
     const float2 gates = ptx::unpack<kX>(gate.words[i]);
@@ -40,19 +41,35 @@ __device__ void backward(Packet<kX>& gate, Packet<kX>& up, const Packet<kX>& gra
     const float2 grads = ptx::unpack<kX>(grad.words[i]);
     const epilogue::Swiglu even(gates.x, ups.x);
     const epilogue::Swiglu odd(gates.y, ups.y);
-    gate.words[i] = ptx::pack<kX>(even.grad_of_gate(grads.x), odd.grad_of_gate(grads.y));
-    up.words[i] = ptx::pack<kX>(even.grad_of_up(grads.x), odd.grad_of_up(grads.y));
+    const float2 of_up{even.grad_of_up(grads.x), odd.grad_of_up(grads.y)};
+    term = fmaf(of_up.y, ups.y, fmaf(of_up.x, ups.x, term));
+    gate.words[i] =
+        ptx::pack<kX>(even.grad_of_gate(grads.x) * weight, odd.grad_of_gate(grads.y) * weight);
+    up.words[i] = ptx::pack<kX>(of_up.x * weight, of_up.y * weight);
   }
+  return term;
+}
+
+// Padding must stay +0, whatever its row's weight is.
+template <DType kX>
+__device__ void clear_from(int cols, DualFragment<kX>& fragment) {
+  if (cols >= kPacketSize) return;
+#pragma unroll
+  for (int i = 0; i < kPacketSize / 2; ++i) {
+    const int left = cols - 2 * i;
+    const uint32_t mask = left > 1 ? 0xFFFFFFFF : left > 0 ? 0xFFFF : 0;
+#pragma unroll
+    for (Packet<kX>& packet : fragment) packet.words[i] &= mask;
+  }
+  keep_packed(fragment);  // or every thread would pay for this
 }
 
 template <DualPass kPass, DType kX>
-__device__ __forceinline__ void quantize(const DualJob& job, TileIndex index, DualTile& tile,
-                                         DualFragment<kX>& result) {
-  const DualPlace place(job.problem, index);
-  place.trim(result);
+__device__ __forceinline__ void quantize(const DualJob& job, TileIndex index, const StepRows* steps,
+                                         DualTile& tile, DualFragment<kX>& result) {
   keep_packed(result);
   __syncthreads();
-  run_pass<kPass>(job, place, tile, result);
+  run_pass<kPass>(job, DualPlace(job.problem, index, steps), tile, result);
 }
 
 template <DType kX, bool kIsBackward, DualPass kPass>
@@ -60,59 +77,78 @@ __global__ void __launch_bounds__(kDualThreads, kIsBackward ? 2 : kDualBlocks)
     swiglu_dual_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(kVectorBytes) uint8_t shared_bytes[];
   auto* staged = reinterpret_cast<StagedTile<kX>*>(shared_bytes);
+  const SwigluProblem& problem = params.problem;
   ptx::let_next_kernel_start();
-  const TileIndex index = tile_of_block<kPass>(params.tiles);
-  const DualPlace place(params.jobs[0].problem, index);
+  TileIndex index = tile_of_block<kPass>(params.tiles);
   ptx::wait_for_earlier_kernels();
-  place.stage(staged[0], params.gate);
-  place.stage(staged[1], params.up);
-  if constexpr (kIsBackward) place.stage(staged[2], params.grad);
+  const DualPlace place(params.jobs[0].problem, index, params.steps);
+  place.stage(staged[0], problem.gate);
+  place.stage(staged[1], problem.up);
+  if constexpr (kIsBackward) place.stage(staged[2], problem.grad);
   ptx::cp_async_commit();
+  const int32_t row = place.own_row();
+  const float own_weight = row >= 0 ? problem.weight_of(row) : 1.0F;
+  const int cols = place.own_cols(problem.gate);
   ptx::cp_async_wait<0>();
 
-  DualFragment<kX> gate;
-  DualFragment<kX> up;
+  DualFragment<kX> values;
+  float terms[kPacketSize];
 #pragma unroll
   for (int i = 0; i < kPacketSize; ++i) {
-    gate[i] = staged[0][i][threadIdx.x];
-    up[i] = staged[1][i][threadIdx.x];
-    kIsBackward ? backward(gate[i], up[i], staged[2][i][threadIdx.x]) : forward(gate[i], up[i]);
-    if constexpr (kIsBackward) staged[2][i][threadIdx.x] = up[i];
+    const float weight = DualPlace::of_row(i, own_weight);
+    Packet<kX> up = staged[1][i][threadIdx.x];
+    values[i] = staged[0][i][threadIdx.x];
+    if constexpr (kIsBackward) {
+      terms[i] = backward(values[i], up, staged[2][i][threadIdx.x], weight);
+      staged[2][i][threadIdx.x] = up;
+    } else {
+      forward(values[i], up, weight);
+    }
+  }
+  if constexpr (kIsBackward && kPass != DualPass::find_amax) {
+    if (problem.is_merged()) {
+      const float term =
+          reduce_lanes(terms, kDualFragments, [](float a, float b) { return a + b; });
+      if (row >= 0 && DualTile::fragment_col() < kPacketSize) {
+        problem.weight_terms[index.n * problem.gate.rows + row] = term;
+      }
+    }
   }
 
   static_assert(sizeof(DualTile) <= sizeof *staged);
   auto& tile = *reinterpret_cast<DualTile*>(shared_bytes);
-  quantize<kPass>(params.jobs[0], index, tile, gate);
+  clear_from(cols, values);
+  quantize<kPass>(params.jobs[0], index, params.steps, tile, values);
   if constexpr (kIsBackward) {
 #pragma unroll
-    for (int i = 0; i < kPacketSize; ++i) up[i] = staged[2][i][threadIdx.x];
-    quantize<kPass>(params.jobs[1], index, tile, up);
+    for (int i = 0; i < kPacketSize; ++i) values[i] = staged[2][i][threadIdx.x];
+    if (problem.is_merged()) index.n += problem.tiles();
+    clear_from(cols, values);
+    quantize<kPass>(params.jobs[1], index, params.steps, tile, values);
   }
+}
+
+template <DType kX, bool kIsBackward>
+void run(const SwigluProblem& problem, const DeviceInfo& device, Runtime& runtime) {
+  const auto [schedule, steps] = cover_rows(problem.results[0], problem.gate.cols, device, runtime);
+  const LaunchShape shape{.blocks = schedule.count(),
+                          .threads = kDualThreads,
+                          .shared_bytes = (kIsBackward ? 3 : 2) * int{sizeof(StagedTile<kX>)},
+                          .starts_early = device.runs_sm90};
+  Params params{.problem = problem,
+                .jobs = {{.problem = problem.results[0]}, {.problem = problem.results[1]}},
+                .tiles = TileOrder(schedule),
+                .steps = steps};
+  launch_passes(std::span(params.jobs, problem.result_count()), runtime, [&]<DualPass kPass>() {
+    if (problem.is_merged()) params.jobs[1] = params.jobs[0];
+    launch_large<swiglu_dual_kernel<kX, kIsBackward, kPass>>(shape, runtime, params);
+  });
 }
 
 template <DType kX>
 void run(const SwigluProblem& problem, const DeviceInfo& device, Runtime& runtime) {
-  const Matrix& gate = problem.gate;
-  const auto schedule = TileSchedule::cover(gate.rows, gate.cols, kDualSide, kDualSide);
-  const int operands = problem.result_count() + 1;
-  const LaunchShape shape{.blocks = schedule.count(),
-                          .threads = kDualThreads,
-                          .shared_bytes = operands * int{sizeof(StagedTile<kX>)},
-                          .starts_early = device.runs_sm90};
-  Params params{.gate = gate,
-                .up = problem.up,
-                .grad = problem.grad,
-                .jobs = {{.problem = problem.results[0]}, {.problem = problem.results[1]}},
-                .tiles = TileOrder(schedule)};
-  const std::span jobs(params.jobs, problem.result_count());
-  launch_passes(jobs, runtime, [&]<DualPass kPass>() {
-    const auto kernel = problem.grad.data != nullptr ? swiglu_dual_kernel<kX, true, kPass>
-                                                     : swiglu_dual_kernel<kX, false, kPass>;
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shape.shared_bytes),
-          "reserving shared memory");
-    launch(kernel, shape, runtime, params);
-  });
+  problem.grad.data != nullptr ? run<kX, true>(problem, device, runtime)
+                               : run<kX, false>(problem, device, runtime);
 }
 
 }  // namespace

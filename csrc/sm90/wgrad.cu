@@ -8,7 +8,6 @@
 // which tile it belongs to, which leaves the roles one pipeline between them: `full` passes a stage
 // to the block's consumers, and `empty` passes it back once those of both blocks have read it.
 #include "cuda/launch.h"
-#include "cuda/status.h"
 #include "sm90/tensor_map.h"
 #include "sm90/wgrad/epilogue.cuh"
 #include "sm90/wgrad/mainloop.cuh"
@@ -94,10 +93,7 @@ void launch(const WgradProblem& problem, const DeviceInfo& device, Runtime& runt
                                .cluster_blocks = kWgradPair,
                                .starts_early = true};
   static_assert(sizeof(Storage) <= kH100.shared_bytes_per_block);
-  gpu::check(cudaFuncSetAttribute(sm90_wgrad<kHasStepScales>,
-                                  cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
-             "reserving shared memory");
-  gpu::launch(sm90_wgrad<kHasStepScales>, shape, runtime, params);
+  gpu::launch_large<sm90_wgrad<kHasStepScales>>(shape, runtime, params);
 }
 
 }  // namespace

@@ -17,10 +17,10 @@ import torch
 
 import mirgemm
 from mirgemm import _kernels
-from support import fused, mixture, reference
+from support import fused, mixture, reference, wgrad
 from support.cases import BLOCKS, ROWS, Case, check_case, multiply
 from support.checks import assert_accurate
-from support.data import BF16, F32, FLOATS, normal
+from support.data import BF16, F16, F32, FLOATS, normal
 from support.fuzz.campaign import campaign, kernels_for
 from support.fuzz.judging import PLANNERS_CHOICE, check_results, run
 from support.grouped import routed
@@ -152,6 +152,16 @@ def run_others(device):
         with _kernels.forced(name):
             y = multiply(**arguments)
         assert_accurate(y, reference.fp8_mm(**reference.quantized_beforehand(arguments)))
+    for dtype, options in itertools.product((BF16, F16), [{}, {"block": (1, 128)}]):
+        grad, gate, up = (normal((300, 136), dtype, "cpu").to(device) for _ in range(3))
+        options |= {"offsets": torch.tensor([7, 7, 290]).to(device), "row_weights": up[:, 0]}
+        for op, call in ("swiglu", {}), ("merged_swiglu_grad", {"grad": grad}):
+            print(op, "of routed rows in", dtype, flush=True)
+            call |= {"gate": gate, "up": up, **options}
+            wgrad.check_swiglu(getattr(mirgemm, f"{op}_quantize_dual")(**call), call)
+    for dtype in FLOATS:
+        call = {"x": normal((2, 300, 136), dtype, "cpu").to(device), "as_is": False}
+        wgrad.check_quantize_dual(mirgemm.quantize_dual(**call), call)
     for dtype, shape in itertools.product(FLOATS, [(37, 13), (37, 40), (5, 1001), (2, 40_001)]):
         gate, up = (normal(shape, dtype, "cpu").to(device) for _ in range(2))
         _, scale = torch.ops.mirgemm.gated_quantize(gate, up)

@@ -35,6 +35,11 @@ def batch(tokens=150, device="cpu", dtype=F32):
     return normal((tokens, H), dtype, device), *inputs(tokens, device, dtype, choices=E)
 
 
+def swiglu_experts(device="cpu"):
+    """Its sizes and dtype let the gate be fused."""
+    return float_experts(device, BF16, moe_intermediate_size=256)
+
+
 def three_products(x, weight, grad, ends, recipe):
     leaves = [each.detach().requires_grad_() for each in (x, weight)]
     y = trained_product(*leaves, None, Routes(torch.tensor(ends, device=x.device).int()), recipe)
@@ -102,11 +107,9 @@ class TestBlock:
         assert {each.dtype for each in results} == {F32}
         assert_all_near(results, expected, BLOCK_BOUND)
 
-    def test_choices_of_no_expert_count_for_nothing(self, device, recipe):
-        experts, (grad, x, index, weights) = (
-            enabled(float_experts(device), recipe),
-            batch(90, device),
-        )
+    @pytest.mark.parametrize(("make", "dtype"), [(float_experts, F32), (swiglu_experts, BF16)])
+    def test_choices_of_no_expert_count_for_nothing(self, device, recipe, make, dtype):
+        experts, (grad, x, index, weights) = enabled(make(device), recipe), batch(90, device, dtype)
         index[::3, 0], index[1::3, 1] = -1, E
         is_chosen = (index >= 0) & (index < E)
         y, grad_x, grad_weights, *others = step(experts, grad, x, index, weights)
@@ -164,6 +167,79 @@ def test_a_compiled_step_with_one_choice_has_the_same_gradients(device, dtype):
     data = grad, x, index[:, :1], weights[:, :1]
     compiled = torch.compile(experts, backend="aot_eager", fullgraph=True)
     assert_all_near(step(compiled, *data), step(experts, *data), 1e-2)
+
+
+def fused_calls(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return {event.name for event in profile.events() if "swiglu_" in event.name}
+
+
+@every_recipe
+class TestSwigluBlock:
+    def test_a_step_is_near_transformers_own(self, device, recipe):
+        experts, data = swiglu_experts(device), batch(401, device, BF16)
+        step_in_fp8 = partial(step, enabled(experts, recipe), *data)
+        assert len(fused_calls(step_in_fp8)) == 2
+        assert_all_near(step_in_fp8(), exact_step(experts, *data), BLOCK_BOUND)
+
+    def test_under_autocast_gradients_have_the_dtype_of_their_leaves(self, device, recipe):
+        experts, data = swiglu_experts(device).float(), batch(90, device)
+        with torch.autocast(device, BF16):
+            results = step(enabled(experts, recipe), *data)
+        assert {each.dtype for each in results} == {F32}
+        assert_all_near(results, exact_step(experts, *data), BLOCK_BOUND)
+
+    def test_any_gradient_alone_has_the_same_bits(self, device, recipe):
+        experts = enabled(swiglu_experts(device), recipe)
+        grad, x, index, weights = batch(90, device, BF16)
+        y, *expected = step(experts, grad, x, index, weights)
+        leaves = [x, weights, *experts.parameters()]
+        for wanted, its_gradient in zip(leaves, expected, strict=True):
+            for leaf in leaves:
+                leaf.requires_grad_(leaf is wanted)
+            own_y = experts(x, index, weights)
+            assert_all_same([own_y, *torch.autograd.grad(own_y, wanted, grad)], [y, its_gradient])
+        with torch.no_grad():
+            assert_same_bits(experts(x, index, weights), y)
+
+    @pytest.mark.usefixtures("fresh_compiler")
+    def test_one_graph_serves_any_number_of_tokens(self, device, recipe):
+        experts = enabled(swiglu_experts(device), recipe)
+        counter = CompileCounterWithBackend("inductor" if recipe == "row" else "aot_eager")
+        compiled = torch.compile(experts, backend=counter, fullgraph=True, dynamic=True)
+        for tokens in 230, 401:
+            data = batch(tokens, device, BF16)
+            assert_all_near(step(compiled, *data), step(experts, *data), 1e-2)
+        assert counter.frame_count == 1
+
+    @pytest.mark.cuda
+    def test_a_step_replays_in_a_cuda_graph(self, recipe):
+        experts = enabled(swiglu_experts("cuda"), recipe)
+        assert_replays(partial(step, experts), *batch(150, "cuda", BF16))
+
+
+def test_a_hook_on_the_activation_still_takes_effect():
+    experts, (_, *data) = enabled(swiglu_experts()), batch(dtype=BF16)
+    experts.act_fn.register_forward_hook(lambda module, inputs, output: output * 0)
+    assert not experts(*data).any()
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_swiglu_block_refuses_a_second_derivative(is_compiled):
+    experts, (_, x, index, weights) = enabled(swiglu_experts()), batch(dtype=BF16)
+    run = torch.compile(experts, backend="eager", fullgraph=True) if is_compiled else experts
+    leaves = x.requires_grad_(), weights.requires_grad_(), *experts.parameters()
+    for leaf in leaves:
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(run(x, index, weights).sum(), leaf, create_graph=True)
+
+
+def test_a_swiglu_block_takes_no_tokens(device):
+    y, *grads = step(enabled(swiglu_experts(device)), *batch(0, device, BF16))
+    assert y.shape == (0, H)
+    assert not any(grad.any() for grad in grads)
 
 
 def test_it_pickles_and_can_be_quantized_afterwards():

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import gelu, silu
 from torch.utils.checkpoint import checkpoint
 
-from mirgemm import quantize_dual
+from mirgemm import quantize_dual, quantize_model
 from mirgemm._fusing.passes import fuse
 from support.data import BF16, F32, normal
 from support.graphs import Recorder, summary
@@ -44,6 +44,12 @@ def fused_calls(model, device="cpu", dtype=BF16, tokens=(3, 50), **options):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_swiglu_and_its_gradients_are_fused(device, recipe):
     assert fused_calls(enabled(Mlp(), recipe), device) == [[FORWARD], [BACKWARD]]
+
+
+def test_so_are_the_gradients_of_a_frozen_one(device):
+    model = Mlp().to(BF16)
+    quantize_model(model, "block")
+    assert fused_calls(enabled(model, "block"), device) == [[], [BACKWARD]]
 
 
 def test_also_for_any_number_of_tokens_in_any_order():

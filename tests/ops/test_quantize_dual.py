@@ -107,30 +107,65 @@ def test_a_cpu_refuses_them():
         mirgemm.quantize_dual(torch.ones(9, 8), offsets=offsets, index=index)
 
 
-@every_form
-@pytest.mark.parametrize("names", [("gate", "up"), ("grad", "gate", "up")], ids=["value", "grads"])
-class TestSwiglu:
-    @staticmethod
-    def run(arguments):
-        name = "swiglu_grad_quantize_dual" if "grad" in arguments else "swiglu_quantize_dual"
-        with poisoned():
-            return getattr(torch.ops.mirgemm, name)(**arguments)
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(40, 1400, 2100), (70_000, 130), (130, 70_000)], ids=str)
+def test_a_transpose_of_more_tiles_than_run_at_once(shape):
+    check(uneven(shape, "cuda"), "row", as_is=False)
 
-    def test_any_size_dtype_and_layout(self, device, form, names):
+
+OPERANDS = {
+    "swiglu": ("gate", "up"),
+    "swiglu_grad": ("grad", "gate", "up"),
+    "merged_swiglu_grad": ("grad", "gate", "up"),
+}
+
+
+def run_swiglu(op, arguments):
+    with poisoned():
+        return getattr(mirgemm, f"{op}_quantize_dual")(**arguments)
+
+
+@every_form
+@pytest.mark.parametrize("op", OPERANDS)
+class TestSwiglu:
+    def test_any_size_dtype_and_layout(self, device, form, op):
         def check_case(case):
-            shape, dtype, layout = case
-            operands = {name: arrange(normal(shape, dtype, device, 3), layout) for name in names}
-            check_swiglu(self.run(operands | FORMS[form]), operands | FORMS[form])
+            shape, dtype, layout, transposed = case
+            call = {name: arrange(normal(shape, dtype, device, 3), layout) for name in OPERANDS[op]}
+            call |= FORMS[form] | {"transposed": transposed}
+            check_swiglu(run_swiglu(op, call), call)
 
         shapes = [(1, 1), (128, 128), (129, 127), (2300, 264), (16, 1030), (0, 5), (5, 0)]
-        cases = [*product(shapes, [BF16], [None]), *product([(140, 261)], [BF16, F16], LAYOUTS)]
-        check_each(cases, check_case)
+        sized = product(shapes, [BF16], [None], [True, False])
+        check_each([*sized, *product([(140, 261)], [BF16, F16], LAYOUTS, [True])], check_case)
 
-    def test_a_nan_stays_where_it_is(self, device, form, names):
-        operands = {name: normal((140, 136), BF16, device) for name in names}
-        operands["gate"][130, 7], operands[names[0]][3, 9] = torch.nan, torch.inf
-        results = self.run(operands | FORMS[form])
+    def test_a_nan_stays_where_it_is(self, device, form, op):
+        operands = {name: normal((140, 136), BF16, device) for name in OPERANDS[op]}
+        operands["gate"][130, 7], operands[OPERANDS[op][0]][3, 9] = torch.nan, torch.inf
+        results, places = run_swiglu(op, operands | FORMS[form]), [[3, 9], [130, 7]]
+        if op == "merged_swiglu_grad":
+            *results, of_weights = results
+            assert of_weights.isfinite().logical_not().nonzero().tolist() == [[3], [130]]
+            places = [[3, 9], [3, 256 + 9], [130, 7], [130, 256 + 7]]
         for q, q_t in zip(results[::4], results[2::4], strict=True):
             for codes in q, q_t.T:
-                assert codes.float().isnan().nonzero().tolist() == [[3, 9], [130, 7]]
+                assert codes.float().isnan().nonzero().tolist() == places
         assert all(scale.isfinite().all() for scale in results[1::2])
+
+
+@routed_forms
+@pytest.mark.parametrize("op", ["swiglu", "merged_swiglu_grad"])
+def test_a_swiglu_of_routed_rows_with_weights(device, form, op):
+    def check_case(case):
+        (*ends, rows), cols = accumulate(case[0]), case[1]
+        # What lies after a row must not reach its weight's gradient.
+        wide = {name: normal((rows, 272), BF16, device, 3) for name in OPERANDS[op]}
+        for each in wide.values():
+            each[:, cols:] = torch.nan
+        call = {name: each[:, :cols] for name, each in wide.items()} | FORMS[form]
+        call["offsets"] = torch.tensor(ends, device=device)
+        call["row_weights"] = normal(2 * rows, BF16, device)[::2]
+        check_swiglu(run_swiglu(op, call), call)
+
+    routings = [(0, 0), (0, 0, 9), (128, 128, 0), (900, 1, 0, 3, 150), (129, 1, 257, 0)]
+    check_each(list(product(routings, [256, 131, 8])), check_case)

@@ -80,7 +80,11 @@ def weight_gradient(x, offsets):
 
 def swiglu_step(x):
     """The operands of an MLP's backward pass, if x is its gate, its up and their gradient."""
-    return mirgemm.swiglu_quantize_dual(x, x), mirgemm.swiglu_grad_quantize_dual(x, x, x, (1, 128))
+    return (
+        mirgemm.swiglu_quantize_dual(x, x),
+        mirgemm.swiglu_grad_quantize_dual(x, x, x, (1, 128)),
+        mirgemm.merged_swiglu_grad_quantize_dual(x, x, x, row_weights=x[:, 0]),
+    )
 
 
 class ExpertBlock(torch.nn.Module):

@@ -140,6 +140,13 @@ def _swiglu(device, *names):
     return {name: _floats(device)[0] for name in names}
 
 
+def _routed_swiglu(device):
+    call = _swiglu(device, "grad", "gate", "up")
+    rows = len(call["gate"])
+    offsets = torch.tensor([1, 1, rows], device=device)
+    return call | {"offsets": offsets, "row_weights": normal(rows, F32, device)}
+
+
 def _wgrad(device, block=None):
     call = {"offsets": _dual(device)["offsets"], "block": block}
     for name, width in ("grad", 24), ("x", 200):
@@ -187,6 +194,7 @@ SAMPLES = {
     "swiglu_grad_quantize_dual": {
         "blocks": lambda device: _swiglu(device, "grad", "gate", "up") | {"block": (1, 128)}
     },
+    "merged_swiglu_grad_quantize_dual": {"routed": _routed_swiglu},
     "fp8_wgrad": {"rows": _wgrad, "blocks": lambda device: _wgrad(device, (1, 128))},
     "dequantize": {"rows": _quantized(None, dtype=F32), "blocks": _quantized((2, 128))},
     "tiled_mm": {

@@ -222,10 +222,14 @@ def _quantize_dual(draw):
 
 
 @st.composite
-def _swiglu(draw, *names):
+def _swiglu(draw, *names, is_routed=True):
     shape, dtype = (draw(sizes), draw(sizes)), draw(one([torch.bfloat16, torch.float16]))
-    form = draw(one([{}, {"block": (1, 128)}, {"block": (128, 128)}, {"per_tensor": True}]))
-    return {name: draw(tensors(shape, [dtype])) for name in names} | form
+    call = {name: draw(tensors(shape, [dtype])) for name in names}
+    if is_routed:
+        call["offsets"] = draw(st.none() | one([3, 1, 5]).flatmap(offsets))
+        call["row_weights"] = draw(st.none() | tensors(shape[:1], FLOATS))
+    forms = [{}, {"block": (1, 128)}, {"per_tensor": True}, {"transposed": False}]
+    return call | draw(one(forms if call.get("offsets") else [*forms, {"block": (128, 128)}]))
 
 
 @st.composite
@@ -286,7 +290,8 @@ GOOD_CALLS = {
     "quantize": _quantize(),
     "quantize_dual": _quantize_dual(),
     "swiglu_quantize_dual": _swiglu("gate", "up"),
-    "swiglu_grad_quantize_dual": _swiglu("grad", "gate", "up"),
+    "swiglu_grad_quantize_dual": _swiglu("grad", "gate", "up", is_routed=False),
+    "merged_swiglu_grad_quantize_dual": _swiglu("grad", "gate", "up"),
     "fp8_wgrad": _fp8_wgrad(),
     "dequantize": _dequantize(),
     "tiled_mm": _tiled_mm(),

@@ -12,6 +12,7 @@ from support.data import BF16, E4M3, F32
 STEP = 128
 WANTED = [{}, {"as_is": False}, {"transposed": False}]  # results of quantize_dual
 GROUP, SQUARE = (1, STEP), (STEP, STEP)
+_DUAL_OPTIONS = "block", "offsets", "per_tensor", "transposed"
 
 
 def _padded(x, multiple):
@@ -78,35 +79,64 @@ def check_fp8_wgrad(results, arguments):
     assert_within(y, product.exact, element_bounds(product, dtype, bounds_of=F32))
 
 
-def check_swiglu(results, arguments):
-    """Of the value or the gradients. An exponential's last bits may tip a rounding either way."""
-    gate, up = (arguments[name].double().requires_grad_() for name in ("gate", "up"))
-    exact = [silu(gate) * up]
-    if "grad" in arguments:
-        exact = torch.autograd.grad(exact, (gate, up), arguments["grad"].double())
-    assert len(results) == 4 * len(exact)
+def _assert_near_dual(results, values, arguments):
+    """An exponential's last bits may tip a rounding either way."""
     limits, block = torch.finfo(arguments["gate"].dtype), arguments.get("block")
+    options = {name: arguments[name] for name in _DUAL_OPTIONS if name in arguments}
+    expected = quantize_dual(values, **options)
     # The slope of silu has a root, near which float32's error is not small beside it.
     floor = 1e-4 if "grad" in arguments else limits.smallest_normal
-    for index, values in enumerate(each.detach() for each in exact):
-        own = results[4 * index : 4 * index + 4]
-        expected = quantize_dual(values, block, per_tensor=arguments.get("per_tensor", False))
-        for (q, scale), wanted, x in (
-            (own[:2], expected[1], values),
-            (own[2:], expected[3], values.T),
-        ):
-            assert scale.shape == wanted.shape
-            assert_within(scale, wanted.double(), wanted * limits.eps + floor / 448)
-            x, ones = _padded(x, 16), torch.ones(q.shape, device=q.device)
-            subnormal_step = reference.dequantize(ones, scale, block, dtype=F32) * 2**-9
-            bounds = x.abs() * (2**-4 + limits.eps) + subnormal_step / 2 + floor
-            assert_within(reference.dequantize(q, scale, block, dtype=F32), x, bounds)
-            assert not q.view(torch.uint8)[:, values.shape[q is own[0]] :].any()
+    for scale, wanted in zip(results[1::2], expected[1::2], strict=True):
+        assert scale.shape == wanted.shape
+        assert_within(scale, wanted.double(), wanted * limits.eps + floor / 448)
+    assert [q.shape for q in results[::2]] == [q.shape for q in expected[::2]]
+
+    def check(q, scale, x):
+        assert not q.view(torch.uint8)[:, x.shape[1] :].any()
+        x, ones = pad(x, (0, q.shape[1] - x.shape[1])), torch.ones(q.shape, device=q.device)
+        subnormal_step = reference.dequantize(ones, scale, block, dtype=F32) * 2**-9
+        bounds = x.abs() * (2**-4 + limits.eps) + subnormal_step / 2 + floor
+        assert_within(reference.dequantize(q, scale, block, dtype=F32), x, bounds)
+
+    (q, scale, q_t, scale_t), offsets = results, arguments.get("offsets")
+    check(q, scale, values)
+    if not arguments.get("transposed", True):
+        return
+    if offsets is None:
+        check(q_t, scale_t, values.T)
+        return
+    first = 0
+    for expert, rows in enumerate(reference.expert_rows(offsets, len(values))):
+        steps = slice(first, first := first + -(-len(values[rows]) // STEP))
+        own = scale_t[:, steps] if block else scale_t[expert] if scale_t.dim() else scale_t
+        check(q_t[:, steps.start * STEP : steps.stop * STEP], own, values[rows].T)
+    assert not q_t.view(torch.uint8)[:, first * STEP :].any()
+
+
+def check_swiglu(results, arguments):
+    """Of the value, of the two gradients, or of those merged."""
+    gate, up = (arguments[name].double().requires_grad_() for name in ("gate", "up"))
+    weights = arguments.get("row_weights")
+    weights = (gate.new_ones(len(gate)) if weights is None else weights.double()).requires_grad_()
+    exact = [silu(gate) * up * weights[:, None]]
+    if "grad" in arguments:
+        grad = arguments["grad"].double()
+        *exact, of_weights = torch.autograd.grad(exact, (gate, up, weights), grad)
+    if len(results) == 5:
+        *results, ours = results
+        assert (ours.shape, ours.dtype) == (weights.shape, F32)
+        terms = (silu(gate) * up * grad).detach().abs().sum(1)
+        assert_within(ours, of_weights, terms * 2**-16 + 1e-30)
+        exact = [torch.cat([_padded(each, STEP) for each in exact], 1)]
+    assert len(results) == 4 * len(exact)
+    for index, values in enumerate(exact):
+        _assert_near_dual(results[4 * index : 4 * index + 4], values.detach(), arguments)
 
 
 CHECKS = {
     "quantize_dual": check_quantize_dual,
     "swiglu_quantize_dual": check_swiglu,
     "swiglu_grad_quantize_dual": check_swiglu,
+    "merged_swiglu_grad_quantize_dual": check_swiglu,
     "fp8_wgrad": check_fp8_wgrad,
 }

@@ -26,6 +26,7 @@ from mirgemm._plan import Plan
 from mirgemm._scaled_mm import scaled_mm
 from mirgemm._training_ops import (
     fp8_wgrad,
+    merged_swiglu_grad_quantize_dual,
     quantize_dual,
     swiglu_grad_quantize_dual,
     swiglu_quantize_dual,
@@ -53,6 +54,7 @@ __all__ = [
     "from_pretrained",
     "gated_quantize",
     "load_checkpoint",
+    "merged_swiglu_grad_quantize_dual",
     "norm_quantize",
     "quantize",
     "quantize_dual",

@@ -10,11 +10,15 @@ from mirgemm._library import ops
 from mirgemm._ops import Block
 
 Dual: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
+DualAndVector: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 TwoDuals: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 _quantize_dual: Callable[..., Dual] = ops.quantize_dual.default
 _swiglu_quantize_dual: Callable[..., Dual] = ops.swiglu_quantize_dual.default
 _swiglu_grad_quantize_dual: Callable[..., TwoDuals] = ops.swiglu_grad_quantize_dual.default
+_merged_swiglu_grad_quantize_dual: Callable[..., DualAndVector] = (
+    ops.merged_swiglu_grad_quantize_dual.default
+)
 _fp8_wgrad: Callable[..., Tensor] = ops.fp8_wgrad.default
 
 
@@ -57,24 +61,40 @@ def quantize_dual(
 
 
 def swiglu_quantize_dual(
-    gate: Tensor, up: Tensor, block: Block | None = None, *, per_tensor: bool = False
+    gate: Tensor,
+    up: Tensor,
+    block: Block | None = None,
+    offsets: Tensor | None = None,
+    row_weights: Tensor | None = None,
+    *,
+    per_tensor: bool = False,
+    transposed: bool = True,
 ) -> Dual:
     """Computes ``quantize_dual(silu(gate) * up)`` without storing that product.
+
+    The other arguments are those of ``quantize_dual``.
 
     Args:
         gate: ``[T, K]``, in bfloat16 or float16.
         up: Of the same shape and dtype.
-        block: As in ``quantize_dual``.
-        per_tensor: As in ``quantize_dual``.
+        row_weights: ``[T]`` floats, such as a router's, that each multiply a row of the product.
 
     Returns:
         ``(q, scale, q_t, scale_t)``.
     """
-    return _swiglu_quantize_dual(gate, up, block, per_tensor=per_tensor)
+    return _swiglu_quantize_dual(
+        gate, up, block, offsets, row_weights, per_tensor=per_tensor, transposed=transposed
+    )
 
 
 def swiglu_grad_quantize_dual(
-    grad: Tensor, gate: Tensor, up: Tensor, block: Block | None = None, *, per_tensor: bool = False
+    grad: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    block: Block | None = None,
+    *,
+    per_tensor: bool = False,
+    transposed: bool = True,
 ) -> TwoDuals:
     """Computes ``quantize_dual`` of both gradients of ``silu(gate) * up`` without storing them.
 
@@ -86,7 +106,33 @@ def swiglu_grad_quantize_dual(
     Returns:
         The four results for the gate's gradient, and then the four for up's.
     """
-    return _swiglu_grad_quantize_dual(grad, gate, up, block, per_tensor=per_tensor)
+    return _swiglu_grad_quantize_dual(
+        grad, gate, up, block, per_tensor=per_tensor, transposed=transposed
+    )
+
+
+def merged_swiglu_grad_quantize_dual(
+    grad: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    block: Block | None = None,
+    offsets: Tensor | None = None,
+    row_weights: Tensor | None = None,
+    *,
+    per_tensor: bool = False,
+    transposed: bool = True,
+) -> DualAndVector:
+    """``swiglu_grad_quantize_dual`` for a gate and an up that came from one product.
+
+    It quantizes one matrix, in which the gate's gradient and then up's lie side by side. Each is
+    padded with zeros to a multiple of 128 columns. The arguments are those of the other two.
+
+    Returns:
+        ``(q, scale, q_t, scale_t)``, and the ``[T]`` float32 gradient of ``row_weights``.
+    """
+    return _merged_swiglu_grad_quantize_dual(
+        grad, gate, up, block, offsets, row_weights, per_tensor=per_tensor, transposed=transposed
+    )
 
 
 def fp8_wgrad(

@@ -21,6 +21,10 @@ assert_type(
     mirgemm.swiglu_grad_quantize_dual(x, x, x, per_tensor=True),
     tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor],
 )
+assert_type(
+    mirgemm.merged_swiglu_grad_quantize_dual(x, x, x, None, offsets, x[:, 0], transposed=False),
+    tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+)
 
 assert_type(mirgemm.fp8_wgrad(q_t, q_t, scale_t, scale_t), Tensor)
 assert_type(

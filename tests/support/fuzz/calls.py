@@ -288,10 +288,18 @@ def _dual(rng, _):
 
 def _swiglu(rng, _):
     (rows, _, cols), dtype = _sizes(rng, None), rng.choice((BF16, F16))
-    op, *names = rng.choice((["swiglu_quantize_dual"], ["swiglu_grad_quantize_dual", "grad"]))
-    keywords = {name: _values(rng, (rows, cols), dtype) for name in (*names, "gate", "up")}
-    form = rng.choice(({}, {"block": (1, 128)}, {"block": (128, 128)}, {"per_tensor": True}))
-    return Call(op, (rows, cols), keywords | form)
+    op = rng.choice(("swiglu", "swiglu_grad", "merged_swiglu_grad"))
+    names = ("gate", "up") if op == "swiglu" else ("grad", "gate", "up")
+    keywords = {name: _values(rng, (rows, cols), dtype) for name in names}
+    forms = [{}, {"block": (1, 128)}, {"per_tensor": True}]
+    if op != "swiglu_grad" and rng.random() < 0.5:
+        keywords["row_weights"] = draw_operand(rng, Scales(1), (rows,), rng.choice(FLOATS))
+    if op != "swiglu_grad" and rng.random() < 0.5:
+        keywords["offsets"] = _offsets(rng, rng.randint(1, 5), rows)
+    else:
+        forms.append({"block": (128, 128)})
+    keywords |= rng.choice(forms) | {"transposed": rng.random() < 0.8}
+    return Call(f"{op}_quantize_dual", (rows, cols), keywords)
 
 
 def _wgrad(rng, _):

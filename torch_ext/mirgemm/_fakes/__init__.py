@@ -11,6 +11,7 @@ import torch
 
 from mirgemm._fakes.checks import fail
 from mirgemm._fakes.dual_quantize import (
+    fake_merged_swiglu_grad_quantize_dual,
     fake_quantize_dual,
     fake_swiglu_grad_quantize_dual,
     fake_swiglu_quantize_dual,
@@ -40,6 +41,7 @@ _FAKES: dict[str, Callable[..., object]] = {
     "quantize_dual": fake_quantize_dual,
     "swiglu_quantize_dual": fake_swiglu_quantize_dual,
     "swiglu_grad_quantize_dual": fake_swiglu_grad_quantize_dual,
+    "merged_swiglu_grad_quantize_dual": fake_merged_swiglu_grad_quantize_dual,
     "fp8_wgrad": fake_fp8_wgrad,
 }
 

@@ -62,40 +62,70 @@ def fake_quantize_dual(
 
 
 def fake_swiglu_quantize_dual(
-    gate: Tensor, up: Tensor, block: list[int] | None = None, *, per_tensor: bool = False
+    gate: Tensor,
+    up: Tensor,
+    block: list[int] | None = None,
+    offsets: Tensor | None = None,
+    row_weights: Tensor | None = None,
+    **options: bool,
 ) -> tuple[Tensor, ...]:
-    _check_swiglu(gate, up=up)
-    return fake_quantize_dual(gate, block, per_tensor=per_tensor)
+    _check_gate(gate)
+    _check_operands(gate, offsets, row_weights, up=up)
+    return fake_quantize_dual(gate, block, None, offsets, None, **options)
 
 
 def fake_swiglu_grad_quantize_dual(
+    grad: Tensor, gate: Tensor, up: Tensor, block: list[int] | None = None, **options: bool
+) -> tuple[Tensor, ...]:
+    _check_gate(gate)
+    _check_operands(gate, None, None, up=up, grad=grad)
+    of_gate, of_up = (fake_quantize_dual(x, block, None, None, None, **options) for x in (gate, up))
+    return *of_gate, *of_up
+
+
+def fake_merged_swiglu_grad_quantize_dual(
     grad: Tensor,
     gate: Tensor,
     up: Tensor,
     block: list[int] | None = None,
-    *,
-    per_tensor: bool = False,
+    offsets: Tensor | None = None,
+    row_weights: Tensor | None = None,
+    **options: bool,
 ) -> tuple[Tensor, ...]:
-    _check_swiglu(gate, up=up, grad=grad)
-    of_gate, of_up = (fake_quantize_dual(x, block, per_tensor=per_tensor) for x in (gate, up))
-    return *of_gate, *of_up
+    _check_gate(gate)
+    rows, cols = gate.shape
+    checks.require(
+        cols <= 2**30 - STEP_ROWS,
+        lambda: f"gate must have at most 2^30 - 128 columns, got shape {list(gate.shape)}",
+    )
+    _check_operands(gate, offsets, row_weights, up=up, grad=grad)
+    both = gate.new_empty(rows, 2 * _padded(cols, STEP_ROWS))
+    dual = fake_quantize_dual(both, block, None, offsets, None, **options)
+    return *dual, gate.new_empty(rows, dtype=torch.float32)
 
 
-def _check_swiglu(gate: Tensor, **others: Tensor) -> None:
+def _check_gate(gate: Tensor) -> None:
     checks.check_given("gate", gate)
     checks.check_dtype("gate", gate.dtype, HALF_TYPES)
     if gate.dim() != 2:
         fail(f"gate must be 2-D, got shape {list(gate.shape)}")
     checks.check_rows_and_columns("gate", gate)
+
+
+def _check_operands(
+    gate: Tensor, offsets: Tensor | None, row_weights: Tensor | None, **others: Tensor
+) -> None:
     for name, tensor in others.items():
         checks.check_given(name, tensor)
         checks.check_elementwise(name, tensor, gate.shape, "gate", gate)
         if tensor.dtype != gate.dtype:
             fail(f"{name} must have the dtype of gate, {gate.dtype}, got {tensor.dtype}")
+    checks.check_elementwise("row_weights", row_weights, gate.shape[:1], "gate", gate)
+    checks.check_same_device("offsets", offsets, "gate", gate)
 
 
-def _padded(size: int) -> int:
-    return (size + _ROW_BYTES - 1) // _ROW_BYTES * _ROW_BYTES
+def _padded(size: int, multiple: int = _ROW_BYTES) -> int:
+    return (size + multiple - 1) // multiple * multiple
 
 
 def _check_scale_options(block: list[int] | None, scale: Tensor | None, per_tensor: bool) -> None:

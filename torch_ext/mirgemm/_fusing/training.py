@@ -22,7 +22,7 @@ class _Call(NamedTuple):
     @property
     def options(self) -> dict[str, object]:
         arguments = arguments_of(self.node)
-        return {name: arguments[name] for name in ("block", "per_tensor")}
+        return {name: arguments[name] for name in ("block", "per_tensor", "transposed")}
 
     def is_like(self, other: "_Call") -> bool:
         matrices = (arguments_of(call.node)["x"] for call in (self, other))
@@ -62,7 +62,7 @@ def _plain_call(node: Node) -> _Call | None:
     values = arguments["x"]
     if any(arguments[name] is not None for name in ("scale", "offsets", "index")):
         return None
-    if not (arguments["as_is"] and arguments["transposed"]) or example(values).dim() != 2:
+    if not arguments["as_is"] or example(values).dim() != 2:
         return None
     while len(values.users) == 1 and values.target in (aten.reshape.default, aten.view.default):
         values = values.args[0]

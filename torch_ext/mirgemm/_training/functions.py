@@ -17,10 +17,14 @@ from mirgemm._training.operands import (
     frozen_operands,
     quantize_both_ways,
     quantize_rows,
-    quantize_weight,
-    transpose_weight,
 )
-from mirgemm._training.products import product, weight_gradient
+from mirgemm._training.products import (
+    Saved,
+    forward_product,
+    input_gradient,
+    product,
+    weight_gradient,
+)
 from mirgemm._training.routes import Routes
 
 
@@ -47,8 +51,8 @@ def output_of(
     x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, recipe: TrainingRecipe
 ) -> Tensor:
     """The bits that ``trained`` gives, for a call that needs no gradient."""
-    a, b = quantize_rows(routes.gather(x), recipe), quantize_weight(weight, recipe)
-    return routes.combine(product(a, b, routes.offsets, x.dtype, bias))
+    inputs = quantize_rows(routes.gather(x), recipe), None
+    return forward_product(inputs, weight, bias, routes, recipe, x.dtype)[0]
 
 
 class _Trained(torch.autograd.Function):
@@ -65,33 +69,24 @@ class _Trained(torch.autograd.Function):
         recipe: TrainingRecipe,
     ) -> Tensor:
         needs_weight = ctx.needs_input_grad[1]
-        x_fp8, x_t = quantize_both_ways(x, recipe, routes, as_is=True, transposed=needs_weight)
-        assert x_fp8 is not None
-        weight_fp8 = quantize_weight(weight, recipe)
-        codes, scale, ctx.block = x_t or (None, None, None)
-        weight_scale = weight_fp8.scale if recipe == "tensor" else None  # the transpose's too
-        # The weight is there anyway. An FP8 copy would take memory, and FSDP2 could not free it.
-        ctx.save_for_backward(codes, scale, weight, weight_scale, *routes.tensors())
+        inputs = quantize_both_ways(x, recipe, routes, as_is=True, transposed=needs_weight)
+        y, saved = forward_product(inputs, weight, bias, routes, recipe, x.dtype)
+        ctx.save_for_backward(*saved, *routes.tensors())
         ctx.recipe, ctx.gathers = recipe, routes.gathers
-        return routes.combine(product(x_fp8, weight_fp8, routes.offsets, x.dtype, bias))
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        codes, scale, weight, weight_scale, offsets, tokens, places = ctx.saved_tensors
-        routes = Routes(offsets, tokens, places, gathers=not ctx.gathers)
+        *kept, offsets, tokens, places = ctx.saved_tensors
+        saved, routes = Saved(*kept), Routes(offsets, tokens, places, gathers=not ctx.gathers)
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         grad_fp8, grad_t = quantize_both_ways(
             grad, ctx.recipe, routes, as_is=needs_x, transposed=needs_weight
         )
-        grad_x = grad_weight = None
-        if grad_fp8 is not None:
-            weight_t = transpose_weight(weight, ctx.recipe, weight_scale)
-            grad_x = routes.combine(product(grad_fp8, weight_t, offsets, grad.dtype))
-            del grad_fp8, weight_t  # before the weight's gradient takes its memory
-        if grad_t is not None:
-            x_t = Operand(codes, scale, ctx.block)
-            grad_weight = weight_gradient(grad_t, x_t, offsets, weight.dtype)
+        grad_x = input_gradient(grad_fp8, saved, routes, ctx.recipe, grad.dtype)
+        del grad_fp8  # before the weight's gradient takes its memory
+        grad_weight = weight_gradient(grad_t, saved, routes)
         return grad_x, grad_weight, *_for_bias_and_guard(ctx, grad), None, None
 
 

@@ -5,7 +5,8 @@ sum over three different dimensions, so each tensor is needed both as it is and 
 """
 
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -33,8 +34,8 @@ class Operand(NamedTuple):
 
 def quantize_rows(x: Tensor, recipe: TrainingRecipe) -> Operand:
     """For an input or a gradient."""
-    block = _GROUP if recipe == "block" else None
-    return Operand(*quantize(_k_major(x), block, per_tensor=recipe == "tensor"), block)
+    form = form_of(recipe)
+    return Operand(*quantize(_k_major(x), **form), form["block"])
 
 
 def quantize_weight(weight: Tensor, recipe: TrainingRecipe) -> Operand:
@@ -61,21 +62,30 @@ def quantize_both_ways(
 ) -> tuple[Operand | None, Operand | None]:
     """``quantize_rows`` of a product's rows and of their transpose, each if asked for."""
     if not transposed:
-        return quantize_rows(routes.gather(x), recipe) if as_is else None, None
-    block = _GROUP if recipe == "block" else None
-    codes, scale, codes_t, scale_t = quantize_dual(
-        as_matrix(x),
-        block,
-        offsets=routes.offsets,
-        index=routes.sources(),
-        per_tensor=recipe == "tensor",
-        as_is=as_is,
+        return quantize_alone(routes.gather(x), recipe) if as_is else None, None
+    dual = quantize_dual(
+        as_matrix(x), offsets=routes.offsets, index=routes.sources(), as_is=as_is, **form_of(recipe)
     )
-    if as_is and x.dim() != 2:
-        # A product then has x's leading sizes. A view of it could not be written to in place.
-        codes = codes.view(*x.shape[:-1], codes.shape[1])
-        scale = scale if recipe == "tensor" else scale.view(*x.shape[:-1], scale.shape[1])
-    return Operand(codes, scale, block) if as_is else None, Operand(codes_t, scale_t, block)
+    own, own_t = operands_of(dual, recipe)
+    return _with_rows_of(x, own) if as_is else None, own_t
+
+
+def quantize_alone(x: Tensor, recipe: TrainingRecipe) -> Operand:
+    """``quantize_rows``, by an operator that a SwiGLU can be fused into, if that is as fast."""
+    if recipe != "block":
+        return quantize_rows(x, recipe)
+    dual = quantize_dual(as_matrix(x), _GROUP, transposed=False)
+    return _with_rows_of(x, operands_of(dual, recipe)[0])
+
+
+def form_of(recipe: TrainingRecipe) -> dict[str, Any]:
+    """The keywords of ``quantize_dual`` and its fused forms, for an input or a gradient."""
+    return {"block": _GROUP if recipe == "block" else None, "per_tensor": recipe == "tensor"}
+
+
+def operands_of(dual: Sequence[Tensor], recipe: TrainingRecipe) -> tuple[Operand, Operand]:
+    block = form_of(recipe)["block"]
+    return Operand(dual[0], dual[1], block), Operand(dual[2], dual[3], block)
 
 
 def frozen_operands(
@@ -93,11 +103,20 @@ def frozen_operands(
         if offsets is not None:
             factors = repeat_by_expert(factors, offsets, grad.shape[0])
         return _quantize_product(grad, factors, recipe), Operand(_transposed(codes), None, None)
-    return quantize_rows(grad, recipe), Operand(_transposed(codes), scale, block)
+    return quantize_alone(grad, recipe), Operand(_transposed(codes), scale, block)
 
 
 def as_matrix(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _with_rows_of(x: Tensor, matrix: Operand) -> Operand:
+    """A product then has x's leading sizes. A view of it could not be written to in place."""
+    codes, scale, block = matrix
+    if x.dim() == 2 or scale is None:
+        return matrix
+    scale = scale if scale.dim() == 0 else scale.view(*x.shape[:-1], scale.shape[1])
+    return Operand(codes.view(*x.shape[:-1], codes.shape[1]), scale, block)
 
 
 def _quantize_product(grad: Tensor, factors: Tensor, recipe: TrainingRecipe) -> Operand:

@@ -1,12 +1,13 @@
-"""The products of a training step, on operands that are quantized already."""
+"""The products of a training step, on inputs and gradients that are quantized already."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mirgemm._ops import fp8_grouped_mm, fp8_mm
-from mirgemm._training.operands import Operand
+from mirgemm._training.operands import Operand, TrainingRecipe, quantize_weight, transpose_weight
+from mirgemm._training.routes import Routes
 from mirgemm._training_ops import fp8_wgrad
 
 
@@ -20,12 +21,51 @@ def product(
     return fp8_grouped_mm(a.codes, b.codes, offsets, a.scale, b.scale, bias, **options)
 
 
-def weight_gradient(
-    grad_t: Operand, x_t: Operand, offsets: Tensor | None, dtype: torch.dtype
-) -> Tensor:
+class Saved(NamedTuple):
+    """What a product with a float weight keeps for its backward pass.
+
+    The weight is there anyway. An FP8 copy would take memory, and FSDP2 could not free it.
+    """
+
+    weight: Tensor
+    tensor_scale: Tensor | None  # the weight's, and so its transpose's too
+    x_t: Tensor | None  # if the weight needs a gradient
+    x_t_scale: Tensor | None
+
+
+def forward_product(
+    inputs: tuple[Operand | None, Operand | None],
+    weight: Tensor,
+    bias: Tensor | None,
+    routes: Routes,
+    recipe: TrainingRecipe,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Saved]:
+    """``inputs`` are x as it is and transposed."""
+    x, x_t = inputs
+    assert x is not None
+    weight_fp8 = quantize_weight(weight, recipe)
+    tensor_scale = weight_fp8.scale if recipe == "tensor" else None
+    codes, scale, _ = x_t or (None, None, None)
+    y = routes.combine(product(x, weight_fp8, routes.offsets, dtype, bias))
+    return y, Saved(weight, tensor_scale, codes, scale)
+
+
+def input_gradient(
+    grad: Operand | None, saved: Saved, routes: Routes, recipe: TrainingRecipe, dtype: torch.dtype
+) -> Tensor | None:
+    if grad is None:
+        return None
+    weight_t = transpose_weight(saved.weight, recipe, saved.tensor_scale)
+    return routes.combine(product(grad, weight_t, routes.offsets, dtype))
+
+
+def weight_gradient(grad_t: Operand | None, saved: Saved, routes: Routes) -> Tensor | None:
     """From ``[N, T]`` and ``[K, T]`` to ``[N, K]``, or with offsets to ``[E, N, K]``."""
+    if grad_t is None:
+        return None
     assert grad_t.scale is not None
-    assert x_t.scale is not None
-    return fp8_wgrad(
-        grad_t.codes, x_t.codes, grad_t.scale, x_t.scale, offsets, block=x_t.block, out_dtype=dtype
-    )
+    assert saved.x_t is not None
+    assert saved.x_t_scale is not None
+    tensors = grad_t.codes, saved.x_t, grad_t.scale, saved.x_t_scale, routes.offsets
+    return fp8_wgrad(*tensors, block=grad_t.block, out_dtype=saved.weight.dtype)

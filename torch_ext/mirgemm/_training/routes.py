@@ -19,12 +19,14 @@ class Routes(NamedTuple):
     gathers: bool = False
 
     @staticmethod
-    def of_block(
-        offsets: Tensor, order: Tensor, places: Tensor, top_k: int
-    ) -> tuple["Routes", "Routes"]:
-        """For its two products. ``order`` sorts the flattened choices, and ``places`` undoes it."""
-        tensors = offsets, order // top_k, places.view(places.shape[0] // top_k, top_k)
-        return Routes(*tensors, gathers=True), Routes(*tensors, gathers=False)
+    def of_block(offsets: Tensor, order: Tensor, places: Tensor, top_k: int) -> "Routes":
+        """For its first product. ``order`` sorts the flattened choices; ``places`` undoes it."""
+        places = places.view(places.shape[0] // top_k, top_k)
+        return Routes(offsets, order // top_k, places, gathers=True)
+
+    def reversed(self) -> "Routes":
+        """For a block's other product."""
+        return Routes(self.offsets, self.tokens, self.places, not self.gathers)
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.offsets, self.tokens, self.places

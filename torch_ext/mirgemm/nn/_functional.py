@@ -59,9 +59,13 @@ def trained_product(
     recipe: TrainingRecipe,
 ) -> Tensor:
     check_dtype("weight", weight.dtype, FLOAT_TYPES)
-    # An exported program would lose the function's backward pass. Its operators refuse one.
-    product = trained if needs_grad(x, weight, bias) and not is_exporting() else output_of
+    product = trained if is_trained(x, weight, bias) else output_of
     return product(x, weight, bias, routes or Routes(), recipe)
+
+
+def is_trained(*operands: Tensor | None) -> bool:
+    """An exported program would lose a function's backward pass. Its operators refuse one."""
+    return needs_grad(*operands) and not is_exporting()
 
 
 def refuse_fp8(name: str, x: Tensor) -> None:

@@ -9,10 +9,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from mirgemm._training import Routes, TrainingRecipe
+from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype
+from mirgemm._torch_private import has_hooks
+from mirgemm._training import Routes, TrainingRecipe, suits_swiglu_block, swiglu_block
 from mirgemm.nn._accelerate import forward_of, rebind_forward
-from mirgemm.nn._functional import autocast_input, trained_linear, trained_product
-from mirgemm.nn._gate import Gate
+from mirgemm.nn._functional import autocast_input, is_trained, trained_linear, trained_product
+from mirgemm.nn._gate import Gate, name_of
 from mirgemm.nn._mixture import check_call
 from mirgemm.nn._origins import is_conv1d
 from mirgemm.nn._routing import Routing
@@ -56,15 +58,26 @@ class _Experts(Trainable):
         gate_up, down, recipe = self.gate_up_proj, self.down_proj, self._training_recipe
         check_call(hidden_states, top_k_index, top_k_weights, down)
         routing = Routing.of(top_k_index, down.shape[0])
-        first, second = Routes.of_block(
-            routing.offsets, routing.order, routing.places(), routing.top_k
-        )
-        rows = trained_product(autocast_input(hidden_states), gate_up, None, first, recipe)
+        routes = Routes.of_block(routing.offsets, routing.order, routing.places(), routing.top_k)
         # The weights go in before the second product. Its output then need not be saved for their
         # gradient, and its own gradient is just that of the tokens, gathered.
         weights = top_k_weights.flatten().index_select(0, routing.order)
-        hidden = (Gate().apply(rows, self.act_fn) * weights[:, None]).to(rows.dtype)
-        return trained_product(hidden, down, None, second, recipe).to(hidden_states.dtype)
+        x = autocast_input(hidden_states)
+        if _is_plain_silu(self.act_fn) and suits_swiglu_block(x, down):
+            for stack in gate_up, down:
+                check_dtype("weight", stack.dtype, FLOAT_TYPES)
+            trains = is_trained(x, gate_up, down, weights)
+            y = swiglu_block(x, gate_up, down, weights, routes, recipe, is_trained=trains)
+        else:
+            rows = trained_product(x, gate_up, None, routes, recipe)
+            hidden = (Gate().apply(rows, self.act_fn) * weights[:, None]).to(rows.dtype)
+            y = trained_product(hidden, down, None, routes.reversed(), recipe)
+        return y.to(hidden_states.dtype)
+
+
+def _is_plain_silu(activation: nn.Module) -> bool:
+    is_hooked = isinstance(activation, nn.Module) and has_hooks(activation)
+    return name_of(activation) == "silu" and not is_hooked
 
 
 def make_trainable(layer: nn.Module) -> None:
