@@ -57,7 +57,9 @@ def input_gradient(
     if grad is None:
         return None
     weight_t = transpose_weight(saved.weight, recipe, saved.tensor_scale)
-    return routes.combine(product(grad, weight_t, routes.offsets, dtype))
+    rows = product(grad, weight_t, routes.offsets, dtype)
+    del weight_t  # a step's peak would otherwise be here
+    return routes.combine(rows)
 
 
 def weight_gradient(grad_t: Operand | None, saved: Saved, routes: Routes) -> Tensor | None:
