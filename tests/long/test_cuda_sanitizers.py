@@ -14,6 +14,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import mirgemm
 from mirgemm import _kernels
@@ -74,8 +75,6 @@ def is_ragged(call, kernel):
 
 def moved(value, device):
     """A tensor keeps its layout, in an allocation that ends with its last element."""
-    if not isinstance(value, torch.Tensor):
-        return value
     flat = value.new_empty(0).set_(value.untyped_storage()).to(device)
     return flat.as_strided(value.shape, value.stride(), value.storage_offset())
 
@@ -95,7 +94,7 @@ def run_shard(tool, shard, device):
     share = {"reach": reach, "calls": calls, "largest": largest}
     for call, names in campaign(seed, kernels, suits=is_ragged, **share):
         arguments, results = call.arguments("cpu"), {}
-        on_device = {name: moved(value, device) for name, value in arguments.items()}
+        on_device = tree_map_only(torch.Tensor, lambda each: moved(each, device), arguments)
         print(call)
         for name in names or [PLANNERS_CHOICE]:
             print("  on", name or "the planner's choice", flush=True)
