@@ -39,8 +39,10 @@ def product_speeds() -> Panels:
 def model_speeds() -> Panels:
     """With row scales."""
     _, generate, generate_moe, *compiled = _first_table("performance.md", "Whole models")
-    served = _first_table("serving.md", "Speed")[1:5]
-    _, training, experts, adapters, fp8_adapters = _first_table("training.md", "Speed and memory")
+    served = _first_table("serving.md", "Speed")[1:-1]
+    _, training, experts, adapters, fp8_adapters, _ = _first_table(
+        "training.md", "Speed and memory"
+    )
 
     def speed(row: list[str], column: int = 3) -> float:
         return _first_figure(row[column])
@@ -69,7 +71,7 @@ def draw_all(folder: Path) -> None:
     ruler = "Speed on an H100, where cuBLASLt with per-tensor scales is 1"
     _draw(product_speeds(), ruler, (9, 2.4), folder / "speed.svg")
     models = "Speed on an H100 with row scales, for layers of Llama-3.1-8B and Qwen3-30B-A3B"
-    _draw(model_speeds(), models, (12, 3), folder / "models.svg")
+    _draw(model_speeds(), models, (12, 3.4), folder / "models.svg")
 
 
 def _first_table(page: str, heading: str) -> list[list[str]]:
