@@ -41,13 +41,6 @@ __device__ inline void cp_async_arrive(uint64_t* barrier) {
                : "memory");
 }
 
-// The barrier's phase waits for those copies too, but the thread still has to arrive.
-__device__ inline void cp_async_hold(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(barrier)))
-               : "memory");
-}
-
 __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are unfinished.

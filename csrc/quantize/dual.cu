@@ -8,6 +8,16 @@
 namespace mirgemm::gpu {
 namespace {
 
+// On Hopper, bfloat16 takes so few registers to decode that one more block fits.
+#if __CUDA_ARCH__ == 900
+constexpr int kBf16Blocks = kDualBlocks + 1;
+#else
+constexpr int kBf16Blocks = kDualBlocks;
+#endif
+
+template <DType kX>
+constexpr int kBlocksPerSm = kX == DType::bf16 ? kBf16Blocks : (kX == DType::f16 ? kDualBlocks : 2);
+
 // A warp for each step. ExpertSpan's steps are the tiles of a grouped product with one column.
 __global__ void list_steps_kernel(const __grid_constant__ Routing routing, uint32_t rows,
                                   uint32_t count, StepRows* steps) {
@@ -30,7 +40,7 @@ __global__ void list_steps_kernel(const __grid_constant__ Routing routing, uint3
 }
 
 template <DType kX, DualPass kPass>
-__global__ void __launch_bounds__(kDualThreads, kX == DType::f32 ? 2 : kDualBlocks)
+__global__ void __launch_bounds__(kDualThreads, kBlocksPerSm<kX>)
     quantize_dual_kernel(const __grid_constant__ DualJob job, const TileOrder<> tiles,
                          const StepRows* steps) {
   __shared__ DualTile tile;
@@ -57,7 +67,7 @@ struct Strips {
 //
 // It waits only for the first half of blocks that drew before it, and those halves never wait.
 template <DType kX>
-__global__ void __launch_bounds__(kDualThreads, kX == DType::f32 ? 2 : kDualBlocks)
+__global__ void __launch_bounds__(kDualThreads, kBlocksPerSm<kX>)
     quantize_strips_kernel(const __grid_constant__ DualJob job, const Strips strips) {
   __shared__ DualTile tile;
   __shared__ uint32_t drawn;
@@ -77,7 +87,8 @@ __global__ void __launch_bounds__(kDualThreads, kX == DType::f32 ? 2 : kDualBloc
     if (half == 0) {
       run_pass<DualPass::find_amax>(job, place, tile, fragment);
       __syncthreads();
-      if (threadIdx.x == 0) ptx::increment_release(arrived);
+      // Not in the warp that waits below, as each takes a round trip.
+      if (threadIdx.x == ptx::kWarpSize) ptx::increment_release(arrived);
     } else {
       while (threadIdx.x == 0 && ptx::load_acquire(arrived) < job.problem.steps()) {
       }
@@ -92,7 +103,7 @@ void run_in_strips(const DualQuantizeProblem& problem, TileSchedule schedule,
                    const DeviceInfo& device, Runtime& runtime) {
   schedule.raster_height = schedule.tiles_m;
   // Far enough that blocks seldom wait, and no further, to leave room in L2.
-  const int64_t lag = schedule.tiles_m + (device.processors * kDualBlocks / 2);
+  const int64_t lag = schedule.tiles_m + (device.processors * 3 / 4);
   const int64_t columns = problem.matrices * problem.cols();
   uint32_t* words = zeroed_words(columns + 1 + (schedule.count() / schedule.tiles_m), runtime);
   const Strips strips{.tiles = TileOrder(schedule),
@@ -109,11 +120,13 @@ void run_in_strips(const DualQuantizeProblem& problem, TileSchedule schedule,
 
 template <DType kX>
 void run(const DualQuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
-  const auto [schedule, steps] = cover_rows(problem, problem.cols(), device, runtime);
+  auto [schedule, steps] = cover_rows(problem, problem.cols(), device, runtime);
   if (problem.granularity == Granularity::row && problem.as_is.codes == nullptr &&
       steps == nullptr) {
     return run_in_strips<kX>(problem, schedule, device, runtime);
   }
+  // An index may name each row many times and far apart, and one strip of x fits in L2.
+  if (problem.index != nullptr) schedule.raster_height = schedule.tiles_m;
   const LaunchShape shape{
       .blocks = schedule.count(), .threads = kDualThreads, .starts_early = device.runs_sm90};
   DualJob job{.problem = problem};

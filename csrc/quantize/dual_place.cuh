@@ -90,15 +90,21 @@ class DualPlace {
   template <DType kX>
   __device__ void stage(StagedTile<kX>& packets, const Matrix& x) const {
     const int first = DualTile::fragment_row() * kPacketSize;
-    const int bytes = min(own_cols(x), kPacketSize) * bytes_of(kX);
-    const int count = bytes > 0 ? rows_.count - first : 0;
+    const int cols = own_cols(x);
+    const int count = cols > 0 ? rows_.count - first : 0;
     const int64_t pitch = x.row_stride * bytes_of(kX);
     const auto* address = static_cast<const uint8_t*>(x.data) + (rows_.first + first) * pitch +
                           own_col() * bytes_of(kX);
+    if (cols > 0 && cols < kPacketSize) {  // x's memory may end within this packet
+#pragma unroll 1
+      for (int i = 0; i < kPacketSize; ++i, address += pitch) {
+        packets[i][threadIdx.x] = Packet<kX>::gather(address, 1, i < count ? cols : 0);
+      }
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kPacketSize; ++i, address += pitch) {
-      ptx::cp_async_bytes(&packets[i][threadIdx.x], i < count ? address : x.data,
-                          i < count ? bytes : 0);
+      ptx::cp_async(&packets[i][threadIdx.x], i < count ? address : x.data, i < count);
     }
   }
 

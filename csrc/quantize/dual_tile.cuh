@@ -39,13 +39,14 @@ struct CodeWindow {
   int rows;
   int bytes;
 
-  // One packet in each of eight rows.
+  // One packet in each of eight rows. They leave L2 first, as x may be read again.
   __device__ void store(int first_row, int packet, const DualFragment<DType::e4m3>& codes) const {
     const int count = packet * kPacketSize < bytes ? rows - first_row : 0;
     uint8_t* address = corner + first_row * pitch + packet * kPacketSize;
 #pragma unroll
     for (int i = 0; i < kPacketSize; ++i, address += pitch) {
-      if (i < count) *reinterpret_cast<Codes*>(address) = codes[i];
+      if (i < count)
+        __stcs(reinterpret_cast<uint2*>(address), {codes[i].words[0], codes[i].words[1]});
     }
   }
 };

@@ -219,6 +219,24 @@ class TestSwigluBlock:
         assert_replays(partial(step, experts), *batch(150, "cuda", BF16))
 
 
+@pytest.mark.cuda
+@every_recipe
+def test_an_eager_step_takes_no_more_memory_than_bf16(recipe):
+    sizes = {"num_experts": 32, "hidden_size": 1024, "moe_intermediate_size": 384}
+    experts = float_experts("cuda", BF16, **sizes)
+    experts.config._experts_implementation = "grouped_mm"
+    grad, x = normal((2, 2048, 1024), BF16, "cuda")
+    weights, index = normal((2048, 32), BF16, "cuda").topk(8)
+
+    def peak_of(model):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step(model, grad, x, index, weights)
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak_of(enabled(experts, recipe)) <= peak_of(experts)
+
+
 def test_a_hook_on_the_activation_still_takes_effect():
     experts, (_, *data) = enabled(swiglu_experts()), batch(dtype=BF16)
     experts.act_fn.register_forward_hook(lambda module, inputs, output: output * 0)

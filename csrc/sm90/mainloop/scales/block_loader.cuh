@@ -121,7 +121,9 @@ class BlockScaleLoader {
         source += kRowsAtOnce * scales.row_bytes();
       }
     }
-    ptx::cp_async_hold(pipeline_.full());
+    // The scale tile has to wait as long for the scales of w anyway.
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
   }
 
   // In a scale tile, of scales that are not step-major in memory.
