@@ -2,7 +2,9 @@
 
 import json
 import statistics
-from contextlib import contextmanager
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 import vllm
@@ -23,6 +25,10 @@ OPTIONS = {
     "attention_config": {"backend": "CPU_MLA"},  # for DeepSeek, even on a CPU that has AMX
     "compilation_config": {"custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False},
+}
+_MERGED_INTO = {
+    **dict.fromkeys(["q_proj", "k_proj", "v_proj"], "qkv_proj"),
+    **dict.fromkeys(["gate_proj", "up_proj"], "gate_up_proj"),
 }
 
 
@@ -88,6 +94,35 @@ def assert_matches(llm, model, *, exactly=False, **options):
     """Where inputs are rounded to FP8, a last bit can tip a value, or a token to another expert."""
     errors = errors_of(llm, model, **options)
     assert errors.max() < 1e-4 if exactly else errors.median() < 0.15, errors
+
+
+@contextmanager
+def same_inputs(llm, model):
+    """For one prompt, the model's projections check their inputs, and then take the engine's.
+
+    Both then round alike and match exactly. Otherwise one tipped value tips more in each layer,
+    until a deep model differs from itself. It must be a dense model, and an engine of one rank.
+    """
+    (served,) = llm.apply_model(lambda served: served)
+    inputs = defaultdict(list)
+
+    def record(name, layer, args):
+        inputs[name].append(args[0].flatten(0, -2).clone())
+
+    def replace(name, layer, args):
+        theirs = torch.cat(inputs[name])
+        error = max(map(distance, theirs, args[0][0]))
+        assert error < 1e-4, f"the input of {name} is off by {error}"
+        return theirs[None]
+
+    with ExitStack() as hooks:
+        for root, hook in (served, record), (model, replace):
+            for name, layer in root.named_modules():
+                parent, _, own = name.rpartition(".")
+                if own.endswith("_proj"):
+                    bound = partial(hook, f"{parent}.{_MERGED_INTO.get(own, own)}")
+                    hooks.enter_context(layer.register_forward_pre_hook(bound))
+        yield
 
 
 @torch.no_grad()

@@ -1,8 +1,10 @@
 """The engine predicts what `mirgemm.from_pretrained` does, for each kind of checkpoint."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
-from engine import assert_matches, assert_same_layers, engine, predictions, reference
+from engine import assert_matches, assert_same_layers, engine, predictions, reference, same_inputs
 from tiny import FAMILIES, MODELS, save_float, save_fp8, stack_experts
 
 import mirgemm
@@ -156,4 +158,5 @@ def test_smollm2(recipe):
     with engine(folder, recipe, skip_tokenizer_init=True) as llm:
         prompt = [504, 3575, 282, 4649, 314, 7042, 28, 284, 260, 3575, 282, 7158, 314]
         model = reference(folder, recipe=recipe)
-        assert_matches(llm, model, exactly=recipe == "weight_only", prompt=prompt)
+        with nullcontext() if recipe == "weight_only" else same_inputs(llm, model):
+            assert_matches(llm, model, exactly=True, prompt=prompt)
