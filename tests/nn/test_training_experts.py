@@ -229,6 +229,7 @@ def test_an_eager_step_takes_no_more_memory_than_bf16(recipe):
     weights, index = normal((2048, 32), BF16, "cuda").topk(8)
 
     def peak_of(model):
+        step(model, grad, x, index, weights)  # a first step may allocate cuBLAS' workspace
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         step(model, grad, x, index, weights)
@@ -275,3 +276,14 @@ def test_a_bad_call_is_refused():
         experts(x[:, 1:], index, weights)
     with pytest.raises(RuntimeError, match="top_k_index must hold values from -1 to 5"):
         experts(x, index + 2, weights)
+
+
+@pytest.mark.parametrize("stack", ["gate_up_proj", "down_proj"])
+@pytest.mark.parametrize("make", [float_experts, swiglu_experts])
+def test_a_stack_of_another_dtype_is_refused(make, stack):
+    experts, (_, *data) = enabled(make()), batch(dtype=BF16)
+    weight = experts.get_parameter(stack)
+    weight.data = weight.data.double()
+    for is_trained in True, False:
+        with torch.set_grad_enabled(is_trained), pytest.raises(RuntimeError, match="weight must"):
+            experts(*data)

@@ -79,7 +79,7 @@ class _Trained(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         *kept, offsets, tokens, places = ctx.saved_tensors
-        saved, routes = Saved(*kept), Routes(offsets, tokens, places, gathers=not ctx.gathers)
+        saved, routes = Saved(*kept), Routes(offsets, tokens, places, ctx.gathers).reversed()
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         grad_fp8, grad_t = quantize_both_ways(
             grad, ctx.recipe, routes, as_is=needs_x, transposed=needs_weight

@@ -66,16 +66,16 @@ def quantize_both_ways(
     dual = quantize_dual(
         as_matrix(x), offsets=routes.offsets, index=routes.sources(), as_is=as_is, **form_of(recipe)
     )
-    own, own_t = operands_of(dual, recipe)
-    return _with_rows_of(x, own) if as_is else None, own_t
+    _, own_t = operands_of(dual, recipe)
+    return _with_rows_of(x, *dual[:2], own_t.block) if as_is else None, own_t
 
 
 def quantize_alone(x: Tensor, recipe: TrainingRecipe) -> Operand:
     """``quantize_rows``, by an operator that a SwiGLU can be fused into, if that is as fast."""
     if recipe != "block":
         return quantize_rows(x, recipe)
-    dual = quantize_dual(as_matrix(x), _GROUP, transposed=False)
-    return _with_rows_of(x, operands_of(dual, recipe)[0])
+    codes, scale, *_ = quantize_dual(as_matrix(x), _GROUP, transposed=False)
+    return _with_rows_of(x, codes, scale, _GROUP)
 
 
 def form_of(recipe: TrainingRecipe) -> dict[str, Any]:
@@ -110,11 +110,10 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _with_rows_of(x: Tensor, matrix: Operand) -> Operand:
+def _with_rows_of(x: Tensor, codes: Tensor, scale: Tensor, block: Block | None) -> Operand:
     """A product then has x's leading sizes. A view of it could not be written to in place."""
-    codes, scale, block = matrix
-    if x.dim() == 2 or scale is None:
-        return matrix
+    if x.dim() == 2:
+        return Operand(codes, scale, block)
     scale = scale if scale.dim() == 0 else scale.view(*x.shape[:-1], scale.shape[1])
     return Operand(codes.view(*x.shape[:-1], codes.shape[1]), scale, block)
 

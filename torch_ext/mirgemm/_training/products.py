@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype
 from mirgemm._ops import fp8_grouped_mm, fp8_mm
 from mirgemm._training.operands import Operand, TrainingRecipe, quantize_weight, transpose_weight
 from mirgemm._training.routes import Routes
@@ -42,6 +43,7 @@ def forward_product(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Saved]:
     """``inputs`` are x as it is and transposed."""
+    check_dtype("weight", weight.dtype, FLOAT_TYPES)
     x, x_t = inputs
     assert x is not None
     weight_fp8 = quantize_weight(weight, recipe)

@@ -58,7 +58,6 @@ def trained_product(
     routes: Routes | None,
     recipe: TrainingRecipe,
 ) -> Tensor:
-    check_dtype("weight", weight.dtype, FLOAT_TYPES)
     product = trained if is_trained(x, weight, bias) else output_of
     return product(x, weight, bias, routes or Routes(), recipe)
 

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from mirgemm._fakes.checks import FLOAT_TYPES, check_dtype
 from mirgemm._torch_private import has_hooks
 from mirgemm._training import Routes, TrainingRecipe, suits_swiglu_block, swiglu_block
 from mirgemm.nn._accelerate import forward_of, rebind_forward
@@ -64,8 +63,6 @@ class _Experts(Trainable):
         weights = top_k_weights.flatten().index_select(0, routing.order)
         x = autocast_input(hidden_states)
         if _is_plain_silu(self.act_fn) and suits_swiglu_block(x, down):
-            for stack in gate_up, down:
-                check_dtype("weight", stack.dtype, FLOAT_TYPES)
             trains = is_trained(x, gate_up, down, weights)
             y = swiglu_block(x, gate_up, down, weights, routes, recipe, is_trained=trains)
         else:
