@@ -57,6 +57,14 @@ void launch_function(const void* function, const LaunchShape& shape, const Runti
         "launching a kernel");
 }
 
+uint32_t* zeroed_words(int64_t count, Runtime& runtime) {
+  const int64_t bytes = count * int64_t{sizeof(uint32_t)};
+  auto* words = static_cast<uint32_t*>(runtime.scratch(bytes));
+  check(cudaMemsetAsync(words, 0, bytes, static_cast<cudaStream_t>(runtime.stream())),
+        "clearing scratch memory");
+  return words;
+}
+
 void launch(const Plan& plan, const Runtime& runtime, const void* params, bool starts_early) {
   const Candidate& candidate = plan.candidate;
   const Resources resources = candidate.backend->resources(candidate);

@@ -52,6 +52,9 @@ void launch_large(const LaunchShape& shape, const Runtime& runtime, const auto& 
   launch(kKernel, shape, runtime, params);
 }
 
+// Scratch memory, cleared on the call's stream.
+uint32_t* zeroed_words(int64_t count, Runtime& runtime);
+
 // For a catalogued kernel, whose one parameter is its back end's Params.
 void launch(const Plan& plan, const Runtime& runtime, const void* params, bool starts_early);
 

@@ -8,6 +8,7 @@
 #include "epilogue/activation.h"
 #include "epilogue/store.cuh"
 #include "portable/mainloop.cuh"
+#include "quantize/reduce.cuh"
 
 namespace mirgemm::portable {
 
@@ -103,11 +104,7 @@ class FusedBlock {
   __device__ void quantize_and_store(const Values& values, uint32_t row, uint32_t col,
                                      int count) const {
     const auto packet = Packet<DType::f32>::encode(values);
-    float amax = packet.amax();
-#pragma unroll
-    for (int lanes = kRowLanes / 2; lanes > 0; lanes /= 2) {
-      amax = fmaxf(amax, __shfl_xor_sync(ptx::kAllLanes, amax, lanes));
-    }
+    const float amax = gpu::lanes_max({packet.amax()}, kRowLanes);
     if (count == 0) return;
     const float scale = params_.fusion.rule.scale(amax);
     packet.template quantized<DType::e4m3>(1.0F / scale)

@@ -8,7 +8,6 @@
 #include <span>
 
 #include "cuda/launch.h"
-#include "cuda/status.h"
 #include "quantize/dual_place.cuh"
 
 namespace mirgemm::gpu {
@@ -81,14 +80,6 @@ __device__ __forceinline__ void run_pass(const DualJob& job, const DualPlace& pl
     keep_packed(fragment);
     tile.store_transposed(fragment, place.transposed());
   }
-}
-
-inline uint32_t* zeroed_words(int64_t count, Runtime& runtime) {
-  const int64_t bytes = count * sizeof(uint32_t);
-  auto* words = static_cast<uint32_t*>(runtime.scratch(bytes));
-  check(cudaMemsetAsync(words, 0, bytes, static_cast<cudaStream_t>(runtime.stream())),
-        "clearing scratch memory");
-  return words;
 }
 
 inline void clear_amax(std::span<DualJob> jobs, Runtime& runtime) {
