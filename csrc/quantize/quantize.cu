@@ -3,7 +3,6 @@
 // scratch memory. Shared memory holds one maximum for each warp, behind one __syncthreads.
 #include "cuda/launch.h"
 #include "cuda/routing.cuh"
-#include "cuda/status.h"
 #include "ptx/grid_dependency.cuh"
 #include "ptx/warp.cuh"
 #include "quantize/quantize.h"
@@ -15,17 +14,19 @@ namespace {
 
 enum class Pass : uint8_t {
   whole,      // find amax, then encode
-  plain,      // the same, for plain teams in aligned rows
   find_amax,  // into scratch
   encode,     // by the given scale, or else by the amax in scratch
+  // These are whole passes of plain teams in aligned rows.
+  plain,
+  single,     // with one packet for each thread
+  streaming,  // where x leaves L2 first
 };
 
-// They stay packed, so that more teams fit on an SM.
-template <DType kX>
-using Packets = Packet<kX>[kPacketsPerThread];
+constexpr bool is_plain(Pass pass) { return pass >= Pass::plain; }
+constexpr int packets_of(Pass pass) { return pass == Pass::single ? 1 : kPacketsPerThread; }
 
-template <DType kX>
-__device__ float team_amax(const Packets<kX>& packets, uint32_t team_threads) {
+template <DType kX, int kPackets>
+__device__ float team_amax(const Packet<kX> (&packets)[kPackets], uint32_t team_threads) {
   float amax = 0;
 #pragma unroll
   for (const auto& packet : packets) amax = fmaxf(amax, packet.amax());
@@ -33,12 +34,12 @@ __device__ float team_amax(const Packets<kX>& packets, uint32_t team_threads) {
   return team_threads == ptx::kWarpSize ? warp_max(amax) : block_max(amax);
 }
 
-template <DType kQ, bool kPlain, DType kX>
+template <DType kQ, bool kPlain, DType kX, int kPackets>
 __device__ void encode(const QuantizeProblem& problem, const Share& share,
-                       const Packets<kX>& packets, float scale) {
+                       const Packet<kX> (&packets)[kPackets], float scale) {
   const float inverse = 1.0F / scale;
 #pragma unroll
-  for (int i = 0; i < kPacketsPerThread; ++i) {
+  for (int i = 0; i < kPackets; ++i) {
     const Piece& piece = share.pieces[i];
     if (piece.count == 0) continue;
     const Packet<kQ> encoded = packets[i].template quantized<kQ>(inverse);
@@ -51,34 +52,24 @@ __device__ void encode(const QuantizeProblem& problem, const Share& share,
   }
 }
 
-// For a whole warp. Unless the offsets fall, the last one settles it, and the others are not read.
-__device__ void leave_out_unrouted(const QuantizeProblem& problem, Share& share) {
-  const Routing& routing = problem.routing;
-  auto rows =
-      static_cast<int32_t>(clamped_offset(routing, routing.experts - 1, problem.groups.rows));
-  bool is_beyond = false;
+// Returns whether the share had any such piece.
+__device__ bool leave_out_from(int32_t row, Share& share) {
+  bool had_any = false;
 #pragma unroll
-  for (const Piece& piece : share.pieces) is_beyond |= piece.count > 0 && piece.row >= rows;
-  if (!__any_sync(ptx::kAllLanes, is_beyond)) return;
-  rows = static_cast<int32_t>(routed_rows(routing, problem.groups.rows));
-#pragma unroll
-  for (Piece& piece : share.pieces) piece.count = piece.row < rows ? piece.count : 0;
+  for (Piece& piece : share.pieces) {
+    if (piece.count == 0 || piece.row < row) continue;
+    piece.count = 0;
+    had_any = true;
+  }
+  return had_any;
 }
 
 template <DType kX, Pass kPass>
-__global__ void __launch_bounds__(kMostTeamThreads)
-    quantize_kernel(const __grid_constant__ QuantizeProblem problem, const Teams teams,
-                    uint32_t* amax_bits) {
-  // A product that follows can then set up, and prefetch its weights, while this kernel runs.
-  ptx::let_next_kernel_start();
-  constexpr bool kPlain = kPass == Pass::plain;
-  Share share =
-      kPlain ? teams.plain_share(blockIdx.x, threadIdx.x) : teams.share(blockIdx.x, threadIdx.x);
-  const Piece last = share.pieces[kPacketsPerThread - 1];
-  ptx::wait_for_earlier_kernels_with(problem, last.row, last.col, last.count);
-  if (problem.routing.exists()) leave_out_unrouted(problem, share);
-  Packets<kX> packets;
-  load_share<kPlain>(packets, problem.x, share);
+__device__ void quantize_share(const QuantizeProblem& problem, const Teams& teams,
+                               const Share& share, uint32_t* amax_bits) {
+  constexpr bool kPlain = is_plain(kPass);
+  Packet<kX> packets[packets_of(kPass)];  // they stay packed, so that more teams fit on an SM
+  load_share<kPlain, /*kLastUse=*/kPass == Pass::streaming>(packets, problem.x, share);
 
   const auto group_amax = [&] {
     return amax_bits + int64_t{share.grid_row} * problem.groups.grid_cols() + share.grid_col;
@@ -103,24 +94,86 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   }
 }
 
+template <DType kX, Pass kPass>
+__global__ void __launch_bounds__(kMostTeamThreads)
+    quantize_kernel(const __grid_constant__ QuantizeProblem problem, const Teams teams,
+                    uint32_t* amax_bits) {
+  // A product that follows can then set up, and prefetch its weights, while this kernel runs.
+  ptx::let_next_kernel_start();
+  constexpr bool kPlain = is_plain(kPass);
+  Share share =
+      kPlain ? teams.plain_share(blockIdx.x, threadIdx.x) : teams.share(blockIdx.x, threadIdx.x);
+  const Piece last = share.pieces[packets_of(kPass) - 1];
+  ptx::wait_for_earlier_kernels_with(problem, last.row, last.col, last.count);
+  if (!kPlain && problem.routing.exists()) {
+    leave_out_from(routed_rows(problem.routing, problem.groups.rows), share);
+  }
+  quantize_share<kX, kPass>(problem, teams, share, amax_bits);
+}
+
+// The plain pass for many routed rows. Under expert parallelism most have no expert, and starting
+// blocks for them would take longer than quantizing the others. So each block takes the shares of
+// several, until it comes to such a row.
+template <DType kX>
+__global__ void __launch_bounds__(kMostTeamThreads)
+    quantize_routed_kernel(const __grid_constant__ QuantizeProblem problem, const Teams teams,
+                           uint32_t blocks) {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_earlier_kernels_with(problem, teams);
+  const int32_t rows = routed_rows(problem.routing, problem.groups.rows);
+  for (uint32_t block = blockIdx.x; block < blocks; block += gridDim.x) {
+    Share share = teams.plain_share(block, threadIdx.x);
+    const bool is_last = leave_out_from(rows, share);
+    quantize_share<kX, Pass::plain>(problem, teams, share, /*amax_bits=*/nullptr);
+    if (__syncthreads_or(is_last)) return;
+  }
+}
+
+LaunchShape shape_for(const Teams& teams, const DeviceInfo& device) {
+  return {
+      .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
+}
+
+template <DType kX>
+void run_plain(const QuantizeProblem& problem, const Teams& teams, const DeviceInfo& device,
+               Runtime& runtime) {
+  const auto run = [&](auto kernel, const Teams& own) {
+    launch(kernel, shape_for(own, device), runtime, problem, own, /*amax_bits=*/nullptr);
+  };
+  // While the GPU has a thread for each packet, latency counts. Beyond that, bytes in flight do.
+  constexpr int64_t kThreadsAtOnce = 1280;  // on an SM
+  const Teams singles(problem.groups, /*whole_groups=*/true, /*thread_packets=*/1);
+  if (singles.are_plain() && singles.threads() <= device.processors * kThreadsAtOnce) {
+    return run(quantize_kernel<kX, Pass::single>, singles);
+  }
+
+  LaunchShape few = shape_for(teams, device);
+  few.blocks = device.processors * (3 * kThreadsAtOnce / few.threads);
+  if (problem.routing.exists() && few.blocks < teams.blocks()) {
+    return launch(quantize_routed_kernel<kX>, few, runtime, problem, teams, teams.blocks());
+  }
+
+  // L2 could not keep such an x, but may keep q for the product. A smaller team reads only parts of
+  // a line at a time, and would fetch it again.
+  constexpr int64_t kCachedBytes = 24 << 20;
+  const bool streams = problem.x.rows * problem.x.cols * bytes_of(kX) > kCachedBytes &&
+                       teams.team_threads() >= kWarpThreads;
+  run(streams ? quantize_kernel<kX, Pass::streaming> : quantize_kernel<kX, Pass::plain>, teams);
+}
+
 template <DType kX>
 void run(const QuantizeProblem& problem, const DeviceInfo& device, Runtime& runtime) {
   const bool is_given = problem.given.data != nullptr;
   const Teams teams(problem.groups, /*whole_groups=*/!is_given);
-  const LaunchShape shape{
-      .blocks = teams.blocks(), .threads = teams.block_threads(), .starts_early = device.runs_sm90};
+  const LaunchShape shape = shape_for(teams, device);
   uint32_t* amax_bits = nullptr;
   if (!is_given && !teams.slices_groups()) {
-    const auto pass = problem.x.has_aligned_rows() && teams.are_plain()
-                          ? quantize_kernel<kX, Pass::plain>
-                          : quantize_kernel<kX, Pass::whole>;
-    return launch(pass, shape, runtime, problem, teams, amax_bits);
+    return problem.x.has_aligned_rows() && teams.are_plain()
+               ? run_plain<kX>(problem, teams, device, runtime)
+               : launch(quantize_kernel<kX, Pass::whole>, shape, runtime, problem, teams, nullptr);
   }
   if (!is_given) {
-    const int64_t bytes = problem.groups.count() * sizeof *amax_bits;
-    amax_bits = static_cast<uint32_t*>(runtime.scratch(bytes));
-    check(cudaMemsetAsync(amax_bits, 0, bytes, static_cast<cudaStream_t>(runtime.stream())),
-          "clearing scratch memory");
+    amax_bits = zeroed_words(problem.groups.count(), runtime);
     launch(quantize_kernel<kX, Pass::find_amax>, shape, runtime, problem, teams, amax_bits);
   }
   launch(quantize_kernel<kX, Pass::encode>, shape, runtime, problem, teams, amax_bits);

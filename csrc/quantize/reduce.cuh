@@ -53,7 +53,7 @@ __device__ inline float warp_sum(const float (&terms)[kTerms]) {
   return reduce_lanes(terms, ptx::kWarpSize, [](float a, float b) { return a + b; });
 }
 
-// A kernel may call this once, as nothing guards its shared memory afterwards.
+// A second call must follow a __syncthreads, as nothing else guards its shared memory.
 __device__ inline float block_max(float magnitude) {
   __shared__ float of_warp[kMostTeamWarps];
   const uint32_t lane = ptx::lane_index();

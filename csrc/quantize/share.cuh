@@ -14,18 +14,18 @@ __device__ inline uint32_t packet_index(const Piece& piece) {
 }
 
 // All loads are in flight together. What a piece lacks is zeros. kPlain promises whole packets in
-// aligned rows.
-template <bool kPlain = false, DType kType>
-__device__ inline void load_share(Packet<kType> (&packets)[kPacketsPerThread], const Matrix& matrix,
+// aligned rows, and only then does kLastUse count.
+template <bool kPlain, bool kLastUse = false, DType kType, int kPackets>
+__device__ inline void load_share(Packet<kType> (&packets)[kPackets], const Matrix& matrix,
                                   const Share& share) {
 #pragma unroll
-  for (int i = 0; i < kPacketsPerThread; ++i) {
+  for (int i = 0; i < kPackets; ++i) {
     const Piece& piece = share.pieces[i];
     packets[i] = {};
     if (piece.count == 0) continue;
     if constexpr (kPlain) {
       const auto* row = reinterpret_cast<const Packet<kType>*>(matrix.row_data(piece.row));
-      packets[i] = row[packet_index(piece)];
+      packets[i] = Packet<kType>::template load_whole<kLastUse>(row + packet_index(piece));
     } else {
       packets[i] = Packet<kType>::load(matrix, piece.row, piece.col, piece.count);
     }

@@ -35,14 +35,15 @@ struct Share {
 
 class Teams {
  public:
-  // With `whole_groups`, a group is sliced only if no team could hold it.
-  constexpr Teams(const Groups& groups, bool whole_groups)
+  // With `whole_groups`, a group is sliced only if no team could hold it. Fewer packets for each
+  // thread are only for teams that then are plain.
+  constexpr Teams(const Groups& groups, bool whole_groups, int thread_packets = kPacketsPerThread)
       : groups_(groups),
         grid_cols_(groups.grid_cols()),
         grid_cols_divisor_(grid_cols_),
         row_packets_(ceil_div(groups.block_cols, kPieceSize)) {
     constexpr int kUsualThreads = 256;
-    const int64_t wanted = ceil_div(int64_t{groups.block_rows} * row_packets_, kPacketsPerThread);
+    const int64_t wanted = ceil_div(int64_t{groups.block_rows} * row_packets_, thread_packets);
     if (wanted <= kWarpThreads) {  // several teams in a warp
       team_threads_ = std::bit_ceil(static_cast<uint32_t>(wanted));
       block_threads_ = kUsualThreads;
@@ -60,6 +61,7 @@ class Teams {
   [[nodiscard]] MIRGEMM_HD constexpr uint32_t team_threads() const { return team_threads_; }
   [[nodiscard]] constexpr int block_threads() const { return static_cast<int>(block_threads_); }
   [[nodiscard]] constexpr int64_t blocks() const { return ceil_div(teams_, block_teams_); }
+  [[nodiscard]] constexpr int64_t threads() const { return blocks() * block_threads_; }
   [[nodiscard]] constexpr bool slices_groups() const { return slices_ > 1; }
 
   [[nodiscard]] MIRGEMM_HD constexpr Share share(uint32_t block, uint32_t thread) const {
