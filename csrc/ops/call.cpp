@@ -20,8 +20,6 @@
 namespace mirgemm::ops {
 namespace {
 
-constexpr bool kWithCuda = MIRGEMM_WITH_CUDA != 0;
-
 DeviceInfo describe_cpu() {
   uint32_t threads = 1;
   TORCH_ERROR_CODE_CHECK(torch_get_num_threads(&threads));

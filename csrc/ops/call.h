@@ -17,6 +17,8 @@
 
 namespace mirgemm::ops {
 
+inline constexpr bool kWithCuda = MIRGEMM_WITH_CUDA != 0;
+
 // What this thread's planner may choose from: everything, unless a test or benchmark says less.
 plan::Shortlist& forced_kernels();
 

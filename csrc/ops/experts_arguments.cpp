@@ -25,7 +25,7 @@ GateLayout parse_gate(std::string_view name) {
   fail(R"(gate must be "halves", "interleaved" or "none", got ")", name, '"');
 }
 
-void check_routing(const ExpertsArguments& args) {
+void check_choices(const ExpertsArguments& args) {
   const Tensor& x = args.x();
   check_given("x", x);
   check_given("top_k_ids", args.top_k_ids);
@@ -134,7 +134,7 @@ ExpertsArguments ExpertsArguments::pop(Stack& stack) {
 }
 
 void ExpertsArguments::check() {
-  check_routing(*this);
+  check_choices(*this);
   gate = parse_gate(gate_name);
   check_stacks(*this);
   gate_up.check_companions();

@@ -12,14 +12,13 @@
 #include "explain/report.h"
 #include "explain/targets.h"
 #include "explain/text.h"
+#include "ops/call.h"
 #include "ops/error.h"
 #include "ops/fp8_mm.h"
 #include "ops/tiled_mm.h"
 
 namespace mirgemm::ops {
 namespace {
-
-constexpr bool kWithCuda = MIRGEMM_WITH_CUDA != 0;
 
 DeviceInfo target_device(const std::string& target, const Tensor& x) {
   if (!target.empty()) return explain::target_named(target);

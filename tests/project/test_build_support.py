@@ -204,8 +204,27 @@ def test_a_header_rebuilds_only_what_includes_it(
     project.build()
     steps = capfd.readouterr().out
     assert "cpu/answer.cpp.o" in steps
-    assert "plan/other.cpp.o" not in steps
+    assert "plan/all.cpp.o" not in steps
     assert project.answer() == 2
+
+
+def test_a_joined_folder_follows_its_files(project: Project) -> None:
+    project.write(
+        "cpu/answer.cpp",
+        'int other();\nextern "C" [[gnu::visibility("default")]] int answer() { return other(); }',
+    )
+    project.build()
+    assert project.answer() == 0
+
+    project.write("plan/added.cpp", "int added() { return 2; }")
+    project.write("plan/other.cpp", "int added();\nint other() { return added(); }")
+    project.build()
+    assert project.answer() == 2
+
+    (project.root / "csrc/plan/added.cpp").unlink()
+    project.write("plan/other.cpp", "int other() { return 3; }")
+    project.build()
+    assert project.answer() == 3
 
 
 def test_concurrent_builds_take_turns(project: Project, capfd: pytest.CaptureFixture[str]) -> None:

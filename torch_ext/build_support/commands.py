@@ -1,7 +1,8 @@
 """Which sources go into the library, and the flags that each is compiled with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from build_support.architectures import HOPPER, Architecture
@@ -22,6 +23,10 @@ _FOR_PLANNING = ("family.cpp", "cost.cpp")
 # More translation units use more processors, but each takes some seconds to read the headers.
 _KERNEL_SHARDS = {"sm90": 8, "portable": 2}
 
+# The files of these folders spend most of their time on the same headers and templates, so each
+# folder is compiled as one unit. Its files then share their unnamed namespaces.
+_JOINED_FOLDERS = ("ops", "explain", "plan", "cuda")
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -29,14 +34,19 @@ class Unit:
 
     source: Path
     flags: tuple[str, ...]
+    parts: tuple[str, ...] = ()  # if there are any, the build writes a source that includes them
+
+    @property
+    def folder(self) -> str:
+        return self.source.parent.name
 
     @property
     def name(self) -> str:
-        return f"{self.source.parent.name}/{self.source.name}"
+        return f"{self.folder}/{self.source.name}"
 
     @property
     def is_hopper(self) -> bool:
-        return self.source.parent.name == "sm90"
+        return self.folder == "sm90"
 
 
 def host_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
@@ -57,6 +67,15 @@ def host_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
         for source in sorted((csrc / folder).glob("*.cpp")):
             if folder not in _GPU_FOLDERS or folder in launching or source.name in _FOR_PLANNING:
                 yield Unit(source, (*shared, *extra, *settings.cxx_flags))
+
+
+def joined(units: Iterable[Unit]) -> Iterator[Unit]:
+    """The same code, with one unit within the build folder for each of the joined folders."""
+    for (folder, flags), group in groupby(units, lambda unit: (unit.folder, unit.flags)):
+        if folder in _JOINED_FOLDERS:
+            yield Unit(Path(folder, "all.cpp"), flags, tuple(unit.name for unit in group))
+        else:
+            yield from group
 
 
 def instantiator(csrc: Path, settings: Settings) -> Unit:

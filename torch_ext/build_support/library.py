@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from build_support.commands import (
     device_units,
     host_units,
     instantiator,
+    joined,
     kernel_shards,
     link_flags,
 )
@@ -33,16 +35,19 @@ def build_library(csrc: Path, settings: Settings, build_root: Path, destination:
 
 
 def library_steps(csrc: Path, settings: Settings) -> list[Step]:
+    on_host = list(joined(host_units(csrc, settings)))
+    sources = _write_kernel_sources(csrc, settings)
+    sources += [_write_joined_source(unit) for unit in on_host if unit.parts]
     steps = [_compile_device(unit, settings) for unit in device_units(csrc, settings)]
-    steps += [_compile_host(unit, settings) for unit in host_units(csrc, settings)]
+    steps += [_compile_host(unit, settings) for unit in on_host]
     objects = [step.output for step in steps]
     link = [*settings.cxx, "-o", LIBRARY_NAME, *objects, *link_flags(settings)]
-    return [*_write_kernel_sources(csrc, settings), *steps, Step(LIBRARY_NAME, objects, [link])]
+    return [*sources, *steps, Step(LIBRARY_NAME, objects, [link])]
 
 
 def _write_kernel_sources(csrc: Path, settings: Settings) -> list[Step]:
     program, steps = "instantiate", []
-    for folder in sorted({unit.source.parent.name for unit in device_units(csrc, settings)}):
+    for folder in sorted({unit.folder for unit in device_units(csrc, settings)}):
         shards = kernel_shards(csrc, folder)
         for index, shard in enumerate(shards):
             command = [f"./{program}", folder, str(index), str(len(shards)), str(shard)]
@@ -52,6 +57,11 @@ def _write_kernel_sources(csrc: Path, settings: Settings) -> list[Step]:
     compiling = _compile_host(instantiator(csrc, settings), settings)
     link = [*settings.cxx, "-o", program, compiling.output]
     return [compiling, Step(program, [compiling.output], [link]), *steps]
+
+
+def _write_joined_source(unit: Unit) -> Step:
+    script = f"printf '#include \"%s\"\\n' {shlex.join(unit.parts)} > {unit.source}"
+    return Step(str(unit.source), [], [["sh", "-c", script]])
 
 
 def _compile(unit: Unit, compiler: list[str]) -> Step:
