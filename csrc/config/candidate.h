@@ -1,10 +1,7 @@
 // A catalogued kernel together with a way to launch it, which is what the planner chooses.
 #pragma once
 
-#include <string>
-
 #include "config/catalogue.h"
-#include "config/name.h"
 
 namespace mirgemm {
 
@@ -38,16 +35,6 @@ struct Candidate {
     Tile tile = kernel().tile;
     (kernel().swaps_ab() ? tile.m : tile.n) /= sharing_blocks;
     return tile;
-  }
-
-  // The kernel's name. On Hopper its cluster follows: "_c2" for a pair, "_s3" for K split three
-  // ways, and "_c1" for neither. With stream-K, "_k" takes the place of "_c", or "_r" if a second
-  // kernel adds up the parts.
-  [[nodiscard]] std::string name() const {
-    if (!kernel().is_hopper()) return name_of(kernel());
-    const char* cut = reduces_apart ? "_r" : "_k";
-    const char* unsplit = is_stream_k ? cut : "_c";
-    return name_of(kernel()) + (split_k > 1 ? "_s" : unsplit) + std::to_string(cluster());
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "config/candidate.h"
 #include "config/kernel.h"
 
 namespace mirgemm {
@@ -71,6 +72,18 @@ inline std::string name_of(const Kernel& kernel) {
   if (kernel.is_grouped()) append("grouped");
   if (kernel.blocks_per_sm > 1) append('b' + std::to_string(kernel.blocks_per_sm));
   return name;
+}
+
+// Its kernel's name. On Hopper its cluster follows: "_c2" for a pair, "_s3" for K split three ways,
+// and "_c1" for neither. With stream-K, "_k" takes the place of "_c", or "_r" if a second kernel
+// adds up the parts.
+inline std::string name_of(const Candidate& candidate) {
+  const Kernel& kernel = candidate.kernel();
+  if (!kernel.is_hopper()) return name_of(kernel);
+  const char* cut = candidate.reduces_apart ? "_r" : "_k";
+  const char* unsplit = candidate.is_stream_k ? cut : "_c";
+  return name_of(kernel) + (candidate.split_k > 1 ? "_s" : unsplit) +
+         std::to_string(candidate.cluster());
 }
 
 }  // namespace mirgemm

@@ -1,5 +1,7 @@
 #include "cuda/launch.h"
 
+#include <atomic>
+
 #include "config/backend.h"
 #include "cuda/device.h"
 #include "cuda/status.h"
@@ -25,10 +27,11 @@ const void* prepared_function(int kernel_id, int shared_bytes) {
 void SharedMemoryRequest::make_once(const void* function, int bytes) {
   const int context = context_number();
   const uint64_t bit = context < 64 ? uint64_t{1} << context : 0;
-  if ((contexts_ & bit) != 0) return;
+  const std::atomic_ref contexts(contexts_);
+  if ((contexts & bit) != 0) return;
   check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserving shared memory");
-  contexts_ |= bit;
+  contexts |= bit;
 }
 
 EntryPoint::EntryPoint(int kernel_id, const void* function) noexcept {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <cstdint>
 #include <type_traits>
 
@@ -41,7 +40,9 @@ class SharedMemoryRequest {
   void make_once(const void* function, int bytes);
 
  private:
-  std::atomic<uint64_t> contexts_{0};  // a bit for each that has had it, by its number
+  // A bit for each that has had it, by its number. Only make_once sees it as an atomic, as <atomic>
+  // would add a second to the build of every CUDA source.
+  uint64_t contexts_ = 0;
 };
 
 // For one that has more, and always the same.

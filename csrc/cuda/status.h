@@ -3,15 +3,13 @@
 
 #include <cuda_runtime_api.h>
 
-#include <stdexcept>
-#include <string>
-
 namespace mirgemm::gpu {
 
+// Not inline, so that CUDA sources need not read <string>.
+[[noreturn]] void throw_error(cudaError_t status, const char* action);
+
 inline void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("mirgemm: CUDA error while ") + action + ": " +
-                           cudaGetErrorString(status));
+  if (status != cudaSuccess) throw_error(status, action);
 }
 
 }  // namespace mirgemm::gpu

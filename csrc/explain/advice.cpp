@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include "config/name.h"
 #include "explain/remedies.h"
 #include "explain/text.h"
 #include "plan/planner.h"
@@ -69,7 +70,7 @@ std::vector<std::string> advice(const Problem& problem, const DeviceInfo& device
     const double speedup = std::round(10 * start.plan.cycles / trial.plan.cycles) / 10;
     sentences.push_back(words(
         sentences.size() > 1 ? "With the changes above, " : "With that change, ",
-        trial.plan.candidate.name(), " would run, an estimated ", speedup, " times as fast."));
+        name_of(trial.plan.candidate), " would run, an estimated ", speedup, " times as fast."));
     best = trial;
   }
   return sentences;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "config/cost.h"
+#include "config/name.h"
 #include "explain/advice.h"
 #include "explain/occupancy.h"
 #include "explain/text.h"
@@ -73,7 +74,7 @@ Finding find_kernel(const Rehearsal& call, const plan::Shortlist& shortlist) {
   const Problem& problem = call.problem;
   const std::string among =
       shortlist.pattern().empty() ? "" : words(" of those that match \"", shortlist.pattern(), '"');
-  return {json::text(call.plan.candidate.name()),
+  return {json::text(name_of(call.plan.candidate)),
           words("For ", rows_of(problem), ", N = ", problem.n(), " and K = ", problem.k(),
                 ", this kernel has the lowest estimated time", among,
                 " that the call allows: ", summary_of(call.plan.candidate.kernel(), problem), '.')};

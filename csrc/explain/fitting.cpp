@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "config/cost.h"
+#include "config/name.h"
 #include "explain/text.h"
 #include "plan/planner.h"
 
@@ -24,7 +25,7 @@ const std::map<std::string, Candidate>& candidates_by_name() {
   static const auto table = [] {
     std::map<std::string, Candidate> named;
     for (const Candidate& candidate : plan::Shortlist::all().candidates()) {
-      named.emplace(candidate.name(), candidate);
+      named.emplace(name_of(candidate), candidate);
     }
     return named;
   }();

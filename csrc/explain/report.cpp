@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "config/name.h"
 #include "explain/text.h"
 #include "sm90/layout.h"
 
@@ -26,7 +27,7 @@ std::string catalogue_json() {
     const Kernel& kernel = candidate.kernel();
     const Resources block = candidate.backend->resources(candidate);
     return object(
-        {{"name", text(candidate.name())},
+        {{"name", text(name_of(candidate))},
          {"family", text(name_of(kernel.family))},
          {"x", text_or_null(kernel.uses_tensor_cores() ? name_of(kernel.x) : nullptr)},
          {"w", text_or_null(kernel.uses_tensor_cores() ? name_of(kernel.w) : nullptr)},
@@ -60,7 +61,7 @@ std::string plan_json(const Problem& problem, const DeviceInfo& device,
   const auto verdict = [&](const Candidate& candidate) {
     const char* reason = plan::obstacle(candidate, problem, device);
     return object(
-        {{"name", text(candidate.name())},
+        {{"name", text(name_of(candidate))},
          {"cycles", reason != nullptr
                         ? "null"
                         : number(candidate.backend->lay_out(candidate, problem, device).cycles)},
@@ -68,7 +69,7 @@ std::string plan_json(const Problem& problem, const DeviceInfo& device,
          {"suits", boolean(candidate.backend->suits(candidate, device))}});
   };
   const Plan plan = plan::choose(problem, device, shortlist);
-  return object({{"kernel", text(plan.candidate.name())},
+  return object({{"kernel", text(name_of(plan.candidate))},
                  {"cycles", number(plan.cycles)},
                  {"blocks", std::to_string(plan.blocks)},
                  {"candidates", all_candidates(verdict)}});

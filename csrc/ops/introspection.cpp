@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "config/name.h"
 #include "cuda/device.h"
 #include "cuda/launch.h"
 #include "explain/explanation.h"

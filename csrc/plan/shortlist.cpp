@@ -5,6 +5,7 @@
 #include <sstream>
 #include <utility>
 
+#include "config/name.h"
 #include "cpu/family.h"
 #include "handover/family.h"
 #include "portable/family.h"
@@ -25,7 +26,7 @@ const std::vector<Offer>& all_offers() {
       for (const Backend* backend :
            {&sm90::backend(), &portable::backend(), &handover::backend(), &cpu::backend()}) {
         for (const Candidate& candidate : backend->candidates(id)) {
-          list.push_back({.candidate = candidate, .name = candidate.name()});
+          list.push_back({.candidate = candidate, .name = name_of(candidate)});
         }
       }
     }

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <random>
 
+#include "config/name.h"
 #include "expect.h"
 #include "plan/planner.h"
 
