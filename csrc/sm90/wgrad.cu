@@ -1,7 +1,7 @@
 // A weight's gradient on Hopper: persistent, warp-specialized pairs of blocks that multicast x.
 //
-//   warp 0        Producer             draws tiles, and loads their K steps with the scales
-//   warps 4-11    Mainloop, Epilogue   two consumer warpgroups, with 64 rows of the tile each
+//   warps 0-3     Producer             draws tiles, and loads their K steps with the scales
+//   warps 4-11    Mainloop, Epilogue   two consumer warpgroups, with 128 columns of the tile each
 //
 // It differs from a Gemm in two ways. Tiles differ in their range of K, which only the GPU knows.
 // And both operands have a scale for each row, so scales travel in the stages. A stage also says
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 1) sm90_wgrad(const __grid_constant_
   // Consumers need not wait for earlier kernels, as they write only once the producer has fed them.
   if (warp < kWarpgroupWarps) {
     ptx::shrink_registers_to<kProducerRegisters>();
-    if (warp == 0) Producer<kHasStepScales>(params, shared).run();
+    Producer<kHasStepScales>(params, shared, warp).run();
     sync_pair();
   } else {
     ptx::grow_registers_to<kConsumerRegisters>();

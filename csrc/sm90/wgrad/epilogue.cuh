@@ -1,5 +1,5 @@
-// The wgrad kernel's epilogue. Each warp rounds its 16 rows into a swizzled panel of its own, 128
-// bytes of each at a time, and has TMA store that.
+// The wgrad kernel's epilogue. Each warp rounds the 16 rows of each pass into a swizzled panel of
+// its own, 128 bytes of each at a time, and has TMA store that.
 #pragma once
 
 #include "ptx/convert.cuh"
@@ -31,15 +31,24 @@ class Epilogue {
  private:
   template <DType kOut>
   __device__ void store(const Accumulators& acc, const Work& work) const {
+    const uint32_t row = ptx::uniform(work.row);
+    const uint32_t col = ptx::uniform(work.col) + first_col_of(warp_);
+    const uint32_t expert = ptx::uniform(work.expert);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      store<kOut>(acc[pass], row + first_row_of(warp_, pass), col, expert);
+    }
+  }
+
+  template <DType kOut>
+  __device__ void store(const PassAccumulators& acc, uint32_t row, uint32_t first_col,
+                        uint32_t expert) const {
     namespace cp = cuda::ptx;
     constexpr int kCols = kSwizzleBytes / bytes_of(kOut);
-    const uint32_t row = ptx::uniform(work.row) + warp_ * kWarpRows;
-    const uint32_t first_col = ptx::uniform(work.col);
-    const uint32_t expert = ptx::uniform(work.expert);
     if (row >= params_.problem.n()) return;
     uint8_t* panel = shared_.staging[warp_];
 #pragma unroll
-    for (int col = 0; col < kWgradTileN; col += kCols) {
+    for (int col = 0; col < kWarpgroupCols; col += kCols) {
       if (first_col + col >= params_.problem.k()) return;
       drain();
       __syncwarp();

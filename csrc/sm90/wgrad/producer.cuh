@@ -1,7 +1,8 @@
-// The wgrad kernel's producer: one warp draws tiles, and fills a stage for each of their K steps.
+// The wgrad kernel's producer: four warps follow the tiles, and fill a stage for each K step.
 //
-// One lane has TMA bring the codes. All lanes bring the scales with cp.async, which takes any
-// strides, and puts each where the consumers want it.
+// The first draws the tiles, and has TMA bring the codes. Each of the others brings 128 of the
+// scales with cp.async, which takes any strides, and puts each where the consumers want it. One
+// warp could not issue all of that within a step.
 #pragma once
 
 #include "ptx/cluster.cuh"
@@ -16,13 +17,14 @@ namespace mirgemm::sm90::wgrad_kernel {
 template <bool kHasStepScales>
 class Producer {
  public:
-  // At a stage's `full` barrier: each lane's scales, and the lane that writes the Work.
-  static constexpr int kArrivals = ptx::kWarpSize + 1;
+  // At a stage's `full` barrier: each lane of the scale warps, and the one that writes the Work.
+  static constexpr int kArrivals = (kWarpgroupWarps - 1) * ptx::kWarpSize + 1;
 
-  __device__ Producer(const Params& params, Storage& shared)
+  __device__ Producer(const Params& params, Storage& shared, uint32_t warp)
       : params_(params),
         shared_(shared),
         pipeline_(shared.barriers),
+        warp_(warp),
         rank_(cuda::ptx::get_sreg_cluster_ctarank()) {}
 
   __device__ void run() {
@@ -36,10 +38,12 @@ class Producer {
                       .col = tile.n * kWgradTileN,
                       .expert = tile.batch,
                       .steps = static_cast<int>(steps.end - steps.begin)};
-      if (work.steps == 0) announce(work);
-#pragma unroll 1
-      for (uint32_t step = steps.begin; step < steps.end; ++step) {
-        load(work, step, /*with_scales=*/kHasStepScales || step + 1 == steps.end);
+      if (work.steps == 0) {
+        announce(work);
+      } else if (warp_ == 0) {
+        load_codes(work, steps);
+      } else {
+        load_scales(work, steps);
       }
     }
     ptx::let_next_kernel_start();
@@ -47,7 +51,10 @@ class Producer {
   }
 
  private:
-  __device__ bool draws() const { return rank_ == 0 && ptx::lane_index() == 0; }
+  static constexpr int kWarpScales = kWgradTileM;
+  static_assert(kWgradTileM + kWgradTileN == (kWarpgroupWarps - 1) * kWarpScales);
+
+  __device__ bool draws() const { return rank_ == 0 && threadIdx.x == 0; }
 
   // Experts differ in length, and another kernel may hold some SMs, so tiles come from a counter.
   __device__ uint32_t next_tile() {
@@ -68,56 +75,59 @@ class Producer {
 
   __device__ void announce(const Work& work) {
     pipeline_.producer_acquire();
-    if (ptx::elect_one()) {
-      shared_.extras[pipeline_.stage()].work = work;
-      cuda::ptx::mbarrier_arrive(pipeline_.full());
-    }
-    pipeline_.producer_commit();
+    if (threadIdx.x == 0) shared_.extras[pipeline_.stage()].work = work;
+    if (threadIdx.x == 0 || warp_ > 0) cuda::ptx::mbarrier_arrive(pipeline_.full());
+    pipeline_.advance();
   }
 
-  __device__ void load(const Work& work, uint32_t step, bool with_scales) {
+  __device__ void load_codes(const Work& work, StepInterval steps) {
     namespace cp = cuda::ptx;
-    auto& codes = shared_.codes[pipeline_.stage()];
-    auto& extras = shared_.extras[pipeline_.stage()];
-    pipeline_.producer_acquire();
-    if (ptx::elect_one()) {
-      extras.work = work;
+    const uint32_t x_row = work.col + rank_ * (kWgradTileN / kWgradPair);
+#pragma unroll 1
+    for (uint32_t step = steps.begin; step < steps.end; ++step, pipeline_.advance()) {
+      auto& codes = shared_.codes[pipeline_.stage()];
+      pipeline_.producer_acquire();
+      if (!ptx::elect_one()) continue;
+      shared_.extras[pipeline_.stage()].work = work;
       cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared,
                                     pipeline_.full(), sizeof codes);
       const uint32_t k = step * kStepRows;
-      const uint32_t x_row = work.col + rank_ * (kWgradTileN / kWgradPair);
       ptx::load_box<ptx::LoadMode{.to_pair = true}>(codes.x[rank_], &params_.x, {k, x_row, 0},
                                                     pipeline_.full());
       ptx::load_box<ptx::LoadMode{}>(codes.grad, &params_.grad, {k, work.row, 0}, pipeline_.full());
     }
-    if (with_scales) {
-      const uint32_t lane = ptx::lane_index();
-      const WgradProblem& problem = params_.problem;
-      copy<kWgradTileM>(extras.grad_scales + lane, problem.grad, work.expert, work.row + lane,
-                        step);
-      copy<kWgradTileN>(extras.x_scales + place_of_scale(lane), problem.x, work.expert,
-                        work.col + lane, step);
-    }
-    ptx::cp_async_arrive(pipeline_.full());
-    pipeline_.advance();
   }
 
-  // This lane's share of the scales of kRows rows.
-  template <int kRows>
-  __device__ static void copy(float* to, const WgradOperand& operand, uint32_t expert, uint32_t row,
-                              uint32_t step) {
-    const float* from = operand.scale_at(expert, row, step);
+  // Scales that hold for all steps come with the last.
+  __device__ void load_scales(const Work& work, StepInterval steps) {
+    const bool takes_grad = warp_ == 1;
+    const WgradOperand& operand = takes_grad ? params_.problem.grad : params_.problem.x;
+    const uint32_t own = ptx::lane_index() + (takes_grad ? 0 : (warp_ - 2) * kWarpScales);
+    const uint32_t row = (takes_grad ? work.row : work.col) + own;
     const int rows_left = static_cast<int>(operand.codes.rows - row);
+    const int64_t stride = ptx::kWarpSize * operand.row_stride;
+    const float* from = operand.scale_at(work.expert, row, steps.begin);
+#pragma unroll 1
+    for (int left = work.steps; left > 0; --left, pipeline_.advance()) {
+      auto& extras = shared_.extras[pipeline_.stage()];
+      float* to = takes_grad ? extras.grad_scales + own : extras.x_scales + place_of_scale(own);
+      pipeline_.producer_acquire();
+      if (kHasStepScales || left == 1) {
 #pragma unroll
-    for (int i = 0; i < kRows; i += ptx::kWarpSize) {
-      if (i < rows_left) ptx::cp_async_word(to + i, from, true);
-      from += ptx::kWarpSize * operand.row_stride;
+        for (int i = 0; i < kWarpScales / ptx::kWarpSize; ++i) {
+          const int down = i * ptx::kWarpSize;
+          if (down < rows_left) ptx::cp_async_word(to + down, from + i * stride, true);
+        }
+      }
+      ptx::cp_async_arrive(pipeline_.full());
+      if (kHasStepScales) from += operand.step_stride;
     }
   }
 
   const Params& params_;
   Storage& shared_;
   PipelineState<kStages> pipeline_;
+  uint32_t warp_;
   uint32_t rank_;
   uint32_t taken_ = 0;  // tiles
 };

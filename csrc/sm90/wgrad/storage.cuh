@@ -15,8 +15,22 @@ inline constexpr int kConsumerWarps = kWgradTileM / kWarpRows;
 // A fourth stage gains more than staging memory for a whole tile would, even with few K steps.
 inline constexpr int kStages = 4;
 
-// Of a consumer thread, laid out as ptx::wgmma's.
-using Accumulators = float[kWgradTileN / 2];
+// A consumer warpgroup has half of the tile's columns, and takes its rows in passes of 64.
+inline constexpr int kWarpgroupCols = kWgradTileN / 2;
+inline constexpr int kPasses = kWgradTileM / (kWarpgroupWarps * kWarpRows);
+
+// Of a consumer thread. Each pass's are laid out as ptx::wgmma's.
+using PassAccumulators = float[kWarpgroupCols / 2];
+using Accumulators = PassAccumulators[kPasses];
+
+// Where a consumer warp's accumulators lie in the tile.
+__device__ inline uint32_t first_row_of(uint32_t warp, int pass) {
+  return (pass * kWarpgroupWarps + warp % kWarpgroupWarps) * kWarpRows;
+}
+
+__device__ inline uint32_t first_col_of(uint32_t warp) {
+  return warp / kWarpgroupWarps * kWarpgroupCols;
+}
 
 struct Params {
   CUtensorMap grad;  // a tile's rows
@@ -38,11 +52,12 @@ struct alignas(kVectorBytes) Work {
 };
 
 // The scales of x lie in groups of 16, in the order in which a consumer's lanes want them: lane j
-// of a row finds those of its columns 2j, 2j + 1, 2j + 8 and 2j + 9 in vector j.
+// of a row finds those of its columns 2j + 1, 2j, 2j + 9 and 2j + 8 in vector j. Odd columns come
+// first, as that puts a scale in the other register bank than the accumulators that it multiplies.
 inline constexpr int kGroupCols = 16;
 
 __device__ inline uint32_t place_of_scale(uint32_t col) {
-  return col / kGroupCols * kGroupCols + col % 8 / 2 * 4 + col / 8 % 2 * 2 + col % 2;
+  return col / kGroupCols * kGroupCols + col % 8 / 2 * 4 + col / 8 % 2 * 2 + (col + 1) % 2;
 }
 
 struct alignas(kAtomBytes) Storage {
