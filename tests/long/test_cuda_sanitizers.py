@@ -49,6 +49,12 @@ LONG_CALLS = {
     "sm90_swap_ab_16x64_e4m3_e4m3_epilogue_grouped_c1": routed((6001, 0, 6000), 520, 1040),
 }
 
+LARGE_INPUTS = [
+    (Case(901, 8, 2064, x=BF16), "group"),
+    (Case(6201, 8, 2064, x=BF16), "token"),
+    (routed((3000, 0, 3001), 8, 2064, unrouted=3000, x=BF16), "token"),
+]
+
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("shard", [*range(SHARDS), "fused", "others"])
@@ -83,6 +89,8 @@ def run_shard(tool, shard, device):
     """Values and references are made on the CPU, since a sanitizer slows every launch."""
     kernels = [kernel for kernel in kernels_for(device) if is_wanted(kernel.name)]
     assert kernels, f"no kernel for this device matches {PATTERNS}"
+    if tool == "racecheck":  # under which cuBLAS faults, also in a program without mirgemm
+        kernels = [kernel for kernel in kernels if kernel.family != "torch_linear"]
     # Neighbours in the catalogue can share their calls.
     kernels = kernels[shard * len(kernels) // SHARDS : (shard + 1) * len(kernels) // SHARDS]
     if not kernels:
@@ -158,6 +166,11 @@ def run_others(device):
             print(op, "of routed rows in", dtype, flush=True)
             call |= {"gate": gate, "up": up, **options}
             wgrad.check_swiglu(getattr(mirgemm, f"{op}_quantize_dual")(**call), call)
+    # Larger inputs take other quantizing kernels.
+    for case, mode in LARGE_INPUTS:
+        print(case, "by", mode, flush=True)
+        arguments = case.arguments(device) | {"act_quant": mode}
+        assert multiply(**arguments).isfinite().all()
     for dtype in FLOATS:
         call = {"x": normal((2, 300, 136), dtype, "cpu").to(device), "as_is": False}
         wgrad.check_quantize_dual(mirgemm.quantize_dual(**call), call)

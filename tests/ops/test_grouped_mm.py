@@ -57,6 +57,21 @@ class TestActQuant:
         with cpu_threads(3):
             check_each(cases, check)
 
+    @pytest.mark.cuda
+    @pytest.mark.parametrize("mode", ["token", "group"])
+    def test_many_rows_are_quantized_up_to_the_last_offset(self, mode):
+        def check(case):
+            arguments = in_mode(case, mode, "cuda")
+            arguments["x"][case.ends[-1] :] = torch.nan
+            assert_right(multiply(**arguments), arguments)
+
+        cases = [
+            routed((rows // 3, 0, rows - rows // 3), 24, k, unrouted=total - rows, x=BF16)
+            for total, k in ((9001, 2064), (70_001, 272))
+            for rows in (0, 1001, total - 1, total)
+        ]
+        check_each(cases, check)
+
     @pytest.mark.parametrize("mode", ["token", "group", "tensor"])
     def test_options_reach_the_scales(self, device, mode):
         arguments = in_mode(FLOAT_X, mode, device) | {"act_pow2": True, "act_amax_limit": 3.0}

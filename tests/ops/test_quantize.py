@@ -194,6 +194,17 @@ class TestEveryValue:
         check_dequantize(q.contiguous(), every_byte(E8M0, device), dtype=dtype)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("form", ["row", (1, 128)], ids=str)
+def test_a_gpu_takes_other_kernels_as_x_grows(form):
+    def check(case):
+        shape, dtype, fp8 = case
+        check_quantize(uneven(shape, dtype, "cuda"), dtype=fp8, **options_for(form))
+
+    shapes = [(9001, 208), (301, 7168), (3501, 4112)]
+    check_each(list(itertools.product(shapes, FLOATS, FP8S)), check)
+
+
 def test_empty_tensors(device):
     def check(case):
         shape, form = case
