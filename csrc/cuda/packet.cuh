@@ -36,10 +36,11 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
     if constexpr (!kLastUse) {
       return *static_cast<const Packet*>(first);
     } else {
+      using Vector = std::conditional_t<is_fp8(kType), uint2, uint4>;
       Packet packet;
 #pragma unroll
-      for (int i = 0; i < sizeof packet / kVectorBytes; ++i) {
-        reinterpret_cast<uint4*>(&packet)[i] = __ldcs(static_cast<const uint4*>(first) + i);
+      for (int i = 0; i < sizeof packet / sizeof(Vector); ++i) {
+        reinterpret_cast<Vector*>(&packet)[i] = __ldcs(static_cast<const Vector*>(first) + i);
       }
       return packet;
     }

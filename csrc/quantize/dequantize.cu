@@ -41,7 +41,7 @@ __global__ void dequantize_kernel(const __grid_constant__ DequantizeProblem prob
   ptx::wait_for_earlier_kernels();
   if (share.pieces[0].count == 0) return;
   Packet<kQ> packets[kPacketsPerThread];
-  load_share<kPlain>(packets, problem.q, share);
+  load_share<kPlain, /*kLastUse=*/true>(packets, problem.q, share);  // a product may want y in L2
   float scales[kPacketsPerThread];
 #pragma unroll
   for (int i = 0; i < kPacketsPerThread; ++i) {
