@@ -142,11 +142,11 @@ StepWord step_word_of(const Operand& operand, const Tile& tile) {
   return is_packed ? StepWord::four_e8m0 : StepWord::none;
 }
 
-// About what memory could deliver between one kernel's last load and the next one's first. Where
-// several tiles take the same weights, memory has less to do and a prefetch mostly delays the
-// start.
+// About what memory could deliver between one kernel's last load and the next one's first. More
+// would hold up a norm that runs in between. Where several tiles take the same weights, memory has
+// less to do and a prefetch mostly delays the start.
 uint32_t prefetch_steps(const Plan& plan) {
-  constexpr int64_t kBytes = 6'000'000;
+  constexpr int64_t kBytes = 5'000'000;
   const Kernel& kernel = plan.candidate.kernel();
   const int64_t bytes = kBytes / (int64_t{plan.schedule.tiles_m} * plan.candidate.sharing_blocks);
   const int64_t step_bytes = plan.blocks * kernel.tile.n * kernel.tile.k * bytes_of(kernel.w);
