@@ -9,11 +9,11 @@ namespace mirgemm::gpu {
 namespace {
 
 constexpr int kSide = 64;
-constexpr int kThreads = 256;
-constexpr int kLinesAtOnce = kThreads / kSide;
+constexpr int kTransposeThreads = 256;
+constexpr int kLinesAtOnce = kTransposeThreads / kSide;
 
 template <typename Element>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kTransposeThreads)
     transpose_kernel(const Operand from, const Operand to, const TileOrder<> tiles) {
   __shared__ Element square[kSide][kSide + 4 / sizeof(Element)];  // padded by one bank
   ptx::let_next_kernel_start();
@@ -62,7 +62,7 @@ void transpose(const Operand& from, const Operand& to, int64_t batches, const De
   const auto schedule = TileSchedule::cover(matrix.rows, matrix.cols, kSide, kSide, batches);
   const TileOrder tiles(schedule);
   const LaunchShape shape{
-      .blocks = tiles.size(), .threads = kThreads, .starts_early = device.runs_sm90};
+      .blocks = tiles.size(), .threads = kTransposeThreads, .starts_early = device.runs_sm90};
   switch (bytes_of(matrix.dtype)) {
     case 1: return launch(transpose_kernel<uint8_t>, shape, runtime, from, to, tiles);
     case 2: return launch(transpose_kernel<uint16_t>, shape, runtime, from, to, tiles);

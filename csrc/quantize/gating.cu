@@ -125,7 +125,7 @@ bool are_interleaved(const Matrix& x, const Matrix& up) {
 }
 
 template <DType kX>
-auto kernel_for(const RowSplit& split) {
+auto gated_kernel_for(const RowSplit& split) {
   return split.thread_packets == 1 ? gated_quantize_kernel<kX, 1>
                                    : gated_quantize_kernel<kX, kPacketsPerThread>;
 }
@@ -150,7 +150,8 @@ bool try_quantize(const Gating& gating, const Fp8Output& out, const DeviceInfo& 
       split_rows(x.rows, x.cols, out.block_cols,
                  needs_row_amax ? RowReduction::amax : RowReduction::none, device);
   if (!split) return false;
-  launch(x.dtype == DType::bf16 ? kernel_for<DType::bf16>(*split) : kernel_for<DType::f16>(*split),
+  launch(x.dtype == DType::bf16 ? gated_kernel_for<DType::bf16>(*split)
+                                : gated_kernel_for<DType::f16>(*split),
          launch_shape(*split, device), runtime, gating, out, *split);
   return true;
 }

@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
 }
 
 template <DType kX>
-auto kernel_for(const RowSplit& split) {
+auto norm_kernel_for(const RowSplit& split) {
   return split.thread_packets == 1 ? norm_quantize_kernel<kX, 1>
                                    : norm_quantize_kernel<kX, kPacketsPerThread>;
 }
@@ -212,7 +212,8 @@ bool try_quantize(const Normalization& normalization, const Fp8Output& out,
   const std::optional<RowSplit> split =
       split_rows(x.rows, x.cols, out.block_cols, RowReduction::sums, device);
   if (!split) return false;
-  launch(x.dtype == DType::bf16 ? kernel_for<DType::bf16>(*split) : kernel_for<DType::f16>(*split),
+  launch(x.dtype == DType::bf16 ? norm_kernel_for<DType::bf16>(*split)
+                                : norm_kernel_for<DType::f16>(*split),
          launch_shape(*split, device), runtime, normalization, out,
          {.split = *split,
           .batch_rows = Divisor(normalization.batch_rows),

@@ -158,6 +158,12 @@ def test_a_compiler_error_is_shown_and_fails_the_step(tmp_path: Path) -> None:
     assert (done.returncode, done.stdout) == (2, "a.cu(3): error: oops\n")
 
 
+@pytest.mark.parametrize("value", ["0", "-1", "many"])
+def test_a_bad_number_of_jobs_is_refused(value: str) -> None:
+    with pytest.raises(BuildError, match="MAX_JOBS: expected a positive integer"):
+        read_settings({"MIRGEMM_CPU_ONLY": "1", "MAX_JOBS": value}, without_gpu="9.0")
+
+
 class Project:
     """A source tree with one function, at a path that needs quoting for ninja and the shell."""
 

@@ -20,12 +20,12 @@ _STRICT_WARNINGS = ("-Wall", "-Wextra", "-Werror")
 _GPU_FOLDERS = ("cuda", "portable", "sm90")
 _FOR_PLANNING = ("family.cpp", "cost.cpp")
 
-# More translation units use more processors, but each takes some seconds to read the headers.
-_KERNEL_SHARDS = {"sm90": 8, "portable": 2}
+# Each translation unit takes some seconds to read the headers, so there are no more than jobs.
+_MOST_KERNEL_SHARDS = {"sm90": 8, "portable": 2}
 
 # The files of these folders spend most of their time on the same headers and templates, so each
 # folder is compiled as one unit. Its files then share their unnamed namespaces.
-_JOINED_FOLDERS = ("ops", "explain", "plan", "cuda")
+_JOINED_FOLDERS = ("ops", "explain", "plan", "cuda", "experts", "quantize")
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,10 @@ def host_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
 
 def joined(units: Iterable[Unit]) -> Iterator[Unit]:
     """The same code, with one unit within the build folder for each of the joined folders."""
-    for (folder, flags), group in groupby(units, lambda unit: (unit.folder, unit.flags)):
+    kinds = groupby(units, lambda unit: (unit.folder, unit.source.suffix, unit.flags))
+    for (folder, suffix, flags), group in kinds:
         if folder in _JOINED_FOLDERS:
-            yield Unit(Path(folder, "all.cpp"), flags, tuple(unit.name for unit in group))
+            yield Unit(Path(folder, f"all{suffix}"), flags, tuple(unit.name for unit in group))
         else:
             yield from group
 
@@ -84,9 +85,11 @@ def instantiator(csrc: Path, settings: Settings) -> Unit:
     return Unit(csrc / "config" / "instantiate.cpp", flags)
 
 
-def kernel_shards(csrc: Path, folder: str) -> list[Path]:
+def kernel_shards(csrc: Path, folder: str, jobs: int) -> list[Path]:
     """Those sources for one back end, within the build folder."""
-    count = _KERNEL_SHARDS[folder] if (csrc / folder / "kernel.cuh").exists() else 0
+    if not (csrc / folder / "kernel.cuh").exists():
+        return []
+    count = min(_MOST_KERNEL_SHARDS[folder], jobs)
     return [Path(folder, f"kernels_{shard}.cu") for shard in range(count)]
 
 
@@ -106,7 +109,10 @@ def device_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
     )
     for folder, architectures in _device_folders(cuda).items():
         targets = [flag for architecture in architectures for flag in architecture.nvcc_flags()]
-        for source in [*kernel_shards(csrc, folder), *sorted((csrc / folder).glob("*.cu"))]:
+        if len(targets) > 1:  # a joined folder would otherwise be the last to finish, by far
+            targets.append(f"--threads={settings.jobs}")
+        shards = kernel_shards(csrc, folder, settings.jobs)
+        for source in [*shards, *sorted((csrc / folder).glob("*.cu"))]:
             yield Unit(source, (*shared, *targets, *settings.nvcc_flags))
 
 

@@ -30,15 +30,16 @@ def build_library(csrc: Path, settings: Settings, build_root: Path, destination:
     tell("building for CPU" + (f" and CUDA {cuda.architecture_list}" if cuda else " only"))
     folder = build_root.resolve() / settings.name
     with locked(folder):
-        run_steps(library_steps(csrc.resolve(), settings), folder)
+        run_steps(library_steps(csrc.resolve(), settings), folder, settings.jobs)
         _install(folder / LIBRARY_NAME, destination)
 
 
 def library_steps(csrc: Path, settings: Settings) -> list[Step]:
+    on_device = list(joined(device_units(csrc, settings)))
     on_host = list(joined(host_units(csrc, settings)))
     sources = _write_kernel_sources(csrc, settings)
-    sources += [_write_joined_source(unit) for unit in on_host if unit.parts]
-    steps = [_compile_device(unit, settings) for unit in device_units(csrc, settings)]
+    sources += [_write_joined_source(unit) for unit in on_device + on_host if unit.parts]
+    steps = [_compile_device(unit, settings) for unit in on_device]
     steps += [_compile_host(unit, settings) for unit in on_host]
     objects = [step.output for step in steps]
     link = [*settings.cxx, "-o", LIBRARY_NAME, *objects, *link_flags(settings)]
@@ -48,7 +49,7 @@ def library_steps(csrc: Path, settings: Settings) -> list[Step]:
 def _write_kernel_sources(csrc: Path, settings: Settings) -> list[Step]:
     program, steps = "instantiate", []
     for folder in sorted({unit.folder for unit in device_units(csrc, settings)}):
-        shards = kernel_shards(csrc, folder)
+        shards = kernel_shards(csrc, folder, settings.jobs)
         for index, shard in enumerate(shards):
             command = [f"./{program}", folder, str(index), str(len(shards)), str(shard)]
             steps.append(Step(str(shard), [program], [command]))

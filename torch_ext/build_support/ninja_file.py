@@ -1,7 +1,6 @@
 """Writes ninja files and runs them."""
 
 import fcntl
-import os
 import shlex
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
@@ -53,11 +52,11 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def run_steps(steps: Iterable[Step], folder: Path) -> None:
+def run_steps(steps: Iterable[Step], folder: Path, jobs: int) -> None:
     """Runs the steps that are out of date, in parallel, and reports every failure."""
     (folder / "build.ninja").write_text("\n".join([_RULES, *map(_render, steps)]))
-    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    ninja = subprocess.run([find_tool("ninja"), "-j", jobs, "-k", "0"], cwd=folder, check=False)
+    command = [find_tool("ninja"), "-j", str(jobs), "-k", "0"]
+    ninja = subprocess.run(command, cwd=folder, check=False)
     if ninja.returncode != 0:
         raise BuildError(f"a step failed in {folder}: its messages are above")
 

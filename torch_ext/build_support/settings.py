@@ -38,6 +38,7 @@ class Settings:
     torch_dir: Path
     cuda: Cuda | None
     strict: bool = False
+    jobs: int = 1
     cxx: tuple[str, ...] = ("c++",)
     cxx_flags: tuple[str, ...] = ()
     nvcc_flags: tuple[str, ...] = ()
@@ -61,6 +62,7 @@ def read_settings(environment: Mapping[str, str], *, without_gpu: str) -> Settin
         torch_dir=_find_torch(),
         cuda=_find_cuda(environment, without_gpu),
         strict=_is_on(environment, "MIRGEMM_STRICT"),
+        jobs=_count_jobs(environment),
         cxx=words("CXX") or Settings.cxx,
         cxx_flags=words("CXXFLAGS"),
         nvcc_flags=words("NVCCFLAGS"),
@@ -81,6 +83,13 @@ def _is_on(environment: Mapping[str, str], variable: str) -> bool:
     if value not in ("", "0", "1"):
         raise BuildError(f"{variable}: expected 0 or 1, got {value!r}")
     return value == "1"
+
+
+def _count_jobs(environment: Mapping[str, str]) -> int:
+    value = environment.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if not value.isdecimal() or int(value) == 0:
+        raise BuildError(f"MAX_JOBS: expected a positive integer, got {value!r}")
+    return int(value)
 
 
 def _find_torch() -> Path:

@@ -10,7 +10,8 @@ from build_support.settings import Settings, find_tool
 def run_clang_tidy(csrc: Path, settings: Settings, build_root: Path, config: Path) -> None:
     folder = build_root / f"tidy-{settings.name}"
     with locked(folder):
-        run_steps([_check(unit, settings, config) for unit in host_units(csrc, settings)], folder)
+        steps = [_check(unit, settings, config) for unit in host_units(csrc, settings)]
+        run_steps(steps, folder, settings.jobs)
 
 
 def _check(unit: Unit, settings: Settings, config: Path) -> Step:

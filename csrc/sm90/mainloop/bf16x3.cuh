@@ -9,7 +9,7 @@
 // range.
 #pragma once
 
-#include <cuda/std/utility>
+#include <utility>
 
 #include "sm90/mainloop/base.cuh"
 #include "sm90/mainloop/bf16x3/splitter.cuh"
@@ -59,7 +59,7 @@ class Bf16x3Mainloop : public MainloopBase<NoScales<typename Producer::Shape>> {
     float storage[Shape::kAccumulators + 1];
     float* const totals = kHasFreeRegisters ? storage : ptx::in_local_memory(storage);
 #pragma unroll
-    for (int i = 0; i < Shape::kAccumulators; ++i) totals[i] = cuda::std::exchange(acc[i], 0);
+    for (int i = 0; i < Shape::kAccumulators; ++i) totals[i] = std::exchange(acc[i], 0);
 #pragma unroll 1
     for (uint32_t done = kRunSteps; done < steps; done += kRunSteps) {
       add_steps(acc, min(steps - done, kRunSteps));
@@ -126,7 +126,7 @@ class Bf16x3Mainloop : public MainloopBase<NoScales<typename Producer::Shape>> {
       for (int slice = 0; slice < kSlices; ++slice) {
         ptx::wgmma<Shape::kAccCols, DType::bf16>(
             partials, a[a_term][slice], b.moved(b_term * kTermBytes + slice * ptx::kWgmmaRowBytes),
-            cuda::std::exchange(accumulates, true));
+            std::exchange(accumulates, true));
       }
     });
     ptx::wgmma_commit();
