@@ -1,5 +1,6 @@
 """Which sources go into the library, and the flags that each is compiled with."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -20,8 +21,10 @@ _STRICT_WARNINGS = ("-Wall", "-Wextra", "-Werror")
 _GPU_FOLDERS = ("cuda", "portable", "sm90")
 _FOR_PLANNING = ("family.cpp", "cost.cpp")
 
-# Each translation unit takes some seconds to read the headers, so there are no more than jobs.
-_MOST_KERNEL_SHARDS = {"sm90": 8, "portable": 2}
+# Each translation unit takes some seconds to read the headers. So these are for this many jobs, and
+# fewer jobs get fewer.
+_MOST_JOBS = 8
+_KERNEL_SHARDS = {"sm90": 8, "portable": 2}
 
 # The files of these folders spend most of their time on the same headers and templates, so each
 # folder is compiled as one unit. Its files then share their unnamed namespaces.
@@ -89,7 +92,7 @@ def kernel_shards(csrc: Path, folder: str, jobs: int) -> list[Path]:
     """Those sources for one back end, within the build folder."""
     if not (csrc / folder / "kernel.cuh").exists():
         return []
-    count = min(_MOST_KERNEL_SHARDS[folder], jobs)
+    count = math.ceil(_KERNEL_SHARDS[folder] * min(jobs / _MOST_JOBS, 1))
     return [Path(folder, f"kernels_{shard}.cu") for shard in range(count)]
 
 
