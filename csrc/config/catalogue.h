@@ -36,6 +36,11 @@ constexpr Kernel without_stream_k(Kernel kernel) {
   return kernel;
 }
 
+constexpr Kernel with_stream_k(Kernel kernel) {
+  kernel.scheduler = SchedulerKind::stream_k;
+  return kernel;
+}
+
 constexpr Kernel hopper(Family family, Scaling scaling, Shape shape, Types types) {
   // Whole K steps of a large tile with a 16-bit x would leave room for too few stages.
   const bool halves_steps =
@@ -185,21 +190,20 @@ inline constexpr std::array kCoarserGrains{Grain{.w_rows = 32, .cols = 32},
 
 constexpr void list_hopper_fp8(auto add) {
   for (const Scaling scaling : {epilogue, k_loop}) {
-    for (const int n : {256, 224, 192, 176, 160, 144, 136, 128, 112, 96, 64}) {
+    for (const int n : {256, 224, 192, 176, 160, 144, 128, 112, 96, 64}) {
       add(plain(scaling, {.m = 128, .n = n}));
     }
     for (const int n : {96, 64, 48, 32}) add(plain(scaling, {.m = 64, .n = n}));
     for (const Shape shape : kNarrowShapes) add(swap_ab(scaling, shape));
-    add(swap_ab(scaling, {.m = 48, .n = 64}));
   }
+  // Behind a small kernel, the blocks of the 32-row kernel pair up on SMs, and these do not.
+  add(swap_ab(k_loop, {.m = 48, .n = 64}));
   // With swap-AB, the rows of x need not be padded to a multiple of 128.
-  for (const int m : {80, 96, 112, 128, 144, 160, 192}) add(swap_ab(epilogue, {.m = m, .n = 128}));
-  for (const int n : {256, 224, 192, 176, 144, 136, 128, 112}) {
+  for (const int m : {80, 112, 144, 160, 192}) add(swap_ab(epilogue, {.m = m, .n = 128}));
+  for (const int n : {256, 224, 144}) {
     add(fast(plain(epilogue, {.m = 128, .n = n})));
   }
-  for (const int n : {192, 176, 128}) {
-    add(pingpong(plain(epilogue, {.m = 128, .n = n})));
-  }
+  for (const int n : {192, 176}) add(pingpong(plain(epilogue, {.m = 128, .n = n})));
   for (const Types types : {Types{.w = e5m2}, Types{.x = e5m2}, Types{.x = e5m2, .w = e5m2}}) {
     add(plain(k_loop, {.m = 128, .n = 192}, types));
     for (const int m : {16, 64}) add(swap_ab(k_loop, {.m = m, .n = 64}, types));
@@ -233,7 +237,7 @@ constexpr void list_hopper_weight_only(auto add) {
       for (const int m : {64, 80, 96, 112, 128, 144, 160}) {
         add(swap_ab(scaling, {.m = m, .n = 128}, {.x = x}));
       }
-      for (const int m : {32, 64}) add(swap_ab(scaling, {.m = m, .n = 192}, {.x = x}));
+      add(swap_ab(scaling, {.m = 64, .n = 192}, {.x = x}));
     }
     for (const Shape shape : kWideShapes) {
       add(swap_ab(epilogue, shape, {.x = x}));
@@ -305,6 +309,10 @@ constexpr void list_hopper_floats(auto add) {
     add(unscaled(Family::sm90_swap_ab, {.m = 16, .n = 64}, dtype));
     add(unscaled(Family::sm90_swap_ab, {.m = 32, .n = 64, .blocks_per_sm = 2}, dtype));
     for (const Shape shape : kSwapABShapes) add(unscaled(Family::sm90_swap_ab, shape, dtype));
+  }
+  // For a small result with a long K, where adding up larger tiles' parts takes too long.
+  for (const DType dtype : {bf16, f16}) {
+    add(with_stream_k(unscaled(Family::sm90, {.m = 64, .n = 64}, dtype)));
   }
   for (const int n : {128, 64}) add(bf16x3(Family::sm90, {.m = 128, .n = n}));
   add(bf16x3(Family::sm90_swap_ab, {.m = 32, .n = 64}));

@@ -19,13 +19,15 @@ MIRGEMM_FITTED(kL2BytesPerLostCycle, 40300);
 MIRGEMM_FITTED(kStragglerCyclesPerBlock, 8.3);
 // The SMs of a last wave cannot quite keep memory busy. Narrow tiles, with more stages, can.
 MIRGEMM_FITTED(kIdleSmMemoryShare, 0.15);
+// Nor can those of a single wave, if some SMs have no block.
+MIRGEMM_FITTED(kUnusedSmMemoryShare, 0.045);
 // Blocks that leave room for another set up during the call before, but spread less evenly.
 MIRGEMM_FITTED(kEarlyStartCycles, 400);
 MIRGEMM_FITTED(kUnevenSpreadShare, 0.033);
 MIRGEMM_FITTED(kPairedUpShare, 0.1);
 
 MIRGEMM_FITTED(kQuantizeInProducerCycles, 1410);
-MIRGEMM_FITTED(kQuantizePassCycles, 2290);
+MIRGEMM_FITTED(kQuantizePassCycles, 1950);
 MIRGEMM_FITTED(kQuantizeGroupsCycles, 240);
 MIRGEMM_FITTED(kWidenPassCycles, 3000);
 MIRGEMM_FITTED(kFusionPassCycles, 1500);
@@ -50,6 +52,10 @@ double idle_share(const Plan& plan, const TileCost& cost) {
   const int64_t tiles = plan.schedule.count();
   if (tiles <= cost.wave_tiles) return 0;
   return 1 - (real(tiles) / real(round_up(tiles, cost.wave_tiles)));
+}
+
+double unused_share(const Plan& plan, const DeviceInfo& device) {
+  return std::max(0.0, 1 - (real(plan.blocks) / device.processors));
 }
 
 // Of act_quant, beyond what sm_cycles counts.
@@ -129,6 +135,9 @@ void estimate(Plan& plan, const TileCost& cost, const Problem& problem, const De
                 (l2_bytes / kL2BytesPerLostCycle) + (kStragglerCyclesPerBlock * real(first_blocks));
   if (kernel.is_hopper() && kernel.tile.m >= 64 && plan.stream_k.parts == 1) {
     plan.cycles += kIdleSmMemoryShare * idle_share(plan, cost) * plan.load.memory;
+  }
+  if (kernel.is_hopper() && problem.has_fp8_weights()) {
+    plan.cycles += kUnusedSmMemoryShare * unused_share(plan, device) * plan.load.memory;
   }
   if (kernel.blocks_per_sm > 1) {
     const bool follows_product = problem.x_source.mode == ActQuant::none;

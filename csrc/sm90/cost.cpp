@@ -18,21 +18,21 @@ struct Pace {
 
 MIRGEMM_FITTED(kPlainStepCycles, 20);
 MIRGEMM_FITTED(kPlainColumnCycles, 4.2);
-MIRGEMM_FITTED(kScaledStepCycles, 76);
-MIRGEMM_FITTED(kScaledTwoRoundStepCycles, 107);
-MIRGEMM_FITTED(kScaledBurstStepCycles, 70);
+MIRGEMM_FITTED(kScaledStepCycles, 92);
+MIRGEMM_FITTED(kScaledTwoRoundStepCycles, 101);
+MIRGEMM_FITTED(kScaledBurstStepCycles, 84);
 MIRGEMM_FITTED(kScaledColumnCycles, 4.2);
-MIRGEMM_FITTED(kLoneStepCycles, 76);
-MIRGEMM_FITTED(kLoneColumnCycles, 2.2);
-MIRGEMM_FITTED(kLoneScaledStepCycles, 80);
-MIRGEMM_FITTED(kLoneScaledColumnCycles, 2.24);
+MIRGEMM_FITTED(kLoneStepCycles, 50);
+MIRGEMM_FITTED(kLoneColumnCycles, 1.85);
+MIRGEMM_FITTED(kLoneScaledStepCycles, 66);
+MIRGEMM_FITTED(kLoneScaledColumnCycles, 2.35);
 MIRGEMM_FITTED(kFastStepCycles, 10);
 MIRGEMM_FITTED(kFastColumnCycles, 4.15);
 MIRGEMM_FITTED(kPingPongStepCycles, 32);
 MIRGEMM_FITTED(kPingPongColumnCycles, 4.03);
 
-MIRGEMM_FITTED(kSwapABStepCycles, 150);
-MIRGEMM_FITTED(kSwapABColumnCycles, 3);
+MIRGEMM_FITTED(kSwapABStepCycles, 225);
+MIRGEMM_FITTED(kSwapABColumnCycles, 2.45);
 MIRGEMM_FITTED(kSwapABScaledStepCycles, 235);
 MIRGEMM_FITTED(kSwapABScaledColumnCycles, 6.7);
 MIRGEMM_FITTED(kSwapABThreeStepCycles, 240);
@@ -111,6 +111,8 @@ MIRGEMM_FITTED(kSwapABFloatOutputColumnCycles, 2.5);
 MIRGEMM_FITTED(kLaunchCycles, 2840);
 MIRGEMM_FITTED(kPairLaunchCycles, 190);
 MIRGEMM_FITTED(kFloatPairLaunchCycles, 460);
+// A mainloop with a copy for each offset in a block of scales is long to fetch.
+MIRGEMM_FITTED(kLoopCopiesCycles, 560);
 MIRGEMM_FITTED(kReductionCycles, 243);
 MIRGEMM_FITTED(kReductionPartCycles, 50);
 MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
@@ -331,6 +333,7 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
   } else if (candidate.reduces_apart && !problem.has_fp8_weights()) {
     cost.launch_cycles += kUnpairedPartsCycles;
   }
+  if (kernel.scales_in_loop() && layout.scales.offsets > 1) cost.launch_cycles += kLoopCopiesCycles;
   const ActQuant mode = problem.x_source.mode;
   if (kernel.producer_quantizes() && (mode == ActQuant::token || mode == ActQuant::tensor)) {
     cost.prologue_cycles = kAmaxValueCycles * real(problem.m() * problem.k());

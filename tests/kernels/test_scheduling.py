@@ -21,7 +21,7 @@ pytestmark = [
 # On an H100 the last waves of these are a few tiles, half of a wave, and most of one.
 CALLS = {
     "several waves": ("sm90_128x256_e4m3_e4m3_k_loop_c2", Case(2900, 4400, 1100, **BLOCKS)),
-    "ping-pong": ("*128x128_*_pingpong_c1", Case(4000, 2500, 1100, accum="fast", **ROWS)),
+    "ping-pong": ("*128x176_*_pingpong_c1", Case(4000, 2500, 1100, accum="fast", **ROWS)),
     "many parts": ("sm90_128x256_e4m3_e4m3_k_loop_k2", Case(300, 500, 16000, **BLOCKS)),
     "two halves": ("sm90_128x128_e4m3_e4m3_epilogue_k1", Case(1700, 1790, 2100, **ROWS)),
     "long and short": ("sm90_128x112_e4m3_e4m3_k_loop_k2", Case(1980, 1560, 6000, **BLOCKS)),

@@ -61,7 +61,7 @@ struct MainloopLayout {
     if (kernel.is_fine() || kernel.aligns() || kernel.is_grouped()) return 1;
     if (geometry.warpgroups() == 1) return 4;
     const int cols = geometry.acc_cols;
-    if (kernel.scales_in_loop()) return cols >= 96 && cols <= 136 ? 2 : 1;
+    if (kernel.scales_in_loop()) return cols >= 96 && cols <= 128 ? 2 : 1;
     return cols <= 96 ? 4 : 1;
   }
 };
