@@ -147,17 +147,19 @@ void run_plain(const QuantizeProblem& problem, const Teams& teams, const DeviceI
     return run(quantize_kernel<kX, Pass::single>, singles);
   }
 
+  // With smaller teams, a block's loop costs up to 4% of a call whose rows are all routed.
+  const bool has_wide_teams = teams.team_threads() >= kWarpThreads;
   LaunchShape few = shape_for(teams, device);
   few.blocks = device.processors * (3 * kThreadsAtOnce / few.threads);
-  if (problem.routing.exists() && few.blocks < teams.blocks()) {
+  if (problem.routing.exists() && has_wide_teams && few.blocks < teams.blocks()) {
     return launch(quantize_routed_kernel<kX>, few, runtime, problem, teams, teams.blocks());
   }
 
   // L2 could not keep such an x, but may keep q for the product. A smaller team reads only parts of
   // a line at a time, and would fetch it again.
   constexpr int64_t kCachedBytes = 24 << 20;
-  const bool streams = problem.x.rows * problem.x.cols * bytes_of(kX) > kCachedBytes &&
-                       teams.team_threads() >= kWarpThreads;
+  const bool streams =
+      problem.x.rows * problem.x.cols * bytes_of(kX) > kCachedBytes && has_wide_teams;
   run(streams ? quantize_kernel<kX, Pass::streaming> : quantize_kernel<kX, Pass::plain>, teams);
 }
 
