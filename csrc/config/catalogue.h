@@ -112,6 +112,14 @@ constexpr Kernel fine(Kernel kernel, Grain grain = {.w_rows = 1, .cols = 32}) {
   return without_stream_k(kernel);
 }
 
+// A row of its tile of w is a whole swizzle's width of N.
+constexpr Kernel transposed(int m) {
+  Kernel kernel = swap_ab(operand, {.m = m, .n = 128}, {.x = bf16});
+  kernel.tile.k = 64;
+  kernel.w_is_transposed = true;
+  return kernel;
+}
+
 // For two float operands. A K step is 128 bytes of each row, the width of TMA's swizzle.
 constexpr Kernel unscaled(Family family, Shape shape, DType dtype) {
   Kernel kernel = hopper(family, none, shape, {.x = dtype, .w = dtype});
@@ -248,6 +256,7 @@ constexpr void list_hopper_weight_only(auto add) {
     for (const int m : {64, 128}) add(swap_ab(k_loop, {.m = m, .n = 128}, rare));
     add(swap_ab(epilogue, {.m = 256, .n = 128}, rare));
   }
+  for (const int m : {64, 128, 256}) add(transposed(m));
 }
 
 constexpr void list_hopper_fine(auto add) {

@@ -94,6 +94,7 @@ struct Kernel {
   EpilogueKind epilogue = EpilogueKind::plain;
   int blocks_per_sm = 1;  // that it leaves shared memory and registers for
   Grain grain{};          // if its scales may change within a K step, or from row to row of w
+  bool w_is_transposed = false;  // it takes only a column-major FP8 w, with a scale for each column
 
   // Of a portable kernel. A Hopper kernel's follow from its parts.
   int warps = 0;
@@ -131,7 +132,7 @@ struct Kernel {
   // Its tiles may belong to different weights, which share x.
   [[nodiscard]] constexpr bool takes_siblings() const {
     return is_hopper() && is_fp8(w) && !is_grouped() && !aligns() && !is_fine() && !fuses() &&
-           !is_pingpong();
+           !is_pingpong() && !w_is_transposed;
   }
 
   // It does the work of act_quant.
@@ -156,7 +157,10 @@ struct Kernel {
   [[nodiscard]] constexpr bool is_fine() const { return grain.cols > 0; }
 
   // The length of K for which its scales must hold.
-  [[nodiscard]] constexpr int chunk_k() const { return is_fine() ? grain.cols : tile.k; }
+  [[nodiscard]] constexpr int chunk_k() const {
+    if (w_is_transposed) return 1;
+    return is_fine() ? grain.cols : tile.k;
+  }
 
   // Its two consumer warpgroups can do with fewer registers than the SM has. It leaves the rest to
   // a small kernel before or after it, such as a quantizer, so that their launches overlap.
@@ -170,7 +174,7 @@ struct Kernel {
 
   [[nodiscard]] constexpr bool rounds_to_tf32() const { return w == DType::f32 && !is_bf16x3(); }
 
-  // Of a Hopper kernel: whether it can also read a column-major operand.
+  // Of a Hopper kernel: whether it can read either float operand in either order.
   [[nodiscard]] constexpr bool takes_transposed() const { return is_float(w) && !rounds_to_tf32(); }
 };
 

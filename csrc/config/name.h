@@ -68,6 +68,7 @@ inline std::string name_of(const Kernel& kernel) {
   if (kernel.is_pingpong()) append("pingpong");
   if (kernel.fuses()) append(kernel.is_gated() ? "gated" : "fused");
   if (kernel.aligns()) append("unaligned");
+  if (kernel.w_is_transposed) append("transposed");
   if (kernel.gathers()) append("gathering");
   if (kernel.is_grouped()) append("grouped");
   if (kernel.blocks_per_sm > 1) append('b' + std::to_string(kernel.blocks_per_sm));

@@ -34,6 +34,7 @@ Names names_in(const Problem& problem) {
 
 std::string summary_of(const Kernel& kernel, const Problem& problem) {
   if (kernel.aligns()) return "its threads load w for Hopper's tensor cores, as TMA cannot";
+  if (kernel.w_is_transposed) return "its threads transpose w for Hopper's tensor cores";
   const auto [x, w, y] = names_in(problem);
   const bool is_fp8 = problem.has_fp8_weights();
   switch (kernel.family) {

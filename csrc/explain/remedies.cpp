@@ -55,7 +55,8 @@ std::string how_to_align(const char* name, const Matrix& matrix, const std::stri
 void add_w_layout(const Problem& problem, const DeviceInfo& device, Remedies& list) {
   const Operand& w = problem.w;
   if (w.has_aligned_rows()) return;
-  const std::string effect = words(device.runs_sm90 ? "TMA" : "vector loads", " cannot read w");
+  const char* reader = w.has_aligned_cols() ? "the fastest kernels" : "TMA";
+  const std::string effect = words(device.runs_sm90 ? reader : "vector loads", " cannot read w");
   list.push_back({w.values.has_aligned_rows()
                       ? words("The experts of w are ", w.batch_bytes(),
                               " bytes apart, which is not a multiple of 16, so ", effect,

@@ -48,6 +48,7 @@ std::string catalogue_json() {
          {"grouped", boolean(kernel.is_grouped())},
          {"bf16x3", boolean(kernel.is_bf16x3())},
          {"aligns", boolean(kernel.aligns())},
+         {"w_is_transposed", boolean(kernel.w_is_transposed)},
          {"is_fast", boolean(kernel.is_fast())},
          {"is_fine", boolean(kernel.is_fine())},
          {"stages", number(block.stages)},

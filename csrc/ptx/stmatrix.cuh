@@ -30,4 +30,12 @@ __device__ inline void ldmatrix_x4(uint32_t (&pairs)[4], const void* row) {
                : "memory");
 }
 
+// Two such matrices, from the rows that lanes 0 to 15 give. Each column becomes a row.
+__device__ inline void ldmatrix_x2_transposed(uint32_t (&pairs)[2], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(pairs[0]), "=r"(pairs[1])
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))
+               : "memory");
+}
+
 }  // namespace mirgemm::ptx

@@ -35,18 +35,21 @@ DType loaded_x_type(const Kernel& kernel, const Problem& problem) {
   return can_widen_x(kernel, problem) ? kernel.x : problem.x.values.dtype;
 }
 
+constexpr const char* kStridesTooLarge = "TMA needs strides below 2^40 bytes";
+
+bool has_small_strides(const Operand& operand) {
+  const Matrix& matrix = operand.values;
+  return std::max({matrix.pitch_bytes(), matrix.transposed().pitch_bytes(),
+                   operand.batch_bytes()}) < int64_t{1} << 40;
+}
+
 // Whether TMA can load an operand, if one block takes `box_rows` of it.
 const char* tma_obstacle(const Kernel& kernel, const Operand& operand, int box_rows) {
-  constexpr int64_t kPitchLimit = int64_t{1} << 40;
-  const Matrix& matrix = operand.values;
-  if (std::max({matrix.pitch_bytes(), matrix.transposed().pitch_bytes(), operand.batch_bytes()}) >=
-      kPitchLimit) {
-    return "TMA needs strides below 2^40 bytes";
-  }
+  if (!has_small_strides(operand)) return kStridesTooLarge;
   if (operand.has_aligned_rows()) return nullptr;
   if (!kernel.takes_transposed()) return "TMA needs rows that are dense and aligned to 16 bytes";
   if (!operand.has_aligned_cols()) return "TMA needs dense and aligned rows or columns";
-  const bool fills_panels = box_rows % panel_width(matrix.dtype) == 0;
+  const bool fills_panels = box_rows % panel_width(operand.values.dtype) == 0;
   return fills_panels ? nullptr : "the tile does not divide into transposed panels";
 }
 
@@ -97,6 +100,10 @@ const char* producer_obstacle(const Candidate& candidate, const Problem& problem
   }
   if (kernel.aligns()) {
     if (problem.w.values.col_stride != 1) return "needs the rows of w dense";
+  } else if (kernel.w_is_transposed) {
+    if (problem.w.has_aligned_rows() || !problem.w.has_aligned_cols())
+      return "takes only a w whose columns are dense and aligned to 16 bytes";
+    if (!has_small_strides(problem.w)) return kStridesTooLarge;
   } else if (const char* reason = tma_obstacle(kernel, problem.w, box.n)) {
     return reason;
   }

@@ -41,6 +41,7 @@ struct Geometry {
       : swaps_ab(kernel.swaps_ab()),
         x(kernel.x),
         w(kernel.w),
+        w_is_transposed(kernel.w_is_transposed),
         tile(kernel.tile),
         acc_cols(swaps_ab ? tile.m : tile.n),
         out_cols(kernel.out_cols()),
@@ -60,6 +61,7 @@ struct Geometry {
   bool swaps_ab;
   DType x;
   DType w;
+  bool w_is_transposed;
   Tile tile;
   int acc_cols;  // of wgmma's result, which are the rows of B
   int out_cols;  // of y in a tile: tile.n, or half of it if the other half is a gate's `up`

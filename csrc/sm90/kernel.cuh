@@ -16,6 +16,7 @@
 #include "sm90/mainloop/promoting_swap_ab.cuh"
 #include "sm90/mainloop/quantizing.cuh"
 #include "sm90/mainloop/scales/block.cuh"
+#include "sm90/mainloop/scales/column.cuh"
 #include "sm90/mainloop/scales/fine.cuh"
 #include "sm90/mainloop/scales/none.cuh"
 #include "sm90/producer/gathering.cuh"
@@ -60,10 +61,10 @@ struct Parts {
                           TmaProducer<Scheduler, kLayout.producer, TmaLoads::only_w>,
                           GatheringProducer<Scheduler, kLayout.producer>>;
 
-  using Scales = std::conditional_t<
-      !kKernel.scales_in_loop(), NoScales<Shape>,
-      std::conditional_t<kKernel.is_fine(),  //
-                         FineScales<Shape, kLayout.scales>, BlockScales<Shape, kLayout.scales>>>;
+  using GridScales = std::conditional_t<kKernel.is_fine(), FineScales<Shape, kLayout.scales>,
+                                        BlockScales<Shape, kLayout.scales>>;
+  using LoopScales = std::conditional_t<kKernel.w_is_transposed, ColumnScales<Shape>, GridScales>;
+  using Scales = std::conditional_t<kKernel.scales_in_loop(), LoopScales, NoScales<Shape>>;
 
   using Mainloop = Picked<kKernel.mainloop,
                           std::conditional_t<Shape::kSwapAB && (Scales::kExist || Shape::kM <= 128),

@@ -41,7 +41,8 @@ OperandMaps map_operand(const Operand& operand, int64_t matrices, const Kernel& 
     stack.pitch_bytes = operand.batch_bytes();
   }
   if (form.is_transposed) boxes = {.whole = kernel.tile.k};
-  const int row_bytes = std::min(kernel.tile.k * bytes_of(matrix.dtype), kSwizzleBytes);
+  const int box_cols = form.is_transposed ? panel_width(matrix.dtype) : kernel.tile.k;
+  const int row_bytes = std::min(box_cols * bytes_of(matrix.dtype), kSwizzleBytes);
   OperandMaps maps{};
   if (boxes.whole > 0) maps.whole = map_swizzled_tiles(stack, boxes.whole, row_bytes);
   if (boxes.edge > 0) maps.edge = map_swizzled_tiles(stack, boxes.edge, row_bytes);

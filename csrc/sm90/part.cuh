@@ -18,6 +18,7 @@ struct TileShape {
   static constexpr bool kSwapAB = kGeometry.swaps_ab;
   static constexpr DType kXType = kGeometry.x;
   static constexpr DType kWType = kGeometry.w;
+  static constexpr bool kWIsTransposed = kGeometry.w_is_transposed;
   static constexpr DType kAType = kSwapAB ? kWType : kXType;
   static constexpr DType kBType = kSwapAB ? kXType : kWType;
   static constexpr int kM = kGeometry.tile.m;

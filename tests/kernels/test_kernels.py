@@ -1,12 +1,15 @@
 """Every catalogued kernel, forced in turn, against the float64 reference."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
 import torch
 
 from support import reference
 from support.cases import BLOCKS, ROWS, Case, check_case, multiply
 from support.checks import assert_accurate, assert_same_bits
-from support.data import BF16, E4M3, E8M0, F16, F32, FP8S, bits, every_byte
+from support.data import BF16, E4M3, E8M0, F16, F32, FLOATS, FP8S, bits, every_byte
 from support.kernels import check_with, device_of, each_kernel, in_all_types, is_hopper, typed_for
 from support.suites import SUITES, many_tiles
 
@@ -33,7 +36,10 @@ def test_decodes_every_byte_exactly(kernel):
             # One code in each row, each in a column of its own, against ones.
             diagonal = torch.diag(bits(codes)).view(codes.dtype)
             ones = torch.ones(256, 256, device=device).to(getattr(case, other))
-            y = multiply(**{coded: diagonal, other: ones}, out_dtype=case.out, accum=case.accum)
+            operands = {coded: diagonal, other: ones}
+            if kernel.w_is_transposed:
+                operands["w"] = operands["w"].mT  # which is symmetric
+            y = multiply(**operands, out_dtype=case.out, accum=case.accum)
             expected = codes.float().to(case.out).expand(256, 256)
             assert_same_bits(y + 0.0, (expected if coded == "w" else expected.T) + 0.0)  # -0 is 0
 
@@ -81,6 +87,21 @@ def test_mxfp8_is_exact_in_bfloat16(kernel):
         for x in (*FP8S, BF16)
         for out in (F32, BF16)
     ]
+    check_with(kernel, cases, check_case, at_least=len(cases))
+
+
+@each_kernel(lambda kernel: kernel.w_is_transposed)
+@pytest.mark.parametrize("suite", ["ragged_edges", "depths", "scale_storage", "many_tiles"])
+def test_a_transposed_weight_may_have_a_scale_for_each_column(kernel, suite):
+    forms = itertools.cycle([(2**40, 1), (128, 1), (256, 7)])
+    cases = [replace(case, w_scale=next(forms)) for case in SUITES.get(suite) or many_tiles("cuda")]
+    check_with(kernel, typed_for(kernel, cases), check_case, at_least=len(cases) // 2, deal=True)
+
+
+@each_kernel(lambda kernel: kernel.w_is_transposed)
+def test_a_transposed_weight_is_exact_with_powers_of_two(kernel):
+    exact = {"x": BF16, "w_scale": (128, 1), "scale_dtype": E8M0, "w_layout": "padded_columns"}
+    cases = [Case(300, n, 1000, out=out, bias=F32, **exact) for n in (264, 261) for out in FLOATS]
     check_with(kernel, cases, check_case, at_least=len(cases))
 
 

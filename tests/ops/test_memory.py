@@ -52,7 +52,9 @@ def far_apart(tensor):
 def test_rows_of_w_may_lie_beyond_32_bit_offsets(kernel):
     def check(case, device):
         arguments = case.arguments(device)
-        y = multiply(**arguments | {"w": far_apart(arguments["w"])})
+        w = arguments["w"]
+        far = far_apart(w.mT).mT if kernel.w_is_transposed else far_apart(w)
+        y = multiply(**arguments | {"w": far})
         assert_accurate(y, reference.fp8_mm(**arguments))
 
     check_with(kernel, in_all_types(kernel, Case(9, 300, 272))[:1], check)

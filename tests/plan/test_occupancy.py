@@ -17,6 +17,8 @@ def plan_with(kernel, device, target=None):
     dtype = BF16 if kernel.quantizes else DTYPES[kernel.x]
     x = torch.empty(16, 1024, dtype=dtype, device=device)
     w = torch.empty(256, 1024, dtype=DTYPES[kernel.w], device=device)
+    if kernel.w_is_transposed:
+        w = w.view(1024, 256).mT
     if kernel.scaling == "none":
         op, options = mirgemm.tiled_mm, {"precision": "tf32"}
     elif kernel.grouped:

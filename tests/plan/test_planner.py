@@ -118,6 +118,13 @@ def test_an_unaligned_weight_stays_on_hopper(m, fields, k, w_layout):
     assert chosen(Case(m, 1280, k, w_layout=w_layout, **fields)).aligns
 
 
+@pytest.mark.parametrize("m", [1, 100, 4096])
+@pytest.mark.parametrize("form", [None, "row", (128, 128), (2**40, 1)], ids=str)
+def test_a_transposed_weight_stays_on_hopper_with_a_bfloat16_x(m, form):
+    case = Case(m, 4096, 1000, x=BF16, out=BF16, w_scale=form, w_layout="transposed")
+    assert chosen(case).w_is_transposed
+
+
 def test_splits_k_only_where_the_tiles_leave_sms_idle():
     assert chosen(Case(8, 1024, 16384)).split_k > 1
     assert chosen(Case(8, 32768, 16384)).split_k == 1

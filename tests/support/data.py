@@ -67,6 +67,7 @@ def _dense_strides(shape):
 def arrange(tensor, layout):
     """Copies a tensor into one of `LAYOUTS`. "broadcast" repeats its first slice; None keeps it.
 
+    "padded_columns" gives a matrix the aligned columns that some kernels need.
     Every byte around the elements is 0xFF, a NaN in each dtype, so that a stray read shows.
     """
     if tensor is None or layout is None or tensor.dim() == 0 or tensor.numel() == 0:
@@ -74,6 +75,8 @@ def arrange(tensor, layout):
     *outer, cols = shape = tensor.shape
     if layout == "broadcast":
         return tensor[:1].expand(shape)
+    if layout == "padded_columns":
+        return arrange(tensor.mT, "padded").mT
     strides, offset = {
         "contiguous": (_dense_strides(shape), 0),
         "padded": (_dense_strides([*outer, cols // 16 * 16 + 32]), 16),  # rows stay aligned

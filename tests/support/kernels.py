@@ -127,7 +127,8 @@ def _retyped(kernel, case, x, w):
     x_gain = 1.0 if x == F16 else case.x_gain
     out = BF16 if kernel.scaling == "operand" else case.out
     accum = "fast" if kernel.is_fast else case.accum
-    return replace(case, x=x, w=w, x_gain=x_gain, out=out, accum=accum)
+    w_layout = "padded_columns" if kernel.w_is_transposed else case.w_layout
+    return replace(case, x=x, w=w, x_gain=x_gain, out=out, accum=accum, w_layout=w_layout)
 
 
 def in_all_types(kernel, *cases):

@@ -49,6 +49,7 @@ class Kernel:
     grouped: bool  # a Hopper kernel for fp8_grouped_mm
     bf16x3: bool  # keeps float32's accuracy, by splitting its operands
     aligns: bool  # a Hopper kernel for a w whose rows start at any byte
+    w_is_transposed: bool  # one for a column-major FP8 w alone
     is_fast: bool  # for accum="fast" alone
     is_fine: bool  # a Hopper kernel for small blocks of scales
     stages: int

@@ -31,7 +31,11 @@ struct alignas(kVectorBytes) OutputFragment {
 
   // Where value i lies within the fragment, as a part of y.
   __device__ static uint32_t row_of(int i) { return i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2; }
-  __device__ static uint32_t col_of(int i) { return i / 2 % 2 * 8 + ptx::lane_index() / 4; }
+  __device__ static uint32_t col_of(int i) {
+    // TransposedWeightReader gives a thread neighbouring rows of w.
+    if constexpr (Shape::kWIsTransposed) return ptx::lane_index() / 4 * 2 + i / 2 % 2;
+    return i / 2 % 2 * 8 + ptx::lane_index() / 4;
+  }
 
   // Whether it belongs to one of the warp's rows of w.
   __device__ static bool has(int i) { return i / 2 % 2 * 8 < Shape::kWarpRows; }
@@ -76,7 +80,11 @@ struct alignas(kVectorBytes) OutputFragment {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      run_of(row_of(i) * 2 + i / 2 % 2).values[ptx::lane_index() / 4] = values[i];
+      if constexpr (Shape::kWIsTransposed) {
+        run_of(row_of(i) * 2 + col_of(i) / kSize).values[col_of(i) % kSize] = values[i];
+      } else {
+        run_of(row_of(i) * 2 + i / 2 % 2).values[ptx::lane_index() / 4] = values[i];
+      }
     }
     __syncwarp();
     const OutputFragment run = run_of(ptx::lane_index());

@@ -21,7 +21,8 @@ struct EpilogueLayout {
     if (kernel.swaps_ab()) {
       has_tma_store = !kernel.is_grouped() && kernel.tile.m >= 32;
       // Where scales take the room of a stage, the tile is stored in halves.
-      store_rows = kernel.tile.m / (kernel.is_fine() && kernel.tile.m == 256 ? 2 : 1);
+      const bool has_many_scales = kernel.is_fine() || kernel.w_is_transposed;
+      store_rows = kernel.tile.m / (has_many_scales && kernel.tile.m == 256 ? 2 : 1);
       // A fragment fills an atom in float32, and half of one in 16 bits. A split-K reduction needs
       // one more for each warp, as its blocks' shares of the fragments are rounded up.
       const int fragments = store_rows / kFragmentRows;

@@ -101,7 +101,7 @@ class SwapABEpilogue {
     const uint32_t warpgroup = warp_ / kWarpgroupWarps;
     const uint32_t lane = ptx::lane_index();
     uint8_t* panel = shared_.buffers[warpgroup * kWarpgroupWarps][0];
-    uint8_t* own_row =
+    [[maybe_unused]] uint8_t* own_row =
         panel +
         swizzled_offset(lane / 16 * kAtomRows + lane % kAtomRows,
                         (warp_ % kWarpgroupWarps * 2 + lane / kAtomRows % 2) * kVectorBytes);
@@ -112,11 +112,20 @@ class SwapABEpilogue {
       const uint32_t down = (top + row) / kFragmentRows;
       const Fragment fragment =
           Fragment::of(acc, down).template finished<Op>({down, warp_}, operands(), x_scales);
-      const auto packed = [&](int i) {
-        return ptx::pack<kOut>(fragment.values[i], fragment.values[i + 1]);
+      const auto packed = [&](int i, int next) {
+        return ptx::pack<kOut>(fragment.values[i], fragment.values[next]);
       };
-      ptx::stmatrix_x4_transposed(own_row + row * kSwizzleBytes, packed(0), packed(2), packed(4),
-                                  packed(6));
+      if constexpr (Shape::kWIsTransposed) {  // a thread's two columns are neighbours already
+        const uint32_t col = warp_ % kWarpgroupWarps * kWarpRows + Fragment::col_of(0);
+#pragma unroll
+        for (const int i : {0, 1, 4, 5}) {
+          const uint32_t offset = swizzled_offset(Fragment::row_of(i), col * bytes_of(kOut));
+          *reinterpret_cast<uint32_t*>(panel + row * kSwizzleBytes + offset) = packed(i, i + 2);
+        }
+      } else {
+        ptx::stmatrix_x4_transposed(own_row + row * kSwizzleBytes, packed(0, 1), packed(2, 3),
+                                    packed(4, 5), packed(6, 7));
+      }
     }
     cp::fence_proxy_async(cp::space_shared);
     ptx::sync_warpgroup(warpgroup);

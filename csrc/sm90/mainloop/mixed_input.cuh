@@ -14,6 +14,7 @@
 #pragma once
 
 #include "sm90/mainloop/promoting_swap_ab.cuh"
+#include "sm90/mainloop/transposed_weight_reader.cuh"
 #include "sm90/mainloop/weight_reader.cuh"
 
 namespace mirgemm::sm90 {
@@ -23,6 +24,9 @@ class MixedInputMainloop : public MainloopBase<Scales> {
   using Shape = typename Producer::Shape;
   using Accumulators = typename Shape::Accumulators;
   using StepScales = typename Scales::StepScales;
+  using Weights = std::conditional_t<Shape::kWIsTransposed, TransposedWeightReader<Producer>,
+                                     WeightReader<Producer>>;
+  using RawFragment = typename Weights::Raw;
 
   static constexpr bool kPromotes = kScaling == Scaling::k_loop;
   static constexpr bool kScalesOperand = kScaling == Scaling::operand;
@@ -99,13 +103,12 @@ class MixedInputMainloop : public MainloopBase<Scales> {
 
   // For a step's i-th wgmma.
   __device__ static ptx::Fragment convert(const RawFragment& raw, const StepScales& scales, int i) {
-    return WeightReader<Producer>::template convert<kScalesOperand>(
-        raw, scales.of_weights(i / kChunkWgmmas));
+    return Weights::template convert<kScalesOperand>(raw, scales.of_weights(i / kChunkWgmmas));
   }
 
   StageReader<Producer> stages_;
   typename Scales::StepReader scales_;
-  WeightReader<Producer> weights_;
+  Weights weights_;
 };
 
 }  // namespace mirgemm::sm90

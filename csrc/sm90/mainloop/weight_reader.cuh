@@ -7,11 +7,6 @@
 
 namespace mirgemm::sm90 {
 
-// A ptx::Fragment that is still FP8.
-struct RawFragment {
-  uint16_t pairs[4];
-};
-
 // wgmma wants two bytes out of every eight of a row from each thread. A wider load would bring the
 // neighbours' bytes, which only a repacked w or a permuted x could put to use. So each load takes
 // one pair, and the swizzle spreads a warp's eight rows over the banks.
@@ -20,6 +15,11 @@ class WeightReader {
   using Shape = typename Producer::Shape;
 
  public:
+  // A ptx::Fragment that is still FP8.
+  struct Raw {
+    uint16_t pairs[4];
+  };
+
   __device__ WeightReader(const typename Producer::Buffers& stages, uint32_t warp)
       : stages_(stages) {
     const uint32_t row = warp * Shape::kWarpRows + ptx::lane_index() / 4;
@@ -27,9 +27,9 @@ class WeightReader {
   }
 
   // A fragment covers one 16-byte chunk of each row.
-  __device__ RawFragment fetch(uint32_t stage, int chunk) const {
+  __device__ Raw fetch(uint32_t stage, int chunk) const {
     const uint8_t* first = stages_[stage].w + (first_pair_ ^ (chunk * kVectorBytes));
-    RawFragment raw{};
+    Raw raw{};
 #pragma unroll
     for (int i = 0; i < 4; i += kPairStep) {
       const int offset = i % 2 * kAtomRows * Shape::kK + i / 2 * (kVectorBytes / 2);
@@ -40,7 +40,7 @@ class WeightReader {
 
   // Exact, unless kScales has it multiply the thread's two rows by `scales`.
   template <bool kScales>
-  __device__ static ptx::Fragment convert(const RawFragment& raw, float2 scales) {
+  __device__ static ptx::Fragment convert(const Raw& raw, float2 scales) {
     ptx::Fragment fragment{};
 #pragma unroll
     for (int i = 0; i < 4; i += kPairStep) {

@@ -7,7 +7,7 @@
 namespace mirgemm::sm90 {
 
 // Loads tiles of kRows x kRowBytes along K, from one run of an operand's rows. kPanelWidth is 0 if
-// the kernel takes no transposed operands.
+// the operand is never transposed.
 //
 // A tile that both blocks of a pair need is loaded half by each, and multicast into both.
 //

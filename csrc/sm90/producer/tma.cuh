@@ -118,12 +118,14 @@ class TmaProducer {
 
  protected:
   static constexpr bool kCanMulticast = kLayout.can_multicast;
-  static constexpr uint32_t kPanelWidth = kTakesTransposed ? panel_width(Shape::kWType) : 0;
+  static constexpr uint32_t kXPanelWidth = kTakesTransposed ? panel_width(Shape::kXType) : 0;
+  static constexpr uint32_t kWPanelWidth =
+      kTakesTransposed || Shape::kWIsTransposed ? panel_width(Shape::kWType) : 0;
 
   using WLoader =
       std::conditional_t<kLoads == TmaLoads::only_x, NoLoader,
                          std::conditional_t<Shape::kIsGated, GatedLoader<Shape::kN, kWRowBytes>,
-                                            OperandLoader<Shape::kN, kWRowBytes, kPanelWidth>>>;
+                                            OperandLoader<Shape::kN, kWRowBytes, kWPanelWidth>>>;
 
   // For one output tile.
   struct Loaders {
@@ -167,7 +169,7 @@ class TmaProducer {
     }
 
     std::conditional_t<kLoads == TmaLoads::only_w, NoLoader,
-                       OperandLoader<Shape::kM, kSwizzleBytes, kPanelWidth>>
+                       OperandLoader<Shape::kM, kSwizzleBytes, kXPanelWidth>>
         x;
     WLoader w;
   };

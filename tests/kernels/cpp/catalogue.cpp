@@ -66,6 +66,7 @@ class Calls {
     problem.w.scale = scale;
 
     if (one_in(3)) problem.accum = one_of(std::array{Accum::fast, Accum::fast, Accum::invariant});
+    if (one_in(10)) problem.w.values = dense(e4m3, problem.k(), problem.n()).values.transposed();
     if (one_in(5)) problem.w.values.data = stand_in_address(1);
     if (x == e4m3 && one_in(3)) {
       problem.x_source.mode = scale.varies_along_k() ? ActQuant::group : ActQuant::token;

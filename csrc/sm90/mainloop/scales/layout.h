@@ -14,6 +14,9 @@ inline constexpr int kScaleStages = 2;
 // The K steps in a tile of block scales. Eight float32 scales fill a 32-byte sector of memory.
 inline constexpr int kScaleTileSteps = 8;
 
+// The K steps in a tile of column scales.
+inline constexpr int kColumnScaleTileSteps = 4;
+
 // A tile of fine-grained scales is made of scale fragments, which a warp fetches in one go.
 inline constexpr int kScaleFragmentRows = 16;
 inline constexpr int kScaleFragmentChunks = 8;
@@ -52,6 +55,7 @@ struct ScaleLayout {
   static constexpr int segment_rows_of(const Kernel& kernel) {
     constexpr int kUsualBlock = 128;
     if (kernel.is_fine()) return kernel.grain.w_rows;
+    if (kernel.w_is_transposed) return kernel.tile.n;
     if (kernel.swaps_ab()) return kWarpRows;
     const int aligned = std::gcd(kernel.out_cols(), kUsualBlock);
     return kernel.tile.n <= 3 * aligned || !kernel.scales_in_loop() ? aligned : kUsualBlock;
@@ -66,6 +70,7 @@ struct ScaleLayout {
 
   [[nodiscard]] constexpr int tile_scales(const Kernel& kernel) const {
     if (kernel.is_fine()) return (x_groups + w_groups) * kScaleFragmentRows * tile_chunks;
+    if (kernel.w_is_transposed) return kColumnScaleTileSteps * kernel.tile.k;
     return kScaleTileSteps * (x_rows + round_up(segments, 4));
   }
 };

@@ -1,5 +1,5 @@
-// For a mainloop that applies no scales. block.cuh and fine.cuh have the same interface, which is
-// described here.
+// For a mainloop that applies no scales. block.cuh, fine.cuh and column.cuh have the same
+// interface, which is described here.
 #pragma once
 
 #include "sm90/mainloop/scales/layout.h"
@@ -61,7 +61,7 @@ struct NoScales {
       acc += partial;
     }
 
-    // Of the thread's two rows of w.
+    // Of the thread's two rows of w, or if w is transposed, of its four columns.
     __device__ float2 of_weights(int /*chunk*/) const { return {}; }
   };
 
