@@ -1,5 +1,6 @@
 """Gradients: their values, their memory, and training with them."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import mirgemm
+from mirgemm import _kernels
 from mirgemm._autograd import grad_x
 from support import reference
 from support.cases import BLOCKS, Case
@@ -135,6 +137,49 @@ class TestValues:
         assert not x.grad.any()
 
 
+class TestTransposedWeight:
+    """On Hopper, the gradient is a product with `w.mT`. A CPU can take that path too."""
+
+    @pytest.fixture(autouse=True)
+    def _on_any_device(self, monkeypatch):
+        monkeypatch.setattr(grad_x, "_is_hopper", lambda device: True)
+
+    def test_every_scale_form(self, device):
+        forms = (None, "tensor", "row", (128, 128), (1, 128), (7, 256), (1000, 1000))
+        cases = [
+            replace(SMALL, m=m, batch=batch, w_scale=form, divides=divides, scale_layout=layout)
+            for m, batch, divides, layout in ((9, (), False, "strided"), (150, (2,), True, None))
+            for form in forms
+        ]
+        cases += [replace(SMALL, scale_dtype=dtype, divides=True) for dtype in SCALE_DTYPES]
+        check_each(cases, lambda case: check_gradients(case, device))
+
+    @pytest.mark.parametrize("form", ["row", (128, 128)], ids=str)
+    def test_it_is_one_product_that_decodes_nothing(self, device, form):
+        arguments = replace(SMALL, w_scale=form).arguments(device)
+        weight = [arguments[name] for name in ("w", "w_scale", "w_block")]
+        with called() as names:
+            grad_x._grad_x(normal((9, SMALL.n), BF16, device), *weight, False, BF16)
+        assert set(names) == {"mm"}
+
+    def test_double_backward(self, device):
+        arguments = SMALL.arguments(device)
+        x, w = arguments["x"].requires_grad_(), weight_of(arguments)
+        grad = normal((9, SMALL.n), BF16, device).requires_grad_()
+        (for_x,) = torch.autograd.grad(mirgemm.fp8_mm(**arguments), x, grad, create_graph=True)
+        assert_near(torch.autograd.grad(for_x, grad, x.detach())[0], x.double() @ w.T)
+
+    @pytest.mark.parametrize("w", [E4M3, E5M2], ids=str)
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_it_takes_just_the_weights_that_hopper_has_kernels_for(self, w, layout):
+        for k, form in itertools.product((300, 320), FORMS):
+            arguments = replace(SMALL, k=k, w=w, w_scale=form, w_layout=layout).arguments("cpu")
+            values, scale, block = (arguments[name] for name in ("w", "w_scale", "w_block"))
+            transposed = grad_x._transposed(values, scale, block)
+            plan = _kernels.plan(normal((9, SMALL.n), BF16, "cpu"), **transposed, target="h100")
+            assert grad_x._can_be_transposed(values, block) == ("transposed" in plan.kernel)
+
+
 class TestMemory:
     def test_only_the_weight_and_its_scale_are_saved(self):
         arguments, saved = SMALL.arguments("cpu"), []
@@ -184,13 +229,14 @@ class TestMemory:
         assert names.count("dequantize") == products
 
     @pytest.mark.cuda
-    def test_the_peak_is_one_slab(self):
-        w, scale = mirgemm.quantize(normal((8192, 8192), BF16, "cuda"), (128, 128))
+    @pytest.mark.parametrize("block", [(128, 128), (32, 32)], ids=str)
+    def test_the_peak_is_at_most_one_slab(self, block):
+        w, scale = mirgemm.quantize(normal((8192, 8192), BF16, "cuda"), block)
         x = normal((16, 8192), BF16, "cuda").requires_grad_()
         for _ in range(2):  # the first allocates cuBLAS's workspace
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-            mirgemm.fp8_mm(x, w, w_scale=scale, w_block=(128, 128)).sum().backward()
+            mirgemm.fp8_mm(x, w, w_scale=scale, w_block=block).sum().backward()
         assert torch.cuda.max_memory_allocated() - before < 24 * 2**20
 
 

@@ -1,24 +1,29 @@
-"""The operator behind fp8_mm's gradient for x: ``grad @ W``, a slab of the weight at a time.
+"""The operator behind fp8_mm's gradient for x: ``grad @ W``.
 
 As one opaque node, it keeps a compiler from decoding the whole weight and saving that.
 
-A slab takes 16 MiB, or as much as the two gradients do. On a GPU the product runs in bfloat16 or
-float16 if x and the result both have that dtype, and otherwise in float32. For float16, the weight
-is first rescaled to fit its range.
+In bfloat16, Hopper has kernels that read a usual weight transposed. Any other is decoded a slab at
+a time, which takes 16 MiB, or as much as the two gradients do. On a GPU that product runs in
+bfloat16 or float16 if x and the result both have that dtype, and otherwise in float32. For float16,
+the weight is first rescaled to fit its range.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mirgemm._library import library, ops
-from mirgemm._ops import tiled_mm
+from mirgemm._machine import back_end
+from mirgemm._ops import fp8_mm, tiled_mm
 
 _SLAB_BYTES = 16 * 2**20
 _ALIGNED_COLUMNS = 16  # cuBLAS and dequantize are fastest on rows that start 16 bytes apart
 _FLOAT16_TOP = 2.0**15
+_TILE_COLUMNS = 128  # of w, which share a scale in the kernels that read it transposed
 
 
 def slabs(k: int, width: int, block_width: int) -> Iterator[slice]:
@@ -65,6 +70,33 @@ def _multiply(
     torch.mul(tiled_mm(rows, slab.mT, out_dtype=torch.float32), factor, out=out)
 
 
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return back_end(device) == "sm90"
+
+
+def _can_be_transposed(w: Tensor, w_block: list[int] | None) -> bool:
+    """Whether Hopper has kernels for ``w.mT``. The portable ones would be slower than slabs."""
+    k = w.shape[1]
+    return (
+        w.dtype == torch.float8_e4m3fn
+        and min(w.shape) > 1
+        and w.stride(1) == 1
+        and w.stride(0) >= k
+        and w.stride(0) % _ALIGNED_COLUMNS == w.data_ptr() % _ALIGNED_COLUMNS == 0
+        and (w_block is None or w_block[1] % _TILE_COLUMNS == 0 or w_block[1] >= k)
+    )
+
+
+def _transposed(w: Tensor, w_scale: Tensor | None, w_block: list[int] | None) -> dict[str, Any]:
+    """fp8_mm's arguments for the transpose of a weight."""
+    if w_scale is None or w_scale.numel() == 1:
+        return {"w": w.mT, "w_scale": w_scale if w_scale is None else w_scale.view(())}
+    block_rows, block_cols = w_block or (1, w.shape[1])
+    grid = w_scale if w_block else w_scale.view(-1, 1)
+    return {"w": w.mT, "w_scale": grid.mT, "w_block": (block_cols, block_rows)}
+
+
 def _grad_x(
     grad: Tensor,
     w: Tensor,
@@ -73,6 +105,10 @@ def _grad_x(
     w_scale_divides: bool,
     dtype: torch.dtype,
 ) -> Tensor:
+    is_bfloat16 = grad.dtype == dtype == torch.bfloat16
+    if is_bfloat16 and _is_hopper(grad.device) and _can_be_transposed(w, w_block):
+        return fp8_mm(grad, **_transposed(w, w_scale, w_block), w_scale_divides=w_scale_divides)
+
     working = _working_dtype(grad, dtype)
     (n, k), m = w.shape, math.prod(grad.shape[:-1])
     rows = grad.to(working).contiguous().view(m, n)
