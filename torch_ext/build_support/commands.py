@@ -1,6 +1,5 @@
 """Which sources go into the library, and the flags that each is compiled with."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -21,10 +20,10 @@ _STRICT_WARNINGS = ("-Wall", "-Wextra", "-Werror")
 _GPU_FOLDERS = ("cuda", "portable", "sm90")
 _FOR_PLANNING = ("family.cpp", "cost.cpp")
 
-# Each translation unit takes some seconds to read the headers. So these are for this many jobs, and
-# fewer jobs get fewer.
-_MOST_JOBS = 8
-_KERNEL_SHARDS = {"sm90": 8, "portable": 2}
+# Each translation unit takes some seconds to read the headers, and in a very large one nvcc takes
+# longer for each kernel. These suit a few jobs, and more jobs get twice as many.
+_KERNEL_SHARDS = {"sm90": 4, "portable": 1}
+_FEW_JOBS = 4
 
 # The files of these folders spend most of their time on the same headers and templates, so each
 # folder is compiled as one unit. Its files then share their unnamed namespaces.
@@ -92,7 +91,7 @@ def kernel_shards(csrc: Path, folder: str, jobs: int) -> list[Path]:
     """Those sources for one back end, within the build folder."""
     if not (csrc / folder / "kernel.cuh").exists():
         return []
-    count = math.ceil(_KERNEL_SHARDS[folder] * min(jobs / _MOST_JOBS, 1))
+    count = _KERNEL_SHARDS[folder] * (1 if jobs <= _FEW_JOBS else 2)
     return [Path(folder, f"kernels_{shard}.cu") for shard in range(count)]
 
 
