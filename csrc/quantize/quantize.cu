@@ -147,11 +147,12 @@ void run_plain(const QuantizeProblem& problem, const Teams& teams, const DeviceI
     return run(quantize_kernel<kX, Pass::single>, singles);
   }
 
-  // With smaller teams, a block's loop costs up to 4% of a call whose rows are all routed.
+  // Fewer waves stop sooner, but with smaller teams a long loop slows rows that are all routed.
   const bool has_wide_teams = teams.team_threads() >= kWarpThreads;
+  const int64_t waves = has_wide_teams ? 3 : 12;
   LaunchShape few = shape_for(teams, device);
-  few.blocks = device.processors * (3 * kThreadsAtOnce / few.threads);
-  if (problem.routing.exists() && has_wide_teams && few.blocks < teams.blocks()) {
+  few.blocks = device.processors * (waves * kThreadsAtOnce / few.threads);
+  if (problem.routing.exists() && few.blocks < teams.blocks()) {
     return launch(quantize_routed_kernel<kX>, few, runtime, problem, teams, teams.blocks());
   }
 

@@ -53,6 +53,7 @@ LARGE_INPUTS = [
     (Case(901, 8, 2064, x=BF16), "group"),
     (Case(6201, 8, 2064, x=BF16), "token"),
     (routed((3000, 0, 3001), 8, 2064, unrouted=3000, x=BF16), "token"),
+    (routed((20_000, 0, 10_001), 8, 2064, unrouted=9000, x=BF16), "group"),
 ]
 
 

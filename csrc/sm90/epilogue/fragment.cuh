@@ -80,11 +80,7 @@ struct alignas(kVectorBytes) OutputFragment {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      if constexpr (Shape::kWIsTransposed) {
-        run_of(row_of(i) * 2 + col_of(i) / kSize).values[col_of(i) % kSize] = values[i];
-      } else {
-        run_of(row_of(i) * 2 + i / 2 % 2).values[ptx::lane_index() / 4] = values[i];
-      }
+      run_of(row_of(i) * 2 + col_of(i) / kSize).values[col_of(i) % kSize] = values[i];
     }
     __syncwarp();
     const OutputFragment run = run_of(ptx::lane_index());

@@ -91,7 +91,7 @@ def _can_be_transposed(w: Tensor, w_block: list[int] | None) -> bool:
 def _transposed(w: Tensor, w_scale: Tensor | None, w_block: list[int] | None) -> dict[str, Any]:
     """fp8_mm's arguments for the transpose of a weight."""
     if w_scale is None or w_scale.numel() == 1:
-        return {"w": w.mT, "w_scale": w_scale if w_scale is None else w_scale.view(())}
+        return {"w": w.mT, "w_scale": w_scale}
     block_rows, block_cols = w_block or (1, w.shape[1])
     grid = w_scale if w_block else w_scale.view(-1, 1)
     return {"w": w.mT, "w_scale": grid.mT, "w_block": (block_cols, block_rows)}

@@ -3,6 +3,7 @@
 // the interface.
 #pragma once
 
+#include "ptx/wgmma.cuh"
 #include "sm90/mainloop/scales/layout.h"
 #include "sm90/part.cuh"
 
@@ -12,7 +13,7 @@ template <typename Shape>
 struct ColumnScales {
   static constexpr bool kExist = true;
   static constexpr int kLoaderRegisters = 40;
-  static constexpr int kChunkK = 16;  // one wgmma's
+  static constexpr int kChunkK = ptx::kWgmmaRowBytes / bytes_of(Shape::kXType);
   static constexpr int kChunks = Shape::kK / kChunkK;
   static constexpr int kTileSteps = kColumnScaleTileSteps;
   static constexpr int kTileScales = kTileSteps * Shape::kK;
