@@ -37,8 +37,8 @@ def record(name, model, inputs, **more):
     return folder / name
 
 
-def converted(model, recipe):
-    mirgemm.quantize_model(model, recipe)
+def converted(model, recipe, **options):
+    mirgemm.quantize_model(model, recipe, **options)
     return model.eval()
 
 
@@ -89,6 +89,8 @@ def write_pretrained():
         "qwen2_moe_row": converted(mixture("qwen2_moe", **shared_expert), "row"),
         "granitemoe_stacks": converted(mixture("granitemoe", intermediate_size=128), "block"),
         "afmoe_router": converted(mixture("afmoe", **linear_router), "tensor"),
+        "gpt_oss_biases": converted(mixture("gpt_oss", head_dim=8), "row"),
+        "llama_head": converted(language_model("llama"), "row", include="*"),
     }
     for name, model in models.items():
         mirgemm.save_checkpoint(model, record(f"pretrained/{name}", model, token_pairs()))
@@ -132,15 +134,19 @@ def write_states():
 
 def write_modules():
     experts = mirgemm.Fp8Experts(EXPERTS, HIDDEN, 24, activation=nn.GELU())
+    biased = converted(mixture("gpt_oss", head_dim=8), "row").model.layers[0].mlp.experts
     modules = {
         "linear": (mirgemm.Fp8Linear(HIDDEN, 24, recipe="tensor"), rows()),
         "experts": (experts, routed_rows()),
+        "experts_biases": (biased, routed_rows()),
         "mlp": (converted(mlp(), "block"), rows()),
         "schemes": (layers_of_other_schemes(), rows()),
     }
     for name, (module, inputs) in modules.items():
         torch.save(module, record(f"modules/{name}.pt", module, inputs))
         record(f"modules/{name}.pickle", module, inputs).write_bytes(pickle.dumps(module))
+    mirgemm.enable_fp8_training(trained := mlp(), "block")
+    record("modules/trained.pickle", trained, rows()).write_bytes(pickle.dumps(trained))
 
 
 class Operators(nn.Module):
@@ -151,12 +157,40 @@ class Operators(nn.Module):
         return floats + mirgemm.fp8_mm(q, w, scale, w_scale, x_block=(1, 8), out_dtype=b.dtype)
 
 
+class FusedOperators(nn.Module):
+    def forward(self, a, b):
+        w, w_scale = mirgemm.quantize(b)
+        q, scale, _ = mirgemm.norm_quantize(a, residual=b)
+        gate, up = mirgemm.fp8_multi_mm(q, [w, w], scale, [w_scale, 2 * w_scale])
+        gated = mirgemm.gated_quantize(gate.float(), up.float(), activation="gelu")
+        options = {"up": w, "up_scale": w_scale, "activation": "silu"}
+        fused = mirgemm.fp8_fused_mm_quantize(q, w, scale, w_scale, **options)
+        floats = mirgemm.fp8_fused_mm(a, w, None, w_scale, **options)
+        return sum((codes.float() * scales for codes, scales in (gated, fused)), floats)
+
+
+class TrainingOperators(nn.Module):
+    def forward(self, a, b):
+        a, b = a.bfloat16(), b.bfloat16()
+        results = [
+            mirgemm.quantize_dual(a),
+            mirgemm.swiglu_quantize_dual(a, b),
+            mirgemm.swiglu_grad_quantize_dual(a, a, b),
+            mirgemm.merged_swiglu_grad_quantize_dual(a, a, b),
+        ]
+        _, _, x_t, x_scale = results[0]
+        gradients = [mirgemm.fp8_wgrad(each[2], x_t, each[3], x_scale) for each in results]
+        return torch.cat(gradients).float().T
+
+
 def write_programs():
     batch = {0: torch.export.Dim("batch")}
     programs = {
         "mlp": (converted(mlp(), "block"), rows(), (batch,)),
         "experts": (mirgemm.Fp8Experts(EXPERTS, HIDDEN, 24), routed_rows(), None),
         "operators": (Operators(), (*rows(), *rows()), None),
+        "fused_operators": (FusedOperators(), (*rows(), *rows()), None),
+        "training_operators": (TrainingOperators(), (*rows(), *rows()), None),
     }
     for name, (module, inputs, shapes) in programs.items():
         program = torch.export.export(module, inputs, dynamic_shapes=shapes)

@@ -95,8 +95,8 @@ def test_a_state_dict_loads_into_a_model_that_was_converted_alike(path, assign):
 @each_stored("modules/*.pt")
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_torch_load_opens_a_module(path, weights_only):
-    allowed = [mirgemm.Fp8Linear, mirgemm.Fp8Experts, nn.Sequential, nn.LayerNorm, nn.GELU]
-    with torch.serialization.safe_globals(allowed):
+    allowed = [nn.Sequential, nn.LayerNorm, nn.GELU, nn.SiLU]
+    with torch.serialization.safe_globals([mirgemm.Fp8Linear, mirgemm.Fp8Experts, *allowed]):
         assert_whole(torch.load(path, weights_only=weights_only), path)
 
 
