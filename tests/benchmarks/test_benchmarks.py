@@ -193,6 +193,8 @@ def test_apart_puts_a_kernel_before_every_call_and_is_recorded(
 
     with Recorder():
         filters = ["--m", "16", "--contender", "row"]
+        if (suite, device) == ("planner", "cpu"):  # where PyTorch 2.11 refuses row scales
+            filters += ["--kernel", "cpu_*"]
         status, _ = run(tmp_path, suite, "--device", device, "--apart", *filters)
     assert status == 0
     assert steps

@@ -109,7 +109,8 @@ def test_a_large_weight_is_dequantized_in_pieces(device, w_scale):
 
 
 def test_nan_in_one_token_reaches_no_other(path, device):
-    arguments = BASE.arguments(device)
+    # With AMX, PyTorch's stand-in for a CPU reads into the next row unless 32 divides K.
+    arguments = (replace(BASE, k=288) if device == "cpu" else BASE).arguments(device)
     clean = multiply(**arguments)
     arguments["x"].view(torch.uint8)[5, 7] = 0x7F
     y = multiply(**arguments)
