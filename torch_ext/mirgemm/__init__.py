@@ -66,7 +66,7 @@ __all__ = [
     "swiglu_quantize_dual",
     "tiled_mm",
 ]
-__version__ = "0.2.0"
+__version__ = "0.1.0"
 
 _fakes.register()
 _autograd.register()
