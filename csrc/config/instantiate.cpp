@@ -17,7 +17,9 @@ int main(int count, char** arguments) {
   const int shards = std::stoi(arguments[3]);
 
   std::ofstream source(arguments[4]);
-  source << "#include \"cuda/define_kernel.cuh\"\n#include \"" << folder << "/kernel.cuh\"\n\n";
+  source << "#include \"cuda/define_kernel.cuh\"\n"
+         << "#include \"" << folder << "/params.h\"\n"
+         << "#ifdef __CUDA_ARCH__\n#include \"" << folder << "/kernel.cuh\"\n#endif\n\n";
   // Neighbours in the catalogue take about as long to compile, so they are dealt out in turn.
   for (int id = 0, turn = 0; id < std::ssize(kKernels); ++id) {
     const std::string name = name_of(kKernels.at(id));

@@ -8,14 +8,14 @@
 namespace mirgemm::gpu {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kAlignThreads = 256;
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kAlignThreads)
     align_rows_kernel(const Matrix from, const Matrix to, const int64_t row_vectors) {
   using Vector = Packet<DType::e4m3, kVectorBytes>;  // any bytes
   constexpr int kWordBytes = sizeof(uint32_t);
   ptx::let_next_kernel_start();
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t index = int64_t{blockIdx.x} * kAlignThreads + threadIdx.x;
   const int64_t row = index / row_vectors;
   const int64_t byte = (index - row * row_vectors) * kVectorBytes;
   const int64_t left = from.cols * bytes_of(from.dtype) - byte;
@@ -43,8 +43,8 @@ __global__ void __launch_bounds__(kThreads)
 void align_rows(const Matrix& from, const Matrix& to, const DeviceInfo& device, Runtime& runtime) {
   const int64_t row_vectors = ceil_div(from.cols * bytes_of(from.dtype), kVectorBytes);
   launch(align_rows_kernel,
-         {.blocks = ceil_div(from.rows * row_vectors, kThreads),
-          .threads = kThreads,
+         {.blocks = ceil_div(from.rows * row_vectors, kAlignThreads),
+          .threads = kAlignThreads,
           .starts_early = device.runs_sm90},
          runtime, from, to, row_vectors);
 }

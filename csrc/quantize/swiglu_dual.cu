@@ -12,7 +12,7 @@
 namespace mirgemm::gpu {
 namespace {
 
-struct Params {
+struct SwigluParams {
   SwigluProblem problem;
   DualJob jobs[2];
   TileOrder<> tiles;
@@ -74,7 +74,7 @@ __device__ __forceinline__ void quantize(const DualJob& job, TileIndex index, co
 
 template <DType kX, bool kIsBackward, DualPass kPass>
 __global__ void __launch_bounds__(kDualThreads, kIsBackward ? 2 : kDualBlocks)
-    swiglu_dual_kernel(const __grid_constant__ Params params) {
+    swiglu_dual_kernel(const __grid_constant__ SwigluParams params) {
   extern __shared__ __align__(kVectorBytes) uint8_t shared_bytes[];
   auto* staged = reinterpret_cast<StagedTile<kX>*>(shared_bytes);
   const SwigluProblem& problem = params.problem;
@@ -135,10 +135,10 @@ void run(const SwigluProblem& problem, const DeviceInfo& device, Runtime& runtim
                           .threads = kDualThreads,
                           .shared_bytes = (kIsBackward ? 3 : 2) * int{sizeof(StagedTile<kX>)},
                           .starts_early = device.runs_sm90};
-  Params params{.problem = problem,
-                .jobs = {{.problem = problem.results[0]}, {.problem = problem.results[1]}},
-                .tiles = TileOrder(schedule),
-                .steps = steps};
+  SwigluParams params{.problem = problem,
+                      .jobs = {{.problem = problem.results[0]}, {.problem = problem.results[1]}},
+                      .tiles = TileOrder(schedule),
+                      .steps = steps};
   launch_passes(std::span(params.jobs, problem.result_count()), runtime, [&]<DualPass kPass>() {
     if (problem.is_merged()) params.jobs[1] = params.jobs[0];
     launch_large<swiglu_dual_kernel<kX, kIsBackward, kPass>>(shape, runtime, params);

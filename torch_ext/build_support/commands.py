@@ -21,13 +21,17 @@ _GPU_FOLDERS = ("cuda", "portable", "sm90")
 _FOR_PLANNING = ("family.cpp", "cost.cpp")
 
 # Each translation unit takes some seconds to read the headers, and in a very large one nvcc takes
-# longer for each kernel. These suit a few jobs, and more jobs get twice as many.
-_KERNEL_SHARDS = {"sm90": 4, "portable": 1}
+# longer for each kernel. These counts suit a few jobs, and more jobs get twice as many.
+_KERNEL_SHARDS = {"sm90": 8, "portable": 1}
 _FEW_JOBS = 4
 
-# The files of these folders spend most of their time on the same headers and templates, so each
-# folder is compiled as one unit. Its files then share their unnamed namespaces.
-_JOINED_FOLDERS = ("ops", "explain", "plan", "cuda", "experts", "quantize")
+# Small files spend most of their time on the same headers and templates, so those that map to one
+# name here are compiled as one unit. They then share their unnamed namespaces.
+_JOINED = {
+    **{(folder, ".cpp"): f"{folder}/all.cpp" for folder in ("ops", "explain", "plan", "cuda")},
+    **{(folder, ".cu"): "cuda/all.cu" for folder in ("portable", "experts", "quantize", "cuda")},
+    ("sm90", ".cu"): "sm90/all.cu",
+}
 
 
 @dataclass(frozen=True)
@@ -72,11 +76,10 @@ def host_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
 
 
 def joined(units: Iterable[Unit]) -> Iterator[Unit]:
-    """The same code, with one unit within the build folder for each of the joined folders."""
-    kinds = groupby(units, lambda unit: (unit.folder, unit.source.suffix, unit.flags))
-    for (folder, suffix, flags), group in kinds:
-        if folder in _JOINED_FOLDERS:
-            yield Unit(Path(folder, f"all{suffix}"), flags, tuple(unit.name for unit in group))
+    """The same code, with the joined files in units within the build folder."""
+    for (name, flags), group in groupby(units, lambda unit: (_joined_name(unit), unit.flags)):
+        if name is not None:
+            yield Unit(Path(name), flags, tuple(unit.name for unit in group))
         else:
             yield from group
 
@@ -111,7 +114,7 @@ def device_units(csrc: Path, settings: Settings) -> Iterator[Unit]:
     )
     for folder, architectures in _device_folders(cuda).items():
         targets = [flag for architecture in architectures for flag in architecture.nvcc_flags()]
-        if len(targets) > 1:  # a joined folder would otherwise be the last to finish, by far
+        if len(targets) > 1:  # a joined unit would otherwise be the last to finish, by far
             targets.append(f"--threads={settings.jobs}")
         shards = kernel_shards(csrc, folder, settings.jobs)
         for source in [*shards, *sorted((csrc / folder).glob("*.cu"))]:
@@ -136,6 +139,11 @@ def link_flags(settings: Settings) -> tuple[str, ...]:
         "-pthread",
         *settings.link_flags,
     )
+
+
+def _joined_name(unit: Unit) -> str | None:
+    is_shard = not unit.source.is_absolute()
+    return None if is_shard else _JOINED.get((unit.folder, unit.source.suffix))
 
 
 def _device_folders(cuda: Cuda) -> dict[str, tuple[Architecture, ...]]:
