@@ -263,7 +263,7 @@ def test_a_hopper_fault_fails_only_a_strict_build(
     )
     project.build()
     assert "warning: (C7508)" in capfd.readouterr().out
-    assert "C7508" in (project.root / "build/cuda-9.0a/sm90/a.cu.log").read_text()
+    assert "C7508" in (project.root / "build/cuda-9.0a/sm90/all.cu.log").read_text()
     with pytest.raises(BuildError):
         project.build(strict=True)
     assert "error: (C7508)" in capfd.readouterr().out
