@@ -19,6 +19,12 @@ __device__ inline uint32_t pinned(uint32_t value) {
 // The same for a value that all lanes agree on, which can then live in a uniform register.
 __device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Returns `value`, which the compiler has to work out here, and not just before its use.
+__device__ inline uint32_t settled(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Combines the values of this lane and all before it.
 template <typename Combine>
 __device__ inline uint32_t scan_lanes(uint32_t value, Combine combine) {

@@ -33,6 +33,12 @@ class TileDescriptor {
     return result;
   }
 
+  __device__ TileDescriptor settled() const {
+    TileDescriptor result = *this;
+    result.low_ = ptx::settled(low_);
+    return result;
+  }
+
   // For a transposed operand, whose tile has a row for each value of K. That row goes on in the
   // next panel, `bytes` later.
   __device__ TileDescriptor in_panels(int bytes) const { return moved(bytes << 16); }

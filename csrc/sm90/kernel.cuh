@@ -66,15 +66,19 @@ struct Parts {
   using LoopScales = std::conditional_t<kKernel.w_is_transposed, ColumnScales<Shape>, GridScales>;
   using Scales = std::conditional_t<kKernel.scales_in_loop(), LoopScales, NoScales<Shape>>;
 
-  using Mainloop = Picked<kKernel.mainloop,
-                          std::conditional_t<Shape::kSwapAB && (Scales::kExist || Shape::kM <= 128),
-                                             SwapABPromotingMainloop<Producer, Scales>,
-                                             PromotingMainloop<Producer, Scales, kLayout.mainloop>>,
-                          MixedInputMainloop<Producer, Scales, kKernel.scaling>,   //
-                          QuantizingMainloop<Producer, Scales, kLayout.mainloop>,  //
-                          DirectMainloop<Producer, InOrder>,                       //
-                          DirectMainloop<Producer, PingPong>,                      //
-                          Bf16x3Mainloop<Producer>>;
+  // Block scales that come from memory are too much work for the plain loop.
+  static constexpr bool kIsPlainLoop =
+      Shape::kSwapAB &&
+      (Scales::kExist ? kKernel.is_fine() || kKernel.quantizes() : Shape::kM <= 128);
+  using Mainloop =
+      Picked<kKernel.mainloop,
+             std::conditional_t<kIsPlainLoop, SwapABPromotingMainloop<Producer, Scales>,
+                                PromotingMainloop<Producer, Scales, kLayout.mainloop>>,
+             MixedInputMainloop<Producer, Scales, kKernel.scaling>,   //
+             QuantizingMainloop<Producer, Scales, kLayout.mainloop>,  //
+             DirectMainloop<Producer, InOrder>,                       //
+             DirectMainloop<Producer, PingPong>,                      //
+             Bf16x3Mainloop<Producer>>;
 
   using Op =
       std::conditional_t<kKernel.scaling == Scaling::none, epilogue::Identity, epilogue::ScaleBias>;

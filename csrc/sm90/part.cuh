@@ -6,6 +6,7 @@
 
 #include "core/work_tile.h"
 #include "ptx/warp.cuh"
+#include "ptx/wgmma.cuh"
 #include "sm90/geometry.h"
 #include "sm90/params.h"
 #include "sm90/pipeline.cuh"
@@ -24,6 +25,7 @@ struct TileShape {
   static constexpr int kM = kGeometry.tile.m;
   static constexpr int kN = kGeometry.tile.n;
   static constexpr int kK = kGeometry.tile.k;
+  static constexpr int kWgmmaK = ptx::kWgmmaRowBytes / bytes_of(kXType);
   static constexpr int kAccCols = kGeometry.acc_cols;
   static constexpr int kOutCols = kGeometry.out_cols;
   static constexpr bool kIsGated = kOutCols < kN;

@@ -5,6 +5,7 @@
 #include <cuda/ptx>
 
 #include "ptx/mbarrier.cuh"
+#include "ptx/warp.cuh"
 
 namespace mirgemm::sm90 {
 
@@ -47,6 +48,11 @@ class PipelineState {
       stage_ = 0;
       phase_ ^= 1;
     }
+  }
+
+  __device__ void settle() {
+    stage_ = ptx::settled(stage_);
+    phase_ = ptx::settled(phase_);
   }
 
   __device__ void advance(uint32_t stages) {

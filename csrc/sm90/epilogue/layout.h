@@ -17,7 +17,8 @@ struct EpilogueLayout {
   }
 
   // `spare_bytes` is what staging may take from the stages, unless it cannot do with less.
-  constexpr EpilogueLayout(const Kernel& kernel, const Geometry& geometry, int spare_bytes) {
+  constexpr EpilogueLayout(const Kernel& kernel, const Geometry& geometry, int spare_bytes)
+      : is_mostly_bare(kernel.scales_in_loop()) {
     if (kernel.swaps_ab()) {
       has_tma_store = !kernel.is_grouped() && kernel.tile.m >= 32;
       // Where scales take the room of a stage, the tile is stored in halves.
@@ -42,6 +43,7 @@ struct EpilogueLayout {
     staging_bytes = geometry.consumer_warps * staging_atoms * kAtomBytes;
   }
 
+  bool is_mostly_bare;  // the usual call leaves it no scales and no bias
   bool has_tma_store = true;
   int store_rows = 0;     // of y, that TMA stores at once
   int staging_atoms = 0;  // for each consumer warp

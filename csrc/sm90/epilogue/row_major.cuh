@@ -57,7 +57,9 @@ class RowMajorEpilogue {
     }
 #pragma unroll
     for (int i = 0; i < Shape::kWarpTiles; ++i) {
-      if constexpr (Op::kHasOperands) apply(Shape::warp_tile(acc, i), operands, first_row(i));
+      if constexpr (Op::kHasOperands) {
+        if (may_apply()) apply(Shape::warp_tile(acc, i), operands, first_row(i));
+      }
     }
     pipeline_.consumer_release();
     if (kIsPingPong) pipeline_.advance();
@@ -120,6 +122,12 @@ class RowMajorEpilogue {
 #pragma unroll
       for (int j = 0; j < 4; ++j) update(acc[i + j], j % 2 == 0 ? pair.x : pair.y, j / 2);
     }
+  }
+
+  // The hint moves that code out of the way. Jumping over it costs a tile some 150 cycles.
+  __device__ bool may_apply() const {
+    const EpilogueParams& call = params_.epilogue;
+    return !kLayout.is_mostly_bare || __builtin_expect(call.has_scales | call.has_bias, false);
   }
 
   __device__ void apply(WarpTile& acc, const Operands& operands, uint32_t first_row) const {

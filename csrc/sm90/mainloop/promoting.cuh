@@ -1,5 +1,5 @@
-// The mainloop for two FP8 operands, with x as wgmma's operand A. Without block scales, it
-// also serves swap-AB tiles that have many rows of x.
+// The mainloop for two FP8 operands, with x as wgmma's operand A. It also serves swap-AB
+// tiles that have block scales in memory, or many rows of x and no such scales.
 //
 // FP8 tensor cores keep only about 14 bits as they accumulate. So each pass of wgmmas starts from
 // zero, and is then promoted: multiplied by its block scales, and added to float32 accumulators. A
@@ -11,9 +11,9 @@
 // warpgroup's own wgmmas run. A narrow tile's pass is too short to hide all of that, but leaves
 // registers for a second set of partial accumulators. So it takes its steps in bursts.
 //
-// On an H100, a K step of a 128 x 256 tile takes 1100 cycles with block scales and 1040 with row
-// scales, where the tensor cores need 1024. Multiplying by the scale is most of what block scales
-// cost. Even before the wait for a step's wgmmas, 30 more cycles can cost a narrow tile 7%.
+// On an H100, a K step of a 128 x 256 tile takes under 1100 cycles with block scales and 1040 with
+// row scales, where the tensor cores need 1024. Multiplying by the scale is most of what block
+// scales cost. Even before the wait for a step's wgmmas, 30 more cycles can cost a narrow tile 7%.
 //
 // The two warpgroups alternate only as long as each step starts with its own wgmmas. If a step ends
 // by starting the next one's, they fall into step, and both promote at once. A tile of 64 rows has
@@ -43,6 +43,8 @@ class PromotingMainloop : public MainloopBase<Scales> {
   // The compiler must know which accumulators share a scale, so there is a copy of the loop for
   // each offset at which a tile can start in a segment.
   __device__ __forceinline__ void run(Accumulators& acc, const WorkTile& tile) {
+    // Split-K leaves a block nothing if K has fewer steps than parts. No scale tile comes then.
+    if (Shape::kSwapAB && Scales::kExist && tile.k_steps() == 0) return;
     scales_.open();
     uint32_t offset = 0;
     if constexpr (Scales::kOffsets > 1) offset = scales_.offset();
@@ -73,7 +75,22 @@ class PromotingMainloop : public MainloopBase<Scales> {
   static constexpr bool kOverlaps = Scales::kChunks > 1 && Scales::kSegments < 128;
   static constexpr int kBuffers = kOverlaps ? 2 : 1;
 
+  // Two rounds with scales have the least time between wgmmas, and the most in their shadow. What
+  // helps them costs a narrow tile up to a tenth.
+  static constexpr bool kIsTight = Scales::kExist && kRounds > 1;
+
+  // A step is prepared while the one before it runs. The narrowest tiles' wgmmas are too short for
+  // that: reading scales in between them costs 128 x 64 an eighth of its speed.
+  static constexpr bool kLooksAhead = Shape::kSwapAB || Shape::kAccCols > 64;
+
   using Partials = float[kRoundCols / 2];
+
+  // All that a step needs before its first wgmma.
+  struct Step {
+    ptx::TileDescriptor a;
+    ptx::TileDescriptor b;
+    uint32_t left;  // in the scale tile, with this one
+  };
 
   __device__ static int first_col(int pass) { return pass % kRounds * kRoundCols; }
 
@@ -115,16 +132,19 @@ class PromotingMainloop : public MainloopBase<Scales> {
       for (; left >= stop + kBurstSteps; left -= kBurstSteps) burst<kOffset>(acc);
       if (left == stop) return;
     }
+    Step next{.a = stages_.a(), .b = stages_.b(), .left = left - stop};
+    left = stop;
+    if constexpr (kLooksAhead) fetch_scales(next);
 #pragma unroll 1
     do {
-      step<kOffset>(acc);
+      step<kOffset>(acc, next);
       // In a kernel with many loops, ptxas keeps their counters in ordinary registers, which makes
       // an iteration cost more. Two steps in each halve that cost.
       if constexpr (Scales::kOffsets > 1 && kBurstSteps == 1) {
-        if (--left == stop) break;
-        step<kOffset>(acc);
+        if (next.left == 0) break;
+        step<kOffset>(acc, next);
       }
-    } while (--left > stop);
+    } while (next.left != 0);
   }
 
   // Each step is promoted while the next one runs, with the same bits as one after the other. ptxas
@@ -135,19 +155,19 @@ class PromotingMainloop : public MainloopBase<Scales> {
     uint32_t stages[2]{stages_.stage()};
     Partials partials[2];
     order_.take();
-    multiply(partials[0], 0);
+    multiply(partials[0], {stages_.a(), stages_.b()}, 0);
 #pragma unroll
     for (int i = 0; i < kBurstSteps; ++i) {
       const int to_come = kBurstSteps - 1 - i;
-      scales_.begin_step();
+      scales_.fetch_step(/*has_more=*/true);
       scales_.begin_pass(0, 0);
       stages_.move_to_next();
       if (to_come > 0) {
         stages[(i + 1) % 2] = stages_.stage();
-        multiply(partials[(i + 1) % 2], 0);
+        multiply(partials[(i + 1) % 2], {stages_.a(), stages_.b()}, 0);
       }
       if (to_come == 1) order_.pass();
-      scales_.prepare_pass(true, true);
+      scales_.begin_step();
       to_come > 0 ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
       stages_.release(stages[i % 2]);
 #pragma unroll
@@ -159,34 +179,55 @@ class PromotingMainloop : public MainloopBase<Scales> {
   }
 
   template <int kOffset>
-  __device__ void step(Accumulators& acc) {
+  __device__ void step(Accumulators& acc, Step& next) {
+    const Step own = kLooksAhead ? next : Step{stages_.a(), stages_.b(), next.left--};
+    if constexpr (!kLooksAhead) scales_.fetch_step(/*has_more=*/true);
     const uint32_t stage = stages_.stage();
-    scales_.begin_step();
+    uint32_t ticket = 0;
     Partials partials[kBuffers];
-    multiply(partials[0], 0);
+    multiply(partials[0], own, 0);
+    // Or ptxas would put the scales' products in between these wgmmas, and hold them up.
+    if constexpr (kIsTight) ptx::end_basic_block(own.left);
+    scales_.begin_step();
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const bool is_last = pass == kPasses - 1;
       scales_.begin_pass(pass / kRounds, first_col(pass));
-      if (is_last) stages_.move_to_next();
-      scales_.prepare_pass(pass == 0, is_last);
+      if (is_last && kIsTight) ticket = stages_.release_ticket();
+      if (is_last) kLooksAhead ? prepare(next) : stages_.move_to_next();
       ptx::wgmma_wait(partials[pass % kBuffers]);
-      if (kOverlaps && !is_last) multiply(partials[(pass + 1) % kBuffers], pass + 1);
-      if (is_last) stages_.release(stage);
+      if (kOverlaps && !is_last) multiply(partials[(pass + 1) % kBuffers], own, pass + 1);
+      if (is_last) kIsTight ? stages_.release_by(ticket) : stages_.release(stage);
 #pragma unroll
       for (int i = 0; i < kRoundCols / 2; ++i) {
         const int at = first_col(pass) / 2 + i;
         scales_.template promote<kOffset>(acc[at], partials[pass % kBuffers][i], at, i);
       }
-      if (!kOverlaps && !is_last) multiply(partials[0], pass + 1);
+      if (!kOverlaps && !is_last) multiply(partials[0], own, pass + 1);
     }
     scales_.end_step();
   }
 
-  __device__ void multiply(Partials& partials, int pass) const {
+  // This ends with the wait for the next stage, and ptxas moves nothing across that. It would put
+  // whatever came later among the promotions or after them, where each instruction idles the tensor
+  // cores.
+  __device__ void prepare(Step& next) {
+    next = {.a = stages_.next_a().settled(),
+            .b = stages_.next_b().settled(),
+            .left = ptx::settled(next.left - 1)};
+    if (kIsTight || next.left != 0) fetch_scales(next);
+    stages_.template move_to_next</*kSettles=*/true>();
+  }
+
+  // A tight loop fetches the last step's twice, to spare a predicate.
+  __device__ void fetch_scales(const Step& step) {
+    scales_.fetch_step(/*has_more=*/!kIsTight || step.left > 1);
+  }
+
+  __device__ static void multiply(Partials& partials, const Step& step, int pass) {
     const int first_k = pass / kRounds * kChunkK;
-    const ptx::TileDescriptor a = stages_.a().moved(first_k);
-    const ptx::TileDescriptor b = stages_.b().moved(first_col(pass) * Shape::kK + first_k);
+    const ptx::TileDescriptor a = step.a.moved(first_k);
+    const ptx::TileDescriptor b = step.b.moved(first_col(pass) * Shape::kK + first_k);
     ptx::wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kChunkK; k += ptx::kWgmmaRowBytes) {

@@ -2,8 +2,7 @@
 // reason that promoting.cuh gives. Its tiles have few rows of x, so that memory sets the pace, and
 // a plain loop keeps up.
 //
-// With block scales, a thread reads a scale for every row of x in each K step, where without
-// swap-AB it reads two. So swap-AB then loses from about 64 rows.
+// It takes scales step by step: fine-grained ones, and those that the kernel computes.
 #pragma once
 
 #include "sm90/mainloop/base.cuh"

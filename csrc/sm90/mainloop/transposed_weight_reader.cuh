@@ -25,13 +25,13 @@ class TransposedWeightReader {
 
   __device__ TransposedWeightReader(const typename Producer::Buffers& stages, uint32_t warp)
       : stages_(stages),
-        first_row_(swizzled_offset(ptx::lane_index() % kWgmmaK, warp * kWarpRows)) {}
+        first_row_(swizzled_offset(ptx::lane_index() % Shape::kWgmmaK, warp * kWarpRows)) {}
 
   // For a step's i-th wgmma.
   __device__ Raw fetch(uint32_t stage, int i) const {
     Raw raw;
     ptx::ldmatrix_x2_transposed(raw.words,
-                                stages_[stage].w + first_row_ + i * kWgmmaK * kSwizzleBytes);
+                                stages_[stage].w + first_row_ + i * Shape::kWgmmaK * kSwizzleBytes);
     return raw;
   }
 
@@ -53,8 +53,6 @@ class TransposedWeightReader {
   }
 
  private:
-  static constexpr int kWgmmaK = ptx::kWgmmaRowBytes / bytes_of(Shape::kXType);
-
   const typename Producer::Buffers& stages_;
   uint32_t first_row_;  // whose address this lane gives, for the first wgmma
 };

@@ -46,8 +46,10 @@ class StageReader {
   __device__ uint32_t stage() const { return stage_; }
 
   // wgmma's operands in the current stage. A starts at the warpgroup's own rows.
-  __device__ ptx::TileDescriptor a() const { return in_stage(Shape::kSwapAB ? w_ : x_); }
-  __device__ ptx::TileDescriptor b() const { return in_stage(Shape::kSwapAB ? x_ : w_); }
+  __device__ ptx::TileDescriptor a() const { return a_in(stage()); }
+  __device__ ptx::TileDescriptor b() const { return b_in(stage()); }
+  __device__ ptx::TileDescriptor next_a() const { return a_in(next_.stage()); }
+  __device__ ptx::TileDescriptor next_b() const { return b_in(next_.stage()); }
 
   // The part of a tile of x that a K step's i-th wgmma takes.
   __device__ static ptx::TileDescriptor x_slice(ptx::TileDescriptor x, int i) {
@@ -58,11 +60,18 @@ class StageReader {
   __device__ auto row_scales() const { return Producer::row_scales(state_); }
   __device__ auto x_scales(uint32_t stage) const { return Producer::step_scales(state_, stage); }
 
+  // With kSettles, nothing is left to work out after the wait.
+  template <bool kSettles = false>
   __device__ void move_to_next() {
-    next_.consumer_wait();
+    const PipelineState awaited = next_;
+    if constexpr (kSettles) {
+      next_.advance();
+      next_.settle();
+    }
+    awaited.consumer_wait();
     if (Producer::kReadersFence) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    stage_ = next_.stage();
-    next_.advance();
+    stage_ = awaited.stage();
+    if constexpr (!kSettles) next_.advance();
   }
 
   // Releases the current stage unread, and moves to the next.
@@ -83,13 +92,30 @@ class StageReader {
     }
   }
 
+  // The same in two halves, so that the first can come sooner.
+  __device__ uint32_t release_ticket() const {
+    return ptx::settled(Producer::kEveryLaneReleases ? stage()
+                                                     : first_empty_ + stage() * sizeof(uint64_t));
+  }
+
+  __device__ void release_by(uint32_t ticket) const {
+    if constexpr (Producer::kEveryLaneReleases) {
+      release(ticket);
+    } else if (first_empty_ != 0) {
+      ptx::mbarrier_arrive_at(ticket);
+    }
+  }
+
  private:
   __device__ static ptx::TileDescriptor describe(const uint8_t* tile) {
     return ptx::TileDescriptor(tile).pinned();
   }
 
-  __device__ ptx::TileDescriptor in_stage(ptx::TileDescriptor first) const {
-    return first.moved(kStageBytes, stage());
+  __device__ ptx::TileDescriptor a_in(uint32_t stage) const {
+    return (Shape::kSwapAB ? w_ : x_).moved(kStageBytes, stage);
+  }
+  __device__ ptx::TileDescriptor b_in(uint32_t stage) const {
+    return (Shape::kSwapAB ? x_ : w_).moved(kStageBytes, stage);
   }
 
   __device__ static uint32_t own_rows(uint32_t warp) {

@@ -38,7 +38,8 @@ struct BlockScales {
   using Loader = BlockScaleLoader<BlockScales, kThreads>;
 
   template <int kCols>
-  using Reader = BlockScaleReader<BlockScales>;
+  using Reader = std::conditional_t<Shape::kSwapAB, SwapABBlockScaleReader<BlockScales>,
+                                    BlockScaleReader<BlockScales>>;
 
   using StepScales = BlockStepScales<Shape>;
   using StepReader = BlockStepReader<BlockScales>;

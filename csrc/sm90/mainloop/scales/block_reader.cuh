@@ -8,6 +8,13 @@
 
 namespace mirgemm::sm90 {
 
+// Volatile, or the compiler would put it off until the promotion that needs it.
+__device__ inline float product_now(float x_scale, float w_scale) {
+  float product;
+  asm volatile("mul.f32 %0, %1, %2;" : "=f"(product) : "f"(x_scale), "f"(w_scale));
+  return product;
+}
+
 // A thread has two rows of x, and columns in every segment of w.
 template <typename Scales>
 class BlockScaleReader {
@@ -15,7 +22,7 @@ class BlockScaleReader {
 
  public:
   __device__ BlockScaleReader(const Params& params, typename Scales::State& state, uint32_t warp)
-      : params_(params), state_(state), pipeline_(state.barriers) {
+      : state_(state), pipeline_(state.barriers) {
     const bool by_rows = params.mainloop.x_order == ScaleOrder::row_major;
     const uint32_t row_stride = by_rows ? kScaleTileSteps : 1;
     step_stride_ = ptx::uniform(by_rows ? 1 : Shape::kM);
@@ -37,11 +44,12 @@ class BlockScaleReader {
   // Which of the kOffsets the output tile starts at. A scale tile must be open.
   __device__ uint32_t offset() const { return ptx::uniform(state_.offsets[pipeline_.stage()]); }
 
-  __device__ void begin_step() {
+  __device__ void fetch_step(bool has_more) {
     x_[0] = next_x_[0];
     x_[1] = next_x_[second_row_];
 #pragma unroll
     for (int segment = 0; segment < Scales::kSegments; ++segment) w_[segment] = (*next_w_)[segment];
+    if (!has_more) return;
     next_x_ += step_stride_;
     ++next_w_;
   }
@@ -49,20 +57,12 @@ class BlockScaleReader {
   __device__ void end_step() {}
   __device__ void begin_pass(int /*chunk*/, int /*first_col*/) {}
 
-  __device__ void prepare_pass(bool is_first, bool is_last) {
-    // ptxas would move the products in between the wgmmas, which would then wait for the scales to
-    // arrive from shared memory. In the last pass, the wait for the next stage prevents that.
-    if (!is_last) ptx::end_basic_block(params_.k);
-    if (!is_first) return;
-    // Volatile, or the compiler would put each product off until the promotion that needs it.
+  __device__ void begin_step() {
 #pragma unroll
     for (int segment = 0; segment < Scales::kSegments; ++segment) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        asm volatile("mul.f32 %0, %1, %2;"
-                     : "=f"(products_[segment][half])
-                     : "f"(x_[half]), "f"(w_[segment]));
-      }
+      for (int half = 0; half < 2; ++half)
+        products_[segment][half] = product_now(x_[half], w_[segment]);
     }
   }
 
@@ -72,7 +72,6 @@ class BlockScaleReader {
   }
 
  private:
-  const Params& params_;
   typename Scales::State& state_;
   PipelineState<kScaleStages> pipeline_;
 
@@ -85,14 +84,72 @@ class BlockScaleReader {
   const float* next_x_;
   const typename Scales::StepOfW* next_w_;
 
-  // Of the current step.
+  // The last that were fetched, and the current step's products.
   float x_[2];
   float w_[Scales::kSegments];
   float products_[Scales::kSegments][2];
 };
 
-// With swap-AB, a warp's rows of w have one scale in a K step. With an FP8 x, these are its
-// products with the scales of the thread's rows of x.
+// With swap-AB, a warp's rows of w have one scale in a K step, and a thread has two neighbours in
+// every eight rows of x. It reads a scale for each, so swap-AB loses from about 64 rows.
+template <typename Scales>
+class SwapABBlockScaleReader {
+  using Shape = typename Scales::Shape;
+
+ public:
+  __device__ SwapABBlockScaleReader(const Params&, typename Scales::State& state, uint32_t warp)
+      : state_(state),
+        pipeline_(state.barriers),
+        segment_(warp / (Scales::kSegmentRows / Shape::kWarpRows)) {}
+
+  __device__ void open() {
+    pipeline_.consumer_wait();
+    next_x_ = reinterpret_cast<const float2*>(state_.x + pipeline_.stage() * Scales::kXScales) +
+              ptx::lane_index() % 4;
+    next_w_ = state_.w + pipeline_.stage() * kScaleTileSteps;
+  }
+
+  __device__ void close() { pipeline_.consumer_release(); }
+
+  __device__ void fetch_step(bool has_more) {
+    w_ = (*next_w_)[segment_];
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) x_[i] = next_x_[i * 4];
+    if (!has_more) return;
+    next_x_ += Shape::kM / 2;
+    ++next_w_;
+  }
+
+  __device__ void end_step() {}
+  __device__ void begin_pass(int /*chunk*/, int /*first_col*/) {}
+
+  __device__ void begin_step() {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i)
+      products_[i] = product_now(i % 2 == 0 ? x_[i / 2].x : x_[i / 2].y, w_);
+  }
+
+  template <int kOffset>
+  __device__ void promote(float& acc, float partial, int at, int /*i*/) const {
+    acc += partial * products_[at / 4 * 2 + at % 2];
+  }
+
+ private:
+  static constexpr int kPairs = Shape::kAccumulators / 4;
+
+  typename Scales::State& state_;
+  PipelineState<kScaleStages> pipeline_;
+  uint32_t segment_;
+  const float2* next_x_;
+  const typename Scales::StepOfW* next_w_;
+
+  float w_;
+  float2 x_[kPairs];
+  float products_[2 * kPairs];
+};
+
+// The same for a mainloop that reads them step by step. With an FP8 x, these are the
+// products of w's scale and those of the thread's rows of x.
 template <typename Shape>
 struct BlockStepScales {
   static constexpr int kCount = is_fp8(Shape::kXType) ? Shape::kAccumulators / 2 : 1;

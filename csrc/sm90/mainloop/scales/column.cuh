@@ -13,7 +13,7 @@ template <typename Shape>
 struct ColumnScales {
   static constexpr bool kExist = true;
   static constexpr int kLoaderRegisters = 40;
-  static constexpr int kChunkK = ptx::kWgmmaRowBytes / bytes_of(Shape::kXType);
+  static constexpr int kChunkK = Shape::kWgmmaK;
   static constexpr int kChunks = Shape::kK / kChunkK;
   static constexpr int kTileSteps = kColumnScaleTileSteps;
   static constexpr int kTileScales = kTileSteps * Shape::kK;

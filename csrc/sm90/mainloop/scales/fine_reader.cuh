@@ -85,8 +85,8 @@ class FineScaleReader : public FineScaleCursor<Scales> {
   __device__ FineScaleReader(const Params& /*params*/, typename Scales::State& state, uint32_t warp)
       : FineScaleCursor<Scales>(state, warp) {}
 
+  __device__ void fetch_step(bool /*has_more*/) {}
   __device__ void begin_step() {}
-  __device__ void prepare_pass(bool /*is_first*/, bool /*is_last*/) {}
 
   __device__ void begin_pass(int chunk, int first_col) {
     scales_ = this->template read<kCols>(chunk, first_col);

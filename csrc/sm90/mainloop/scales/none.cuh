@@ -39,13 +39,14 @@ struct NoScales {
     __device__ void open() {}
     __device__ void close() {}
 
-    // Around each K step.
+    // For each K step in turn: some time before it begins, as its first wgmmas run, and at its end.
+    // Unless its scale tile `has_more` steps, the same may be fetched again.
+    __device__ void fetch_step(bool /*has_more*/) {}
     __device__ void begin_step() {}
     __device__ void end_step() {}
 
-    // In each pass of a step, while its wgmmas run: before the wait for the next stage, and after.
+    // In each pass of a step, while its wgmmas run.
     __device__ void begin_pass(int /*chunk*/, int /*first_col*/) {}
-    __device__ void prepare_pass(bool /*is_first*/, bool /*is_last*/) {}
 
     // `at` counts a thread's accumulators, and `i` those of this pass. The tile starts kOffset rows
     // into its first segment.
