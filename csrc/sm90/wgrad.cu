@@ -25,12 +25,25 @@ template <bool kHasStepScales>
 __device__ __forceinline__ void consume(const Params& params, Storage& shared, uint32_t warp) {
   Mainloop<kHasStepScales> mainloop(shared, warp);
   const Epilogue epilogue(params, shared, warp);
-  // With the wait at the top of the loop, ptxas would take the whole loop to be divergent, and keep
+  // With the wait at the top of a loop, ptxas would take the whole loop to be divergent, and keep
   // wgmma's descriptors out of the uniform registers.
-  for (int steps = mainloop.await_tile(); steps != Work::kNoTile; steps = mainloop.await_tile()) {
+  if constexpr (kHasStepScales) {
+    for (int steps = mainloop.await_tile(); steps != Work::kNoTile; steps = mainloop.await_tile()) {
+      Accumulators acc{};
+      const Work work = mainloop.finish(acc, steps);
+      epilogue.run(acc, /*pass=*/0, work);
+      epilogue.run(acc, /*pass=*/1, work);
+    }
+  } else {
+    // Without scales in the K loop, there are registers to store a tile as the next one starts.
     Accumulators acc{};
-    const Work work = mainloop.run(acc, steps);
-    epilogue.run(acc, work);
+    Work work{.row = INT32_MAX};  // beyond y, so the first round stores nothing
+    for (int steps = mainloop.await_tile();; steps = mainloop.await_tile()) {
+      epilogue.run(acc, /*pass=*/0, work);
+      mainloop.start(acc, steps, /*meanwhile=*/[&] { epilogue.run(acc, /*pass=*/1, work); });
+      if (steps == Work::kNoTile) break;
+      work = mainloop.finish(acc, steps - 1);
+    }
   }
   epilogue.drain();
 }

@@ -15,11 +15,16 @@ class Epilogue {
   __device__ Epilogue(const Params& params, Storage& shared, uint32_t warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
-  __device__ void run(const Accumulators& acc, const Work& work) const {
+  // The first lane has the work.
+  __device__ __forceinline__ void run(const Accumulators& acc, int pass, const Work& work) const {
+    const uint32_t row = ptx::uniform(work.row) + first_row_of(warp_, pass);
+    const uint32_t col = ptx::uniform(work.col) + first_col_of(warp_);
+    const uint32_t expert = ptx::uniform(work.expert);
+    if (row >= params_.problem.n()) return;
     switch (params_.problem.y.dtype) {
-      case DType::bf16: return store<DType::bf16>(acc, work);
-      case DType::f16: return store<DType::f16>(acc, work);
-      default: return store<DType::f32>(acc, work);
+      case DType::bf16: return store<DType::bf16>(acc[pass], row, col, expert);
+      case DType::f16: return store<DType::f16>(acc[pass], row, col, expert);
+      default: return store<DType::f32>(acc[pass], row, col, expert);
     }
   }
 
@@ -30,22 +35,10 @@ class Epilogue {
 
  private:
   template <DType kOut>
-  __device__ void store(const Accumulators& acc, const Work& work) const {
-    const uint32_t row = ptx::uniform(work.row);
-    const uint32_t col = ptx::uniform(work.col) + first_col_of(warp_);
-    const uint32_t expert = ptx::uniform(work.expert);
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      store<kOut>(acc[pass], row + first_row_of(warp_, pass), col, expert);
-    }
-  }
-
-  template <DType kOut>
   __device__ void store(const PassAccumulators& acc, uint32_t row, uint32_t first_col,
                         uint32_t expert) const {
     namespace cp = cuda::ptx;
     constexpr int kCols = kSwizzleBytes / bytes_of(kOut);
-    if (row >= params_.problem.n()) return;
     uint8_t* panel = shared_.staging[warp_];
 #pragma unroll
     for (int col = 0; col < kWarpgroupCols; col += kCols) {

@@ -33,14 +33,36 @@ class Mainloop {
     return static_cast<int>(ptx::uniform(first_lanes_work().steps));
   }
 
-  // Returns the tile to the first lane. Only now does it take registers.
-  __device__ __forceinline__ Work run(Accumulators& acc, int steps) {
+  // For a tile's first step, which has nothing to add to. So both of its passes run at once, and
+  // `meanwhile` can still read the second pass's accumulators. Without a step, they multiply
+  // whatever the stage holds.
+  __device__ __forceinline__ void start(Accumulators& acc, int steps, auto meanwhile) {
+    static_assert(kPasses == 2 && !kHasStepScales);
+    const uint32_t stage = pipeline_.stage();
+    PassAccumulators partials;
+    multiply(acc[0], stage, 0);
+    multiply(partials, stage, 1);
+    meanwhile();
+    if (steps > 1) {
+      pipeline_.advance();
+      pipeline_.consumer_wait();
+    }
+    ptx::wgmma_wait(acc[0]);
+    // ptxas would merge the registers of a mere copy, and then move them at every turn.
+#pragma unroll
+    for (int at = 0; at < kPassSize; ++at) acc[1][at] = ptx::once_done(partials[at]) + 0.0F;
+    if (steps > 1) release(stage);
+  }
+
+  // For the steps that are left, which is -1 if start() found none. Returns the tile to the first
+  // lane. Only now does it take registers.
+  __device__ __forceinline__ Work finish(Accumulators& acc, int steps) {
     if (steps > 0) {
 #pragma unroll 1
-      while (--steps > 0) step</*kIsLast=*/false>(acc);
+      for (int left = steps; --left > 0;) step</*kIsLast=*/false>(acc);
       step</*kIsLast=*/true>(acc);
-      if constexpr (!kHasStepScales) apply_scales(acc);
     }
+    if constexpr (!kHasStepScales) steps < 0 ? clear(acc) : apply_scales(acc);
     const uint32_t stage = pipeline_.stage();
     const Work work = first_lanes_work();
     pipeline_.advance();
@@ -49,6 +71,7 @@ class Mainloop {
   }
 
  private:
+  static constexpr int kPassSize = kWarpgroupCols / 2;  // of a thread's accumulators
   static constexpr int kGroups = kWarpgroupCols / kGroupCols;
   static constexpr int kGroupSize = kGroupCols / 2;  // of a thread's accumulators
 
@@ -110,7 +133,7 @@ class Mainloop {
       ptx::wgmma_wait(partials);
       if (moves_on) release(stage);
 #pragma unroll
-      for (int at = 0; at < kWarpgroupCols / 2; ++at) {
+      for (int at = 0; at < kPassSize; ++at) {
         acc[pass][at] += kHasStepScales ? scales.applied(partials[at], at) : partials[at];
       }
     }
@@ -129,14 +152,21 @@ class Mainloop {
     ptx::wgmma_commit();
   }
 
+  __device__ void clear(Accumulators& acc) const {
+    ptx::end_basic_block(warp_ + 1);  // or every tile would step through these
+#pragma unroll
+    for (int at = 0; at < kPassSize; ++at) acc[0][at] = acc[1][at] = 0;
+  }
+
   __device__ void apply_scales(Accumulators& acc) const {
+    const uint32_t stage = pipeline_.stage();
     Scales scales;
-    read_col_scales(scales, pipeline_.stage());
+    read_col_scales(scales, stage);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      read_row_scales(scales, pipeline_.stage(), pass);
+      read_row_scales(scales, stage, pass);
 #pragma unroll
-      for (int at = 0; at < kWarpgroupCols / 2; ++at) {
+      for (int at = 0; at < kPassSize; ++at) {
         acc[pass][at] = scales.applied(acc[pass][at], at);
       }
     }

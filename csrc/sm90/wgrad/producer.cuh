@@ -31,6 +31,7 @@ class Producer {
     ptx::wait_for_earlier_kernels();
     if (draws()) params_.tile_counter->open();
     ExpertSpan span;
+    ExpertSpan ahead;
     for (uint32_t index; (index = next_tile()) < params_.tiles.size();) {
       const TileIndex tile = params_.tiles[index];
       const StepInterval steps = params_.problem.steps_of(tile.batch, span);
@@ -38,6 +39,10 @@ class Producer {
                       .col = tile.n * kWgradTileN,
                       .expert = tile.batch,
                       .steps = static_cast<int>(steps.end - steps.begin)};
+      if (!kHasStepScales && warp_ == kWarpgroupWarps - 1) {
+        prefetch(index + gridDim.x / kWgradPair / 2, ahead);
+        __syncwarp();
+      }
       if (work.steps == 0) {
         announce(work);
       } else if (warp_ == 0) {
@@ -71,6 +76,24 @@ class Producer {
     ptx::mbarrier_wait_for_peers(&shared_.tile_is_drawn[slot],
                                  taken_++ / Storage::kQueuedTiles % 2);
     return ptx::uniform(shared_.drawn_tiles[slot]);
+  }
+
+  // Brings into L2 what a later tile would be the first to load. Among the results on their way to
+  // memory, that takes longer than the stages cover, unless block scales slow the steps. More than
+  // half a wave ahead, the results would push it out again.
+  __device__ void prefetch(uint32_t index, ExpertSpan& span) const {
+    if (index >= params_.tiles.size()) return;
+    const TileIndex tile = params_.tiles[index];
+    if (tile.m != 0 && tile.n != 0) return;
+    const StepInterval steps = params_.problem.steps_of(tile.batch, span);
+    if (!ptx::elect_one()) return;
+    const uint32_t row = (tile.m * kWgradPair + rank_) * kWgradTileM;
+    const uint32_t x_row = tile.n * kWgradTileN + rank_ * (kWgradTileN / kWgradPair);
+#pragma unroll 1
+    for (uint32_t step = steps.begin; step < min(steps.end, steps.begin + 2 * kStages); ++step) {
+      if (tile.n == 0) ptx::prefetch_box(&params_.grad, {step * kStepRows, row, 0});
+      if (tile.m == 0) ptx::prefetch_box(&params_.x, {step * kStepRows, x_row, 0});
+    }
   }
 
   __device__ void announce(const Work& work) {
