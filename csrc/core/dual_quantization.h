@@ -25,9 +25,9 @@ struct DualOutput {
 };
 
 // No size is 0. Both grids of scales lie as x does, so that of the transpose is column-major.
-// Scales that cover no value at all are left as they are.
+// Scales that cover no value at all become kSmallestScale.
 struct DualQuantizeProblem {
-  Operand x;  // float, with any strides
+  Operand x;  // float; on a GPU, its rows are dense
   int64_t matrices = 1;
   int64_t rows = 0;  // of each, after gathering
 
@@ -70,9 +70,16 @@ struct SwigluProblem {
   // tile. It takes the gradient of the rows' weights, in one term for each tile: [tiles(), rows].
   float* weight_terms = nullptr;
 
+  // Such a call may want the product itself too, transposed, as its second result.
+  [[nodiscard]] MIRGEMM_HD bool recomputes() const {
+    return is_merged() && results[1].transposed.codes != nullptr;
+  }
+
   [[nodiscard]] MIRGEMM_HD bool is_merged() const { return weight_terms != nullptr; }
   [[nodiscard]] MIRGEMM_HD int64_t tiles() const { return ceil_div(gate.cols, kStepRows); }
-  [[nodiscard]] int result_count() const { return grad.data != nullptr && !is_merged() ? 2 : 1; }
+  [[nodiscard]] int result_count() const {
+    return (is_merged() ? recomputes() : grad.data != nullptr) ? 2 : 1;
+  }
 
   [[nodiscard]] MIRGEMM_HD float weight_of(int64_t row) const {
     return row_weights.data != nullptr ? row_weights.at(0, row) : 1.0F;

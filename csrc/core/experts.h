@@ -70,6 +70,11 @@ struct Combination {
   uint32_t top_k = 0;
   Output y;
 
+  // False for kNoRow, and for any other that the products lack.
+  [[nodiscard]] MIRGEMM_HD bool has_row(int32_t row) const {
+    return static_cast<uint32_t>(row) < static_cast<uint32_t>(products.rows);
+  }
+
   [[nodiscard]] MIRGEMM_HD float weight(uint32_t token, uint32_t k) const {
     return weights.data == nullptr ? 1.0F : weights.at(token, k);
   }
@@ -79,7 +84,7 @@ struct Combination {
     float sum = 0;
     for (uint32_t k = 0; k < top_k; ++k) {
       const int32_t row = rows[(token * top_k) + k];
-      if (row != kNoRow) sum += weight(token, k) * products.at(row, col);
+      if (has_row(row)) sum += weight(token, k) * products.at(row, col);
     }
     store_float(y.data, y.dtype, (token * products.cols) + col, sum);
   }

@@ -105,10 +105,11 @@ void quantize_as_is(const DualQuantizeProblem& problem, const Matrix& x, CpuIsa 
 // One row of the dense matrices that the problem's results quantize.
 void compute_row(const SwigluProblem& problem, int64_t row, const std::array<void*, 2>& values) {
   const float weight = problem.weight_of(row);
-  const auto store = [&](void* to, int64_t col, float value) {
-    store_float(to, problem.gate.dtype, (row * problem.results[0].cols()) + col, value * weight);
+  const auto store = [&](int result, int64_t col, float value) {
+    const int64_t at = (row * problem.results.at(result).cols()) + col;
+    store_float(values.at(result), problem.gate.dtype, at, value * weight);
   };
-  void* const of_up = values.at(problem.result_count() - 1);
+  const int of_up = problem.is_merged() ? 0 : 1;
   const int64_t up_start = problem.is_merged() ? problem.tiles() * kStepRows : 0;
   for (int64_t tile = 0; tile < problem.tiles(); ++tile) {
     const int64_t end = std::min((tile + 1) * kStepRows, problem.gate.cols);
@@ -117,12 +118,13 @@ void compute_row(const SwigluProblem& problem, int64_t row, const std::array<voi
       const float up = problem.up.at(row, col);
       const epilogue::Swiglu swiglu(problem.gate.at(row, col), up);
       if (problem.grad.data == nullptr) {
-        store(values[0], col, swiglu.value());
+        store(0, col, swiglu.value());
         continue;
       }
       const float grad = problem.grad.at(row, col);
-      store(values[0], col, swiglu.grad_of_gate(grad));
+      store(0, col, swiglu.grad_of_gate(grad));
       store(of_up, up_start + col, swiglu.grad_of_up(grad));
+      if (problem.recomputes()) store(1, col, swiglu.value());
       term += swiglu.grad_of_up(grad) * up;
     }
     if (problem.is_merged()) problem.weight_terms[(tile * problem.gate.rows) + row] = term;
@@ -140,6 +142,10 @@ void quantize_dual(const DualQuantizeProblem& problem, CpuIsa isa, Runtime& runt
   if (out.codes == nullptr) return;
   const int64_t matrix_bytes = x.cols * out.pitch;
   std::memset(out.codes, 0, problem.matrices * matrix_bytes);
+  if (problem.routing.exists()) {  // an expert, or a step, may have no rows
+    std::fill_n(out.scales, first_scale(problem, problem.routing.experts, problem.steps()),
+                kSmallestScale);
+  }
   for (int64_t matrix = 0; matrix < problem.matrices; ++matrix) {
     const Matrix own = rows_of(x, matrix * problem.rows, (matrix + 1) * problem.rows);
     ExpertSpan span;
@@ -158,16 +164,15 @@ void quantize_dual(const DualQuantizeProblem& problem, CpuIsa isa, Runtime& runt
 
 void quantize_dual(const SwigluProblem& problem, CpuIsa isa, Runtime& runtime) {
   const Matrix& gate = problem.gate;
-  const int64_t cols = problem.results[0].cols();
-  const int64_t bytes = gate.rows * cols * bytes_of(gate.dtype);
   std::array<void*, 2> values{};
   for (int index = 0; index < problem.result_count(); ++index) {
+    const int64_t bytes = gate.rows * problem.results.at(index).cols() * bytes_of(gate.dtype);
     values.at(index) = std::memset(runtime.scratch(bytes), 0, bytes);
   }
   runtime.parallel_for(gate.rows, [&](int64_t row) { compute_row(problem, row, values); });
   for (int index = 0; index < problem.result_count(); ++index) {
     DualQuantizeProblem result = problem.results.at(index);
-    result.x.values = Matrix::dense(values.at(index), gate.dtype, gate.rows, cols);
+    result.x.values = Matrix::dense(values.at(index), gate.dtype, gate.rows, result.cols());
     quantize_dual(result, isa, runtime);
   }
 }

@@ -116,7 +116,7 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
     return infinities_to_nan().template scaled<kQ>(inverse_scale);
   }
 
-  // A packet that is used several times takes this step once, and then the three below.
+  // A packet that is used several times takes this step once, and then those below.
   __device__ Packet infinities_to_nan() const {
     using Pair = std::conditional_t<kType == DType::bf16, __nv_bfloat162, __half2>;
     Packet result = *this;
@@ -134,9 +134,7 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
 
   // Of all that is not NaN. Pairs of 16 bits need no decoding.
   __device__ float largest_magnitude() const {
-    uint32_t largest = 0;
-#pragma unroll
-    for (const uint32_t word : words) largest = larger_magnitudes(largest, word);
+    const uint32_t largest = largest_word(/*so_far=*/0);
     if constexpr (kType == DType::f32) {
       return __uint_as_float(largest);
     } else {
@@ -144,6 +142,10 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
       return fmaxf(fabsf(halves.x), fabsf(halves.y));
     }
   }
+
+  // For each element of a word, the largest of its kind in all words. It is NaN only if they all
+  // are.
+  __device__ uint32_t largest_word() const { return largest_word(words[0], 1); }
 
   // Each element takes the other's magnitude, with any sign, if that is larger and is not NaN.
   __device__ void grow_to(const Packet& other) {
@@ -162,13 +164,21 @@ struct alignas(kSize* bytes_of(kType) < kVectorBytes ? kSize * bytes_of(kType) :
     return Packet<kQ, kSize>::encode(values);
   }
 
- private:
+  // What grow_to does to one word.
   __device__ static uint32_t larger_magnitudes(uint32_t so_far, uint32_t word) {
     if constexpr (kType == DType::f32) {
-      return __float_as_uint(fmaxf(__uint_as_float(so_far), fabsf(__uint_as_float(word))));
+      return __float_as_uint(fmaxf(fabsf(__uint_as_float(so_far)), fabsf(__uint_as_float(word))));
     } else {
       return ptx::larger_magnitudes<kType>(so_far, word);
     }
+  }
+
+ private:
+  __device__ uint32_t largest_word(uint32_t so_far, int first = 0) const {
+#pragma unroll
+    for (int i = first; i < kSize / kElementsPerWord; ++i)
+      so_far = larger_magnitudes(so_far, words[i]);
+    return so_far;
   }
 };
 

@@ -51,11 +51,11 @@ __global__ void __launch_bounds__(kThreads, /*blocks on an SM*/ 16 / bytes_of(kT
 #pragma unroll
     for (int k = 0; k < kRowsInFlight; ++k) {
       const int32_t row = __shfl_sync(ptx::kAllLanes, own_row, k);
-      if (row == kNoRow || packet >= row_packets) continue;
+      if (!combination.has_row(row) || packet >= row_packets) continue;
       packets[k] = Packet<kType>::template load_whole</*kLastUse=*/true>(
           column + (uint64_t{row_packets} * static_cast<uint32_t>(row)));
     }
-    const float own_weight = own_row == kNoRow ? 0 : combination.weight(token, own);
+    const float own_weight = combination.has_row(own_row) ? combination.weight(token, own) : 0;
 #pragma unroll
     for (int k = 0; k < kRowsInFlight; ++k) {
       const float weight = __shfl_sync(ptx::kAllLanes, own_weight, k);

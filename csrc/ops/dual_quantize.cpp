@@ -88,6 +88,7 @@ struct SwigluArguments {
   Tensor up;
   std::optional<Tensor> grad;
   std::optional<Tensor> row_weights;
+  bool recomputes = false;
 };
 
 // Takes them from the gate on.
@@ -104,6 +105,7 @@ SwigluArguments pop_swiglu(Stack& stack, const std::optional<Tensor>& grad, bool
   args.dual.per_tensor = stack.pop<bool>();
   args.dual.transposed = stack.pop<bool>();
   args.dual.is_merged = is_routed && grad;
+  if (args.dual.is_merged) args.recomputes = stack.pop<bool>();
   return args;
 }
 
@@ -149,6 +151,10 @@ void quantize_swiglu(const SwigluArguments& args, Stack& stack) {
   std::optional<Tensor> terms;
   if (args.dual.is_merged) {
     terms = allocate(gate, Shape{ceil_div(gate.size(1), kStepRows), gate.size(0)}, DType::f32);
+    DualArguments value = args.dual;
+    value.is_merged = value.as_is = false;
+    value.transposed = args.recomputes;
+    results.emplace_back(value);
   } else if (args.grad) {
     results.emplace_back(args.dual);
   }
@@ -164,8 +170,13 @@ void quantize_swiglu(const SwigluArguments& args, Stack& stack) {
             .results = {results.front().describe(x), results.back().describe(x)},
             .weight_terms = terms ? static_cast<float*>(terms->mutable_data_ptr()) : nullptr});
   }
-  for (const DualResult& result : results) result.push_to(stack);
-  if (terms) stack.push(torch::stable::sum(*terms, ShapeRef(Shape{0})));
+  results.front().push_to(stack);
+  if (terms) {
+    stack.push(torch::stable::sum(*terms, ShapeRef(Shape{0})));
+    results.back().push_transposed_to(stack);
+  } else if (args.grad) {
+    results.back().push_to(stack);
+  }
 }
 
 }  // namespace

@@ -58,14 +58,10 @@ DualResult::DualResult(const DualArguments& args)
       is_empty_(args.matrices() == 0 || args.rows() == 0 || args.cols() == 0),
       as_is_(allocate_as_is(args)),
       transposed_(allocate_transposed(args)) {
-  if (is_empty_) {
-    fill(transposed_.q, 0);
-    clear_scales(args, as_is_.scale);
-  }
-  // An expert, or a step, may have no rows.
-  if (is_empty_ || (args.offsets && args.granularity() != Granularity::tensor)) {
-    clear_scales(args, transposed_.scale);
-  }
+  if (!is_empty_) return;
+  fill(transposed_.q, 0);
+  clear_scales(args, as_is_.scale);
+  clear_scales(args, transposed_.scale);
 }
 
 DualQuantizeProblem DualResult::describe(const Operand& x) const {
@@ -89,10 +85,14 @@ DualQuantizeProblem DualResult::describe(const Operand& x) const {
 }
 
 void DualResult::push_to(Stack& stack) const {
-  for (const Quantized* result : {&as_is_, &transposed_}) {
-    stack.push(result->q);
-    stack.push(result->scale);
-  }
+  stack.push(as_is_.q);
+  stack.push(as_is_.scale);
+  push_transposed_to(stack);
+}
+
+void DualResult::push_transposed_to(Stack& stack) const {
+  stack.push(transposed_.q);
+  stack.push(transposed_.scale);
 }
 
 }  // namespace mirgemm::ops

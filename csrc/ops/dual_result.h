@@ -44,7 +44,7 @@ struct DualArguments {
 
 class DualResult {
  public:
-  // From checked arguments. What no value will reach is filled in here.
+  // From checked arguments. A result without values is filled in here.
   explicit DualResult(const DualArguments& args);
 
   // If so, there is nothing more to do.
@@ -54,6 +54,7 @@ class DualResult {
   [[nodiscard]] DualQuantizeProblem describe(const Operand& x) const;
 
   void push_to(Stack& stack) const;
+  void push_transposed_to(Stack& stack) const;
 
  private:
   DualArguments args_;

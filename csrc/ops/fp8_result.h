@@ -40,8 +40,14 @@ class Fp8Result {
   template <typename Pass>
   void compute(Call& call, const Pass& pass) const {
     if (call.try_run(pass, output())) return;
-    const Tensor values = call.keep(allocate(q_, shape_of(q_), DType::f32));
-    call.run(pass, Output{.data = values.mutable_data_ptr(), .dtype = DType::f32});
+    quantize(call, DType::f32, [&](const Output& values) { call.run(pass, values); });
+  }
+
+  // Quantizes the floats that `write` leaves in temporary memory.
+  template <typename Write>
+  void quantize(Call& call, DType dtype, Write write) const {
+    const Tensor values = call.keep(allocate(q_, shape_of(q_), dtype));
+    write(Output{.data = values.mutable_data_ptr(), .dtype = dtype});
     quantize_from(call, values);
   }
 

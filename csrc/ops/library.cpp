@@ -1,6 +1,7 @@
 // Schemas and kernel registrations. Fake kernels are registered from Python.
 #include <torch/csrc/stable/library.h>
 
+#include "ops/combine.h"
 #include "ops/dual_quantize.h"
 #include "ops/experts.h"
 #include "ops/fp8_mm.h"
@@ -92,10 +93,12 @@ void define_operators(Library& library) {
   library.def(
       "merged_swiglu_grad_quantize_dual(Tensor grad, Tensor gate, Tensor up, int[]? block=None, "
       "Tensor? offsets=None, Tensor? row_weights=None, *, bool per_tensor=False, "
-      "bool transposed=True) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+      "bool transposed=True, bool recomputes=False) "
+      "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
   library.def(
       "fp8_wgrad(Tensor grad_t, Tensor x_t, Tensor grad_scale, Tensor x_scale, "
       "Tensor? offsets=None, *, int[]? block=None, ScalarType? out_dtype=None) -> Tensor");
+  library.def("_combine(Tensor rows, Tensor places) -> Tensor");
 }
 
 template <typename Library>
@@ -116,6 +119,7 @@ void register_kernels(Library& library) {
   library.impl("swiglu_grad_quantize_dual", boxed<swiglu_grad_quantize_dual_op>);
   library.impl("merged_swiglu_grad_quantize_dual", boxed<merged_swiglu_grad_quantize_dual_op>);
   library.impl("fp8_wgrad", boxed<fp8_wgrad_op>);
+  library.impl("_combine", boxed<combine_op>);
 }
 
 }  // namespace

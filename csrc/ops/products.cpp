@@ -128,9 +128,10 @@ void run_fused(Call& call, const FusedProduct& product, const Fp8Result& result)
     constexpr int64_t kLeastValues = 2'000'000;
     const bool is_large = product.gate.m() * product.n() >= kLeastValues;
     if (auto fused = is_large ? plan_epilogue(call, product, product.gate.y.dtype) : std::nullopt) {
-      const Matrix values = place_output(call, fused->problem);
-      Launcher(call).run(fused->problem, fused->plan);
-      return result.compute(call, Gating{.x = values, .up = {}, .residual = {}});
+      return result.quantize(call, fused->problem.y.dtype, [&](const Output& values) {
+        fused->problem.y = values;
+        Launcher(call).run(fused->problem, fused->plan);
+      });
     }
   }
   result.compute(call, run_unfinished(call, product, nullptr));

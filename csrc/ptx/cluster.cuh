@@ -16,6 +16,16 @@ __device__ inline uint32_t cluster_address(const void* object, uint32_t rank) {
   return address;
 }
 
+// Block `rank`'s copy of a value.
+__device__ inline float read_from_peer(uint32_t rank, const float* value) {
+  float copy;
+  asm volatile("ld.shared::cluster.f32 %0, [%1];"
+               : "=f"(copy)
+               : "r"(cluster_address(value, rank))
+               : "memory");
+  return copy;
+}
+
 // Writes to block `rank`'s copy of `destination`, and counts the bytes on its copy of `barrier`.
 __device__ inline void send_to_peer(uint32_t rank, float4* destination, float4 value,
                                     uint64_t* barrier) {

@@ -5,6 +5,13 @@
 
 namespace mirgemm::ptx {
 
+// In global memory. This is one instruction, where the compiler would take several for each row.
+__device__ inline const void* row_address(const void* first, uint32_t row, uint32_t pitch) {
+  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(pitch));
+  __builtin_assume(__isGlobal(first));
+  return first;
+}
+
 // Sixteen bytes that are read once, kept out of L1 so that they do not evict what is reused.
 __device__ inline uint4 load_streaming(const void* source) {
   uint4 value;

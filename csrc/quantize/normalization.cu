@@ -149,8 +149,13 @@ __global__ void __launch_bounds__(kMostTeamThreads)
 #pragma unroll
   for (int i = 0; i < kPackets; ++i) {
     if (!share.has(i)) continue;
-    x[i] = x_row[share.packet(i)];
-    if (has_residual) residual[i] = residual_row[share.packet(i)];
+    if (has_residual) {  // the sum takes the place of both, in L2 as well
+      x[i] = Packet<kX>::template load_whole</*kLastUse=*/true>(x_row + share.packet(i));
+      residual[i] =
+          Packet<kX>::template load_whole</*kLastUse=*/true>(residual_row + share.packet(i));
+    } else {
+      x[i] = x_row[share.packet(i)];
+    }
   }
   weight.start_loading();
   bias.start_loading();

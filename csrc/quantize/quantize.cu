@@ -156,11 +156,12 @@ void run_plain(const QuantizeProblem& problem, const Teams& teams, const DeviceI
     return launch(quantize_routed_kernel<kX>, few, runtime, problem, teams, teams.blocks());
   }
 
-  // L2 could not keep such an x, but may keep q for the product. A smaller team reads only parts of
-  // a line at a time, and would fetch it again.
+  // L2 could not keep such an x, but may keep much of q for the product. A smaller team reads only
+  // parts of a line at a time, and would fetch it again.
   constexpr int64_t kCachedBytes = 24 << 20;
+  const int64_t codes = problem.x.rows * problem.x.cols;
   const bool streams =
-      problem.x.rows * problem.x.cols * bytes_of(kX) > kCachedBytes && has_wide_teams;
+      codes * bytes_of(kX) > kCachedBytes && codes < 6 * kCachedBytes && has_wide_teams;
   run(streams ? quantize_kernel<kX, Pass::streaming> : quantize_kernel<kX, Pass::plain>, teams);
 }
 

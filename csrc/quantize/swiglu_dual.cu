@@ -3,7 +3,8 @@
 //
 // Registers could not hold all of a block's loads in flight, so each operand's tile is staged in
 // shared memory, where a thread reads only what it has copied itself. After a __syncthreads the
-// gate's memory becomes the DualTile, and up's gradient waits its turn where `grad` was.
+// gate's memory becomes the DualTile, and the other results wait their turn where the operands
+// were.
 #include "epilogue/swiglu.h"
 #include "ptx/grid_dependency.cuh"
 #include "quantize/dual.h"
@@ -14,9 +15,8 @@ namespace {
 
 struct SwigluParams {
   SwigluProblem problem;
-  DualJob jobs[2];
-  TileOrder<> tiles;
-  const StepRows* steps;
+  DualJob jobs[3];  // for the first result, up's gradient, and a recomputed product
+  DualOrder tiles;
 };
 
 template <DType kX>
@@ -30,9 +30,10 @@ __device__ void forward(Packet<kX>& gate, const Packet<kX>& up, float weight) {
   }
 }
 
+// Each operand becomes a result: the gate its gradient, up the product, and `grad` up's gradient.
 // Returns this packet's term of the weight's gradient.
 template <DType kX>
-__device__ float backward(Packet<kX>& gate, Packet<kX>& up, const Packet<kX>& grad, float weight) {
+__device__ float backward(Packet<kX>& gate, Packet<kX>& up, Packet<kX>& grad, float weight) {
   float term = 0;
 #pragma unroll
   for (int i = 0; i < kPacketSize / 2; ++i) {
@@ -45,7 +46,8 @@ __device__ float backward(Packet<kX>& gate, Packet<kX>& up, const Packet<kX>& gr
     term = fmaf(of_up.y, ups.y, fmaf(of_up.x, ups.x, term));
     gate.words[i] =
         ptx::pack<kX>(even.grad_of_gate(grads.x) * weight, odd.grad_of_gate(grads.y) * weight);
-    up.words[i] = ptx::pack<kX>(of_up.x * weight, of_up.y * weight);
+    up.words[i] = ptx::pack<kX>(even.value() * weight, odd.value() * weight);
+    grad.words[i] = ptx::pack<kX>(of_up.x * weight, of_up.y * weight);
   }
   return term;
 }
@@ -65,11 +67,21 @@ __device__ void clear_from(int cols, DualFragment<kX>& fragment) {
 }
 
 template <DualPass kPass, DType kX>
-__device__ __forceinline__ void quantize(const DualJob& job, TileIndex index, const StepRows* steps,
-                                         DualTile& tile, DualFragment<kX>& result) {
+__device__ __forceinline__ void quantize(const DualJob& job, TileIndex index, DualTile& tile,
+                                         DualFragment<kX>& result) {
   keep_packed(result);
   __syncthreads();
-  run_pass<kPass>(job, DualPlace(job.problem, index, steps), tile, result);
+  run_pass<kPass>(job, DualPlace(job.problem, job.geometry, index), tile, result);
+}
+
+template <DualPass kPass, DType kX>
+__device__ __forceinline__ void quantize_staged(const DualJob& job, TileIndex index, DualTile& tile,
+                                                const StagedTile<kX>& result, int cols) {
+  DualFragment<kX> values;
+#pragma unroll
+  for (int i = 0; i < kPacketSize; ++i) values[i] = result[i][threadIdx.x];
+  clear_from(cols, values);
+  quantize<kPass>(job, index, tile, values);
 }
 
 template <DType kX, bool kIsBackward, DualPass kPass>
@@ -79,9 +91,10 @@ __global__ void __launch_bounds__(kDualThreads, kIsBackward ? 2 : kDualBlocks)
   auto* staged = reinterpret_cast<StagedTile<kX>*>(shared_bytes);
   const SwigluProblem& problem = params.problem;
   ptx::let_next_kernel_start();
-  TileIndex index = tile_of_block<kPass>(params.tiles);
+  const TileIndex index = tile_of_block<kPass>(params.tiles);
   ptx::wait_for_earlier_kernels();
-  const DualPlace place(params.jobs[0].problem, index, params.steps);
+  const DualPlace place(params.jobs[0].problem, params.jobs[0].geometry, index);
+  if (kPass == DualPass::find_amax && place.is_empty()) return;
   place.stage(staged[0], problem.gate);
   place.stage(staged[1], problem.up);
   if constexpr (kIsBackward) place.stage(staged[2], problem.grad);
@@ -91,22 +104,24 @@ __global__ void __launch_bounds__(kDualThreads, kIsBackward ? 2 : kDualBlocks)
   const int cols = place.own_cols(problem.gate);
   ptx::cp_async_wait<0>();
 
-  DualFragment<kX> values;
-  float terms[kPacketSize];
+  DualFragment<kX> values{};
+  if (place.warp_has_rows()) {  // or else all that it has staged is zeros
+    float terms[kPacketSize];
 #pragma unroll
-  for (int i = 0; i < kPacketSize; ++i) {
-    const float weight = DualPlace::of_row(i, own_weight);
-    Packet<kX> up = staged[1][i][threadIdx.x];
-    values[i] = staged[0][i][threadIdx.x];
-    if constexpr (kIsBackward) {
-      terms[i] = backward(values[i], up, staged[2][i][threadIdx.x], weight);
-      staged[2][i][threadIdx.x] = up;
-    } else {
-      forward(values[i], up, weight);
+    for (int i = 0; i < kPacketSize; ++i) {
+      const float weight = DualPlace::of_row(i, own_weight);
+      Packet<kX> up = staged[1][i][threadIdx.x];
+      values[i] = staged[0][i][threadIdx.x];
+      if constexpr (kIsBackward) {
+        Packet<kX> grad = staged[2][i][threadIdx.x];
+        terms[i] = backward(values[i], up, grad, weight);
+        staged[1][i][threadIdx.x] = up;
+        staged[2][i][threadIdx.x] = grad;
+      } else {
+        forward(values[i], up, weight);
+      }
     }
-  }
-  if constexpr (kIsBackward && kPass != DualPass::find_amax) {
-    if (problem.is_merged()) {
+    if (kIsBackward && kPass != DualPass::find_amax && problem.is_merged()) {
       const float term =
           reduce_lanes(terms, kDualFragments, [](float a, float b) { return a + b; });
       if (row >= 0 && DualTile::fragment_col() < kPacketSize) {
@@ -118,29 +133,29 @@ __global__ void __launch_bounds__(kDualThreads, kIsBackward ? 2 : kDualBlocks)
   static_assert(sizeof(DualTile) <= sizeof *staged);
   auto& tile = *reinterpret_cast<DualTile*>(shared_bytes);
   clear_from(cols, values);
-  quantize<kPass>(params.jobs[0], index, params.steps, tile, values);
+  quantize<kPass>(params.jobs[0], index, tile, values);
   if constexpr (kIsBackward) {
-#pragma unroll
-    for (int i = 0; i < kPacketSize; ++i) values[i] = staged[2][i][threadIdx.x];
-    if (problem.is_merged()) index.n += problem.tiles();
-    clear_from(cols, values);
-    quantize<kPass>(params.jobs[1], index, params.steps, tile, values);
+    TileIndex of_up = index;
+    if (problem.is_merged()) of_up.n += problem.tiles();
+    quantize_staged<kPass>(params.jobs[1], of_up, tile, staged[2], cols);
+    if (problem.recomputes()) quantize_staged<kPass>(params.jobs[2], index, tile, staged[1], cols);
   }
 }
 
 template <DType kX, bool kIsBackward>
 void run(const SwigluProblem& problem, const DeviceInfo& device, Runtime& runtime) {
-  const auto [schedule, steps] = cover_rows(problem.results[0], problem.gate.cols, device, runtime);
-  const LaunchShape shape{.blocks = schedule.count(),
+  DualJob jobs[]{DualJob(problem.results[0]), DualJob(problem.results[1])};
+  const DualOrder tiles(
+      prepare(std::span(jobs, problem.result_count()), problem.gate.cols, device, runtime),
+      DualOrder::Way::along_rows);
+  const LaunchShape shape{.blocks = tiles.size(),
                           .threads = kDualThreads,
                           .shared_bytes = (kIsBackward ? 3 : 2) * int{sizeof(StagedTile<kX>)},
                           .starts_early = device.runs_sm90};
-  SwigluParams params{.problem = problem,
-                      .jobs = {{.problem = problem.results[0]}, {.problem = problem.results[1]}},
-                      .tiles = TileOrder(schedule),
-                      .steps = steps};
-  launch_passes(std::span(params.jobs, problem.result_count()), runtime, [&]<DualPass kPass>() {
-    if (problem.is_merged()) params.jobs[1] = params.jobs[0];
+  const SwigluParams params{.problem = problem,
+                            .jobs = {jobs[0], jobs[problem.is_merged() ? 0 : 1], jobs[1]},
+                            .tiles = tiles};
+  launch_passes(jobs[0], [&]<DualPass kPass>() {
     launch_large<swiglu_dual_kernel<kX, kIsBackward, kPass>>(shape, runtime, params);
   });
 }

@@ -163,7 +163,7 @@ def run_others(device):
     for dtype, options in itertools.product((BF16, F16), [{}, {"block": (1, 128)}]):
         grad, gate, up = (normal((300, 136), dtype, "cpu").to(device) for _ in range(3))
         options |= {"offsets": torch.tensor([7, 7, 290]).to(device), "row_weights": up[:, 0]}
-        for op, call in ("swiglu", {}), ("merged_swiglu_grad", {"grad": grad}):
+        for op, call in ("swiglu", {}), ("merged_swiglu_grad", {"grad": grad, "recomputes": True}):
             print(op, "of routed rows in", dtype, flush=True)
             call |= {"gate": gate, "up": up, **options}
             wgrad.check_swiglu(getattr(mirgemm, f"{op}_quantize_dual")(**call), call)
@@ -172,8 +172,8 @@ def run_others(device):
         print(case, "by", mode, flush=True)
         arguments = case.arguments(device) | {"act_quant": mode}
         assert multiply(**arguments).isfinite().all()
-    for dtype in FLOATS:
-        call = {"x": normal((2, 300, 136), dtype, "cpu").to(device), "as_is": False}
+    for dtype, rows in itertools.product(FLOATS, [300, 2100]):
+        call = {"x": normal((2, rows, 136), dtype, "cpu").to(device), "as_is": False}
         wgrad.check_quantize_dual(mirgemm.quantize_dual(**call), call)
     for dtype, shape in itertools.product(FLOATS, [(37, 13), (37, 40), (5, 1001), (2, 40_001)]):
         gate, up = (normal(shape, dtype, "cpu").to(device) for _ in range(2))

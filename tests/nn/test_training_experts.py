@@ -1,6 +1,7 @@
 """`enable_fp8_training`, on stacked experts."""
 
 import pickle
+import re
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -169,10 +170,13 @@ def test_a_compiled_step_with_one_choice_has_the_same_gradients(device, dtype):
     assert_all_near(step(compiled, *data), step(experts, *data), 1e-2)
 
 
+_GATES = re.compile(r"mirgemm::(.*swiglu_|gated_)")
+
+
 def fused_calls(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
-    return {event.name for event in profile.events() if "swiglu_" in event.name}
+    return {event.name for event in profile.events() if _GATES.search(event.name)}
 
 
 @every_recipe

@@ -92,6 +92,7 @@ def test_rows_are_gathered(device, form):
     check(x, form, index=index)
     check(x, form, index=index, offsets=torch.tensor([7, 290], device=device), transposed=False)
     check(x[:0], form, index=index)
+    check(x, form, index=index, as_is=False)
     check(x, form, index=index, offsets=torch.tensor([7, 7, 290], device=device).int())
 
 
@@ -111,6 +112,21 @@ def test_a_cpu_refuses_them():
 @pytest.mark.parametrize("shape", [(40, 1400, 2100), (70_000, 130), (130, 70_000)], ids=str)
 def test_a_transpose_of_more_tiles_than_run_at_once(shape):
     check(uneven(shape, "cuda"), "row", as_is=False)
+
+
+def test_a_transpose_alone_of_any_height(device):
+    """A cluster holds up to 16 tiles, two in each block, if their rows are aligned."""
+
+    def check_case(case):
+        rows, dtype, layout = case
+        x = uneven((2, rows, 136), device, F32)
+        x[1, -1, 7], x[0, 0, 9], x[0, rows // 2, 130], x[:, :, 5] = torch.inf, -torch.inf, 6e4, 0
+        x[1, :, 6] = torch.nan
+        check(arrange(x.to(dtype), layout), "row", as_is=False)
+
+    heights = product([*range(1, 2100, 127), 256, 2048, 2049], [BF16], [None])
+    check_each([*heights, *product([700], FLOATS, LAYOUTS)], check_case)
+    check(uneven((700, 136), device)[:, :131], "row", as_is=False)
 
 
 OPERANDS = {
@@ -133,6 +149,8 @@ class TestSwiglu:
             shape, dtype, layout, transposed = case
             call = {name: arrange(normal(shape, dtype, device, 3), layout) for name in OPERANDS[op]}
             call |= FORMS[form] | {"transposed": transposed}
+            if op == "merged_swiglu_grad":
+                call["recomputes"] = shape != (128, 128)
             check_swiglu(run_swiglu(op, call), call)
 
         shapes = [(1, 1), (128, 128), (129, 127), (2300, 264), (16, 1030), (0, 5), (5, 0)]
@@ -144,7 +162,7 @@ class TestSwiglu:
         operands["gate"][130, 7], operands[OPERANDS[op][0]][3, 9] = torch.nan, torch.inf
         results, places = run_swiglu(op, operands | FORMS[form]), [[3, 9], [130, 7]]
         if op == "merged_swiglu_grad":
-            *results, of_weights = results
+            *results, of_weights, _, _ = results
             assert of_weights.isfinite().logical_not().nonzero().tolist() == [[3], [130]]
             places = [[3, 9], [3, 256 + 9], [130, 7], [130, 256 + 7]]
         for q, q_t in zip(results[::4], results[2::4], strict=True):
@@ -165,6 +183,8 @@ def test_a_swiglu_of_routed_rows_with_weights(device, form, op):
         call = {name: each[:, :cols] for name, each in wide.items()} | FORMS[form]
         call["offsets"] = torch.tensor(ends, device=device)
         call["row_weights"] = normal(2 * rows, BF16, device)[::2]
+        if op == "merged_swiglu_grad":
+            call["recomputes"] = True
         check_swiglu(run_swiglu(op, call), call)
 
     routings = [(0, 0), (0, 0, 9), (128, 128, 0), (900, 1, 0, 3, 150), (129, 1, 257, 0)]

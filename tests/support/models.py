@@ -84,6 +84,7 @@ def swiglu_step(x):
         mirgemm.swiglu_quantize_dual(x, x),
         mirgemm.swiglu_grad_quantize_dual(x, x, x, (1, 128)),
         mirgemm.merged_swiglu_grad_quantize_dual(x, x, x, row_weights=x[:, 0]),
+        torch.ops.mirgemm._combine(x, torch.zeros_like(x[:, :2], dtype=torch.int32)),
     )
 
 

@@ -131,6 +131,11 @@ def _sum_by_expert(device):
     return {"rows": normal((6, 24), BF16, device), "offsets": offsets, "dtype": F32}
 
 
+def _combine(device):
+    places = torch.randint(-1, 7, (4, 3), device=device, dtype=torch.int32)
+    return {"rows": normal((6, 24), BF16, device), "places": places}
+
+
 def _dual(device, width=200, **options):
     offsets, index = torch.tensor([2, 2, 6], device=device), torch.randint(5, (7,), device=device)
     return {"x": normal((5, width), BF16, device), "offsets": offsets, "index": index, **options}
@@ -144,7 +149,7 @@ def _routed_swiglu(device):
     call = _swiglu(device, "grad", "gate", "up")
     rows = len(call["gate"])
     offsets = torch.tensor([1, 1, rows], device=device)
-    return call | {"offsets": offsets, "row_weights": normal(rows, F32, device)}
+    return call | {"offsets": offsets, "row_weights": normal(rows, F32, device), "recomputes": True}
 
 
 def _wgrad(device, block=None):
@@ -205,6 +210,7 @@ SAMPLES = {
     },
     "_fp8_mm_grad_x": {"blocks": _grad_x},
     "_fp8_grouped_mm_grad_x": {"rows": _grouped_grad_x},
+    "_combine": {"bf16": _combine},
     "_sum_by_expert": {"bf16": _sum_by_expert},
 }
 

@@ -228,6 +228,8 @@ def _swiglu(draw, *names, is_routed=True):
     if is_routed:
         call["offsets"] = draw(st.none() | one([3, 1, 5]).flatmap(offsets))
         call["row_weights"] = draw(st.none() | tensors(shape[:1], FLOATS))
+    if is_routed and "grad" in names:
+        call["recomputes"] = draw(st.booleans())
     forms = [{}, {"block": (1, 128)}, {"per_tensor": True}, {"transposed": False}]
     return call | draw(one(forms if call.get("offsets") else [*forms, {"block": (128, 128)}]))
 
@@ -278,6 +280,15 @@ def _sum_by_expert(draw):
     return {"rows": rows, "offsets": draw(offsets(experts)), "dtype": dtype}
 
 
+@st.composite
+def _combine(draw):
+    rows, places = st.tuples(sizes, sizes), st.tuples(sizes, sizes)
+    return {
+        "rows": draw(tensors(draw(rows), FLOATS)),
+        "places": draw(tensors(draw(places), (torch.int32,))),
+    }
+
+
 GOOD_CALLS = {
     "fp8_mm": _fp8_mm(),
     "fp8_grouped_mm": _fp8_mm(grouped=True),
@@ -297,6 +308,7 @@ GOOD_CALLS = {
     "tiled_mm": _tiled_mm(),
     "_fp8_mm_grad_x": _grad_x(),
     "_fp8_grouped_mm_grad_x": _grad_x(grouped=True),
+    "_combine": _combine(),
     "_sum_by_expert": _sum_by_expert(),
 }
 

@@ -113,17 +113,29 @@ def _assert_near_dual(results, values, arguments):
     assert not q_t.view(torch.uint8)[:, first * STEP :].any()
 
 
+def _check_recomputed(q_t, scale_t, value, arguments):
+    if not arguments.get("recomputes"):
+        assert q_t.shape == scale_t.shape == (0,)
+        return
+    forward = {name: each for name, each in arguments.items() if name != "grad"}
+    forward["transposed"] = True
+    options = {name: forward[name] for name in _DUAL_OPTIONS if name in forward}
+    _assert_near_dual((*quantize_dual(value, **options)[:2], q_t, scale_t), value, forward)
+
+
 def check_swiglu(results, arguments):
     """Of the value, of the two gradients, or of those merged."""
     gate, up = (arguments[name].double().requires_grad_() for name in ("gate", "up"))
     weights = arguments.get("row_weights")
     weights = (gate.new_ones(len(gate)) if weights is None else weights.double()).requires_grad_()
     exact = [silu(gate) * up * weights[:, None]]
+    value = exact[0].detach()
     if "grad" in arguments:
         grad = arguments["grad"].double()
         *exact, of_weights = torch.autograd.grad(exact, (gate, up, weights), grad)
-    if len(results) == 5:
-        *results, ours = results
+    if len(results) == 7:
+        *results, ours, value_t, value_scale = results
+        _check_recomputed(value_t, value_scale, value, arguments)
         assert (ours.shape, ours.dtype) == (weights.shape, F32)
         terms = (silu(gate) * up * grad).detach().abs().sum(1)
         assert_within(ours, of_weights, terms * 2**-16 + 1e-30)

@@ -10,13 +10,13 @@ from mirgemm._library import ops
 from mirgemm._ops import Block
 
 Dual: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
-DualAndVector: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+MergedResults: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 TwoDuals: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 _quantize_dual: Callable[..., Dual] = ops.quantize_dual.default
 _swiglu_quantize_dual: Callable[..., Dual] = ops.swiglu_quantize_dual.default
 _swiglu_grad_quantize_dual: Callable[..., TwoDuals] = ops.swiglu_grad_quantize_dual.default
-_merged_swiglu_grad_quantize_dual: Callable[..., DualAndVector] = (
+_merged_swiglu_grad_quantize_dual: Callable[..., MergedResults] = (
     ops.merged_swiglu_grad_quantize_dual.default
 )
 _fp8_wgrad: Callable[..., Tensor] = ops.fp8_wgrad.default
@@ -121,18 +121,23 @@ def merged_swiglu_grad_quantize_dual(
     *,
     per_tensor: bool = False,
     transposed: bool = True,
-) -> DualAndVector:
+    recomputes: bool = False,
+) -> MergedResults:
     """``swiglu_grad_quantize_dual`` for a gate and an up that came from one product.
 
     It quantizes one matrix, in which the gate's gradient and then up's lie side by side. Each is
-    padded with zeros to a multiple of 128 columns. The arguments are those of the other two.
+    padded with zeros to a multiple of 128 columns. The other arguments are those of the other two.
+
+    Args:
+        recomputes: Also give the transpose of ``swiglu_quantize_dual``, which a forward pass then
+            need not save. If False, the last two results are empty.
 
     Returns:
-        ``(q, scale, q_t, scale_t)``, and the ``[T]`` float32 gradient of ``row_weights``.
+        ``(q, scale, q_t, scale_t)``, the ``[T]`` float32 gradient of ``row_weights``, and that
+        transpose with its scale.
     """
-    return _merged_swiglu_grad_quantize_dual(
-        grad, gate, up, block, offsets, row_weights, per_tensor=per_tensor, transposed=transposed
-    )
+    options = {"per_tensor": per_tensor, "transposed": transposed, "recomputes": recomputes}
+    return _merged_swiglu_grad_quantize_dual(grad, gate, up, block, offsets, row_weights, **options)
 
 
 def fp8_wgrad(

@@ -19,5 +19,5 @@ mirgemm.fp8_wgrad(x, x, x)  # E: Missing positional argument "x_scale" in call t
 mirgemm.swiglu_quantize_dual(x)  # E: Missing positional argument "up" in call to "swiglu_quantize_dual"  [call-arg]
 mirgemm.swiglu_grad_quantize_dual(x, x)  # E: Missing positional argument "up" in call to "swiglu_grad_quantize_dual"  [call-arg]
 
-# The merged gradient has a fifth result, for the rows' weights.
-q, scale, q_t, scale_t = mirgemm.merged_swiglu_grad_quantize_dual(x, x, x)  # E: Too many values to unpack (4 expected, 5 provided)  [misc]
+# The merged gradient has three more results.
+q, scale, q_t, scale_t = mirgemm.merged_swiglu_grad_quantize_dual(x, x, x)  # E: Too many values to unpack (4 expected, 7 provided)  [misc]

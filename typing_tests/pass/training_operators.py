@@ -22,8 +22,8 @@ assert_type(
     tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor],
 )
 assert_type(
-    mirgemm.merged_swiglu_grad_quantize_dual(x, x, x, None, offsets, x[:, 0], transposed=False),
-    tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+    mirgemm.merged_swiglu_grad_quantize_dual(x, x, x, None, offsets, x[:, 0], recomputes=True),
+    tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor],
 )
 
 assert_type(mirgemm.fp8_wgrad(q_t, q_t, scale_t, scale_t), Tensor)

@@ -299,6 +299,8 @@ def _swiglu(rng, _):
     else:
         forms.append({"block": (128, 128)})
     keywords |= rng.choice(forms) | {"transposed": rng.random() < 0.8}
+    if op == "merged_swiglu_grad":
+        keywords["recomputes"] = rng.random() < 0.7
     return Call(f"{op}_quantize_dual", (rows, cols), keywords)
 
 

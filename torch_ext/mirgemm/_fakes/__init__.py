@@ -16,7 +16,7 @@ from mirgemm._fakes.dual_quantize import (
     fake_swiglu_grad_quantize_dual,
     fake_swiglu_quantize_dual,
 )
-from mirgemm._fakes.experts import fake_fp8_experts
+from mirgemm._fakes.experts import fake_combine, fake_fp8_experts
 from mirgemm._fakes.fp8_mm import fake_fp8_grouped_mm, fake_fp8_mm
 from mirgemm._fakes.fused_mm import fake_fp8_fused_mm, fake_fp8_fused_mm_quantize, fake_fp8_multi_mm
 from mirgemm._fakes.fused_quantize import fake_gated_quantize, fake_norm_quantize
@@ -43,6 +43,7 @@ _FAKES: dict[str, Callable[..., object]] = {
     "swiglu_grad_quantize_dual": fake_swiglu_grad_quantize_dual,
     "merged_swiglu_grad_quantize_dual": fake_merged_swiglu_grad_quantize_dual,
     "fp8_wgrad": fake_fp8_wgrad,
+    "_combine": fake_combine,
 }
 
 

@@ -90,6 +90,8 @@ def fake_merged_swiglu_grad_quantize_dual(
     block: list[int] | None = None,
     offsets: Tensor | None = None,
     row_weights: Tensor | None = None,
+    *,
+    recomputes: bool = False,
     **options: bool,
 ) -> tuple[Tensor, ...]:
     _check_gate(gate)
@@ -101,7 +103,9 @@ def fake_merged_swiglu_grad_quantize_dual(
     _check_operands(gate, offsets, row_weights, up=up, grad=grad)
     both = gate.new_empty(rows, 2 * _padded(cols, STEP_ROWS))
     dual = fake_quantize_dual(both, block, None, offsets, None, **options)
-    return *dual, gate.new_empty(rows, dtype=torch.float32)
+    options["transposed"] = recomputes
+    value = fake_quantize_dual(gate, block, None, offsets, None, **options)
+    return *dual, gate.new_empty(rows, dtype=torch.float32), *value[2:]
 
 
 def _check_gate(gate: Tensor) -> None:

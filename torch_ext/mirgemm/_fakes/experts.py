@@ -108,3 +108,7 @@ def _check_clamp(gate: str, limit: float | None, alpha: float, up_offset: float)
         fail(f"alpha must be finite and above 0, got {alpha:g}")
     if gate == "none" and (limit, alpha, up_offset) != (None, 1, 0):
         fail('limit, alpha and up_offset need a gate, got gate="none"')
+
+
+def fake_combine(rows: Tensor, places: Tensor) -> Tensor:
+    return rows.new_empty(places.shape[0], rows.shape[1])

@@ -1,9 +1,13 @@
 """How a product's rows relate to experts and to tokens."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from mirgemm._library import ops
+
+_combine: Callable[[Tensor, Tensor], Tensor] = ops._combine.default
 
 
 class Routes(NamedTuple):
@@ -15,13 +19,13 @@ class Routes(NamedTuple):
 
     offsets: Tensor | None = None  # where each expert's rows end
     tokens: Tensor | None = None  # [rows], the token of each
-    places: Tensor | None = None  # [tokens, top_k], the rows of each
+    places: Tensor | None = None  # [tokens, top_k] in int32, the rows of each
     gathers: bool = False
 
     @staticmethod
     def of_block(offsets: Tensor, order: Tensor, places: Tensor, top_k: int) -> "Routes":
         """For its first product. ``order`` sorts the flattened choices; ``places`` undoes it."""
-        places = places.view(places.shape[0] // top_k, top_k)
+        places = places.view(places.shape[0] // top_k, top_k).int()
         return Routes(offsets, order // top_k, places, gathers=True)
 
     def reversed(self) -> "Routes":
@@ -42,10 +46,4 @@ class Routes(NamedTuple):
     def combine(self, y: Tensor) -> Tensor:
         if self.places is None or self.gathers:
             return y
-        if torch.compiler.is_compiling():
-            # Inductor makes one elementwise kernel of this. Its reductions gather far more slowly.
-            first, *others = (y[column].float() for column in self.places.unbind(1))
-            # PyTorch 2.11 gives a Function zero gradients if its last call returns its argument.
-            return sum(others, first).to(y.dtype, copy=True)
-        rows = y.index_select(0, self.places.flatten()).view(*self.places.shape, y.shape[1])
-        return rows.sum(1, dtype=y.dtype)  # whatever autocast says
+        return _combine(y, self.places)

@@ -7,6 +7,7 @@ optimizers, state dicts, PEFT and PyTorch's parallel styles see what they saw be
 import functools
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from mirgemm._torch_private import has_hooks
@@ -57,10 +58,12 @@ class _Experts(Trainable):
         gate_up, down, recipe = self.gate_up_proj, self.down_proj, self._training_recipe
         check_call(hidden_states, top_k_index, top_k_weights, down)
         routing = Routing.of(top_k_index, down.shape[0])
-        routes = Routes.of_block(routing.offsets, routing.order, routing.places(), routing.top_k)
+        places = routing.places()
+        routes = Routes.of_block(routing.offsets, routing.order, places, routing.top_k)
         # The weights go in before the second product. Its output then need not be saved for their
         # gradient, and its own gradient is just that of the tokens, gathered.
-        weights = top_k_weights.flatten().index_select(0, routing.order)
+        weights = top_k_weights.flatten()
+        weights = torch.empty_like(weights).index_copy(0, places, weights)  # whose gradient gathers
         x = autocast_input(hidden_states)
         if _is_plain_silu(self.act_fn) and suits_swiglu_block(x, down):
             trains = is_trained(x, gate_up, down, weights)
