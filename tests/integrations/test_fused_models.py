@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 import mirgemm
 from support.graphs import called, compiled, summary
@@ -41,6 +42,14 @@ def test_a_llama_layer_is_four_products_and_two_norms(device):
     layer = "multi_mm mm norm_quantize+ fused_mm_quantize"
     assert calls == f"norm_quantize {layer} mm norm_quantize+ {layer} mm"
     assert eager == "rms_norm mm mm mm mm rms_norm fused_mm_quantize mm " * 2 + "rms_norm"
+
+
+@torch.no_grad()
+def test_one_kernel_computes_the_cosines_for_all_layers(device):
+    model, tokens = decoder("llama", device, layers=2)
+    mirgemm.quantize_model(model)
+    _, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), tokens, use_cache=False)
+    assert sum(".cos(" in kernel or "::cos(" in kernel for kernel in code.split("'''")) == 1
 
 
 @pytest.mark.parametrize(

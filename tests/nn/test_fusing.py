@@ -368,6 +368,60 @@ def test_the_key_of_inductors_caches_follows_both_passes(monkeypatch):
     assert key(Counting(None)) is key(lambda graph: None) is None
 
 
+def rotated(layer, x, angles):
+    """Each of x's first dimension gets the same angles, as heads do."""
+    y = layer(x)
+    return y * (angles.cos() * 0.5).to(x.dtype)[None] + y.flip(-1) * angles.sin().to(x.dtype)
+
+
+def stored_shapes(graph):
+    calls = graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
+    return [tuple(node.meta["val"].shape) for node in calls]
+
+
+@pytest.mark.parametrize(("is_ours", "tables"), [(True, 2), (False, 0)])
+@torch.no_grad()
+def test_only_a_converted_models_sines_are_stored(is_ours, tables):
+    install_passes()
+    shape = SHAPE[1:]
+    layer = layers(1)[0] if is_ours else nn.Linear(K, K)
+    _, graph = compiled(rotated, layer, normal(SHAPE, F32, "cpu"), normal(shape, F32, "cpu"))
+    assert stored_shapes(graph) == [shape] * tables
+
+
+@torch.no_grad()
+def test_sines_that_are_read_once_are_not_stored():
+    (layer,) = layers(1)
+    _, graph = compiled(lambda x: layer(x) * x.sin(), normal(SHAPE, F32, "cpu"))
+    assert stored_shapes(graph) == []
+
+
+@torch.no_grad()
+def test_a_slice_of_the_sines_keeps_its_place(device):
+    (layer,) = layers(1, device=device, dtype=BF16)
+
+    def function(x, angles):
+        table = angles.cos().bfloat16()
+        return layer(x) * table[4:].float().to(x.dtype), table
+
+    inputs = normal(SHAPE, BF16, device), normal((SHAPE[1] + 4, K), F32, device)
+    assert_near(torch.compile(function, fullgraph=True)(*inputs)[0], function(*inputs)[0])
+    assert stored_shapes(compiled(function, *inputs)[1]) == []
+
+
+def test_stored_sines_serve_any_length_and_have_gradients(device):
+    (layer,) = layers(1, device=device)
+    function = torch.compile(rotated, fullgraph=True, dynamic=True)
+    for tokens in 9, 14:
+        x, angles = (normal(shape, F32, device) for shape in [(2, tokens, K), (tokens, K)])
+        inputs = x.requires_grad_(), angles.requires_grad_()
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            results = function(layer, *inputs), rotated(layer, *inputs)
+        assert_near(*results)
+        for pair in zip(*(torch.autograd.grad(y.sum(), inputs) for y in results), strict=True):
+            assert_near(*pair)
+
+
 def test_a_graph_without_a_layers_product_is_left_alone():
     install_passes()
     q, w = normal(SHAPE, E4M3, "cpu"), normal((K, K), E4M3, "cpu")

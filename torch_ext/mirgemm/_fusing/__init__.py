@@ -7,6 +7,7 @@
 | ``epilogues`` | moves activations, gates and residual sums into products |
 | ``siblings`` | gives products of one input one launch |
 | ``producers`` | has whatever computes a product's input quantize it |
+| ``tables`` | has Inductor compute a rotary embedding's sines and cosines once |
 | ``activations``, ``norms`` | recognise those formulas |
 | ``nodes``, ``calls`` | read and write a graph |
 | ``inductor`` | hands the passes to ``torch.compile`` |

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torch.fx import Graph
 
-from mirgemm._fusing import passes
+from mirgemm._fusing import passes, tables
 from mirgemm._torch_private import inductor_config, inductor_pass_class
 
 _config = inductor_config()
@@ -28,8 +28,11 @@ class FusingPass(_CustomGraphPass):  # type: ignore[misc, valid-type]
     def __call__(self, graph: Graph) -> None:
         if self.earlier is not None:
             self.earlier(graph)
-        if not _config.emulate_precision_casts:  # which asks for every rounding of eager mode
-            passes.fuse(graph)
+        if _config.emulate_precision_casts:  # which asks for every rounding of eager mode
+            return
+        passes.fuse(graph)
+        if any(getattr(node.target, "namespace", None) == "mirgemm" for node in graph.nodes):
+            tables.store_tables(graph)
 
     def uuid(self) -> object:
         """Part of the key of Inductor's caches."""

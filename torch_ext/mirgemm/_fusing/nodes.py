@@ -65,6 +65,12 @@ def is_view(node: Node) -> bool:
     return is_reshape or node.target is operator.getitem or getattr(node.target, "is_view", False)
 
 
+def before_views(node: Node) -> Node:
+    while is_view(node):
+        node = first_input(node)
+    return node
+
+
 def value_of(node: Node) -> object:
     """Equates the casts and views that each layer makes of x, under autocast or when sharded."""
     if not is_cast(node) and not is_view(node):
@@ -72,12 +78,15 @@ def value_of(node: Node) -> object:
     return node.target, value_of(first_input(node)), node.args[1:], node.kwargs
 
 
+def is_pointwise(node: Node) -> bool:
+    """Inductor computes such a value within a neighbour's kernel."""
+    return is_cast(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def is_stored(node: Node) -> bool:
     """Whether a value is likely in memory anyway. If not, passing it on may take another kernel."""
-    while is_view(node):
-        node = first_input(node)
-    is_computed_in_place = is_cast(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return not is_computed_in_place or len(node.users) > 1
+    node = before_views(node)
+    return not is_pointwise(node) or len(node.users) > 1
 
 
 def are_equal(sizes: Collection[Any], others: Collection[Any]) -> bool:

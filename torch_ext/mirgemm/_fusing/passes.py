@@ -2,12 +2,11 @@
 
 import math
 
-import torch
 from torch.fx import Graph, Node
 
 from mirgemm._fusing.calls import arguments_of, calls_of
 from mirgemm._fusing.epilogues import fuse_activations, fuse_residuals
-from mirgemm._fusing.nodes import aten, example, is_cast, is_float
+from mirgemm._fusing.nodes import aten, example, is_float, is_pointwise
 from mirgemm._fusing.producers import fuse_quantization
 from mirgemm._fusing.siblings import merge_siblings
 from mirgemm._fusing.training import fuse_swiglu
@@ -39,15 +38,11 @@ def fuse(graph: Graph, *, for_any_rows: bool = False) -> None:
         return is_fixed and math.prod(sizes) <= rows
 
     def is_free_for_inductor(total: Node) -> bool:
-        return has_at_most(_UNFUSED_ROWS, total) and any(map(_is_inductors, total.users))
+        return has_at_most(_UNFUSED_ROWS, total) and any(map(is_pointwise, total.users))
 
     # First, as a norm adds a residual no more slowly than an epilogue.
     fuse_quantization(graph, lambda x: has_at_most(_SELF_QUANTIZED_ROWS, x))
     fuse_residuals(graph, lambda total: not is_free_for_inductor(total))
-
-
-def _is_inductors(reader: Node) -> bool:
-    return is_cast(reader) or torch.Tag.pointwise in getattr(reader.target, "tags", ())
 
 
 def _pins_order(node: Node) -> bool:
