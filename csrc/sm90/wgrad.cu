@@ -18,8 +18,6 @@ namespace wgrad_kernel {
 namespace {
 
 constexpr int kThreads = (kWarpgroupWarps + kConsumerWarps) * ptx::kWarpSize;
-constexpr int kProducerRegisters = 40;
-constexpr int kConsumerRegisters = 232;
 
 template <bool kHasStepScales>
 __device__ __forceinline__ void consume(const Params& params, Storage& shared, uint32_t warp) {
@@ -68,6 +66,10 @@ __global__ void __launch_bounds__(kThreads, 1) sm90_wgrad(const __grid_constant_
   }
   __syncwarp();
   sync_pair();
+
+  // With step scales, accumulators and scales alone take 226 of a consumer's registers.
+  constexpr int kProducerRegisters = kHasStepScales ? 24 : 40;
+  constexpr int kConsumerRegisters = kHasStepScales ? 240 : 232;
 
   // Consumers need not wait for earlier kernels, as they write only once the producer has fed them.
   if (warp < kWarpgroupWarps) {

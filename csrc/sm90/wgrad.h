@@ -26,7 +26,7 @@ inline bool can_run_wgrad(const DeviceInfo& device) {
 inline double wgrad_cycles(const WgradProblem& problem, const DeviceInfo& device) {
   constexpr int64_t kLaunchCycles = 4000;
   constexpr int64_t kTileCycles = 2000;
-  constexpr int64_t kStepCycles = 1800;
+  constexpr int64_t kStepCycles = 1500;
   const int64_t waves =
       ceil_div(wgrad_schedule(problem).count(), device.resident_clusters[kWgradPair]);
   const int64_t steps = ceil_div(problem.columns(), kStepRows);

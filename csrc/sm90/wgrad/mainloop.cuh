@@ -4,7 +4,8 @@
 // With block scales, each accumulator has a product of two scales of its own, so a promotion takes
 // two instructions where a forward product's takes one, and sets the pace. A thread also needs a
 // scale for each of its columns. So the warpgroups divide the tile's columns and not its rows: both
-// passes then use the same scales, which stay in registers.
+// passes then use the same scales, which stay in registers. Reading them takes longer than a pass's
+// wgmmas can hide, so a step reads the next one's as soon as it is done with its own.
 #pragma once
 
 #include "ptx/cluster.cuh"
@@ -25,7 +26,8 @@ class Mainloop {
         warp_(warp),
         grad_(ptx::TileDescriptor(shared.codes[0].grad).pinned()),
         x_(ptx::TileDescriptor(shared.codes[0].x).moved(kStepRows, first_col_of(warp)).pinned()),
-        first_empty_(barrier_to_signal(shared)) {}
+        first_empty_(barrier_to_signal(shared)),
+        first_scale_byte_(first_scale_byte(warp)) {}
 
   // Waits for the next tile, and returns its number of steps or Work::kNoTile.
   __device__ int await_tile() const {
@@ -58,9 +60,11 @@ class Mainloop {
   // lane. Only now does it take registers.
   __device__ __forceinline__ Work finish(Accumulators& acc, int steps) {
     if (steps > 0) {
+      Scales scales;
+      if constexpr (kHasStepScales) read_col_scales(scales, col_scales_address());
 #pragma unroll 1
-      for (int left = steps; --left > 0;) step</*kIsLast=*/false>(acc);
-      step</*kIsLast=*/true>(acc);
+      for (int left = steps; --left > 0;) step</*kIsLast=*/false>(acc, scales);
+      step</*kIsLast=*/true>(acc, scales);
     }
     if constexpr (!kHasStepScales) steps < 0 ? clear(acc) : apply_scales(acc);
     const uint32_t stage = pipeline_.stage();
@@ -77,6 +81,11 @@ class Mainloop {
 
   // Of a thread's accumulators in one pass.
   struct Scales {
+    // ptxas lets other warps in between FFMAs, but a run of FMULs would hold up their wgmmas.
+    __device__ float promoted(float acc, float partial, int at) const {
+      return fmaf(fmaf(partial, of_col(at), 0.0F), of_row(at), acc);
+    }
+
     __device__ float applied(float value, int at) const { return value * of_col(at) * of_row(at); }
 
     __device__ float of_row(int at) const { return at / 2 % 2 == 0 ? rows.x : rows.y; }
@@ -102,41 +111,47 @@ class Mainloop {
     scales.rows = {own[0], own[kAtomRows]};
   }
 
-  __device__ void read_col_scales(Scales& scales, uint32_t stage) const {
-    const auto* own =
-        reinterpret_cast<const float4*>(shared_.extras[stage].x_scales + first_col_of(warp_)) +
-        ptx::lane_index() % 4;
+  // Of the thread's first vector among a stage's scales of x.
+  __device__ static uint32_t first_scale_byte(uint32_t warp) {
+    const uint32_t byte = first_col_of(warp) * kFloatBytes + ptx::lane_index() % 4 * kVectorBytes;
+    return kHasStepScales ? ptx::pinned(byte) : byte;
+  }
+
+  __device__ uint32_t col_scales_address() const {
+    return __cvta_generic_to_shared(shared_.extras[pipeline_.stage()].x_scales) + first_scale_byte_;
+  }
+
+  __device__ static void read_col_scales(Scales& scales, uint32_t address) {
+    const auto* own = static_cast<const float4*>(__cvta_shared_to_generic(address));
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) scales.cols[group] = own[group * 4];
   }
 
   // The last step keeps its stage. Any other waits for the next one while its own wgmmas run.
   template <bool kIsLast>
-  __device__ __forceinline__ void step(Accumulators& acc) {
+  __device__ __forceinline__ void step(Accumulators& acc, Scales& scales) {
     const uint32_t stage = pipeline_.stage();
-    Scales scales;
+    uint32_t next_scales = 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const bool moves_on = !kIsLast && pass == kPasses - 1;
       PassAccumulators partials;
       multiply(partials, stage, pass);
-      if constexpr (kHasStepScales) {
-        read_row_scales(scales, stage, pass);
-        if (pass == 0) read_col_scales(scales, stage);
-      }
+      if constexpr (kHasStepScales) read_row_scales(scales, stage, pass);
       if (moves_on) {
         pipeline_.advance();
+        if constexpr (kHasStepScales) next_scales = ptx::settled(col_scales_address());
         pipeline_.consumer_wait();
-      } else if constexpr (kHasStepScales) {
-        ptx::end_basic_block(warp_ + 1);  // or ptxas would fetch the scales after the wait
       }
       ptx::wgmma_wait(partials);
       if (moves_on) release(stage);
 #pragma unroll
       for (int at = 0; at < kPassSize; ++at) {
-        acc[pass][at] += kHasStepScales ? scales.applied(partials[at], at) : partials[at];
+        float& sum = acc[pass][at];
+        sum = kHasStepScales ? scales.promoted(sum, partials[at], at) : sum + partials[at];
       }
     }
+    if constexpr (kHasStepScales && !kIsLast) read_col_scales(scales, next_scales);
   }
 
   __device__ void multiply(PassAccumulators& partials, uint32_t stage, int pass) const {
@@ -161,7 +176,7 @@ class Mainloop {
   __device__ void apply_scales(Accumulators& acc) const {
     const uint32_t stage = pipeline_.stage();
     Scales scales;
-    read_col_scales(scales, stage);
+    read_col_scales(scales, col_scales_address());
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       read_row_scales(scales, stage, pass);
@@ -191,6 +206,7 @@ class Mainloop {
   ptx::TileDescriptor grad_;  // in the first stage
   ptx::TileDescriptor x_;
   uint32_t first_empty_;
+  uint32_t first_scale_byte_;
 };
 
 }  // namespace mirgemm::sm90::wgrad_kernel
