@@ -188,8 +188,7 @@ inline constexpr Shape kHalfShape{.m = 16, .n = 32, .blocks_per_sm = 2};
 // These leave no registers for partial accumulators, and so cannot scale in the K loop.
 inline constexpr std::array kWideShapes{Shape{.m = 176, .n = 128}, Shape{.m = 192, .n = 128},
                                         Shape{.m = 208, .n = 128}, Shape{.m = 256, .n = 128},
-                                        Shape{.m = 96, .n = 192},  Shape{.m = 128, .n = 192},
-                                        Shape{.m = 192, .n = 192}};
+                                        Shape{.m = 96, .n = 192},  Shape{.m = 192, .n = 192}};
 
 // With many rows of an FP8 x, these need fewer multiplications than the finest grain.
 inline constexpr std::array kCoarserGrains{Grain{.w_rows = 32, .cols = 32},

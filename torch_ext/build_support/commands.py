@@ -22,7 +22,7 @@ _FOR_PLANNING = ("family.cpp", "cost.cpp")
 
 # Each translation unit takes some seconds to read the headers, and in a very large one nvcc takes
 # longer for each kernel. These counts suit a few jobs, and more jobs get twice as many.
-_KERNEL_SHARDS = {"sm90": 8, "portable": 1}
+_KERNEL_SHARDS = {"sm90": 6, "portable": 1}
 _FEW_JOBS = 4
 
 # Small files spend most of their time on the same headers and templates, so those that map to one
