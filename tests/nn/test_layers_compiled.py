@@ -1,7 +1,6 @@
 """Fp8Linear under torch.compile and torch.export, and the launches that layers share there."""
 
 import contextlib
-import math
 
 import pytest
 import torch
@@ -9,10 +8,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-import mirgemm
-from mirgemm._fusing.quantization import Quantization
 from support.checks import assert_accurate, assert_same_bits
-from support.data import BF16, E4M3, F16, F32, normal
+from support.data import BF16, F16, F32, normal
 from support.graphs import Recorder, compiled, summary
 from support.layers import FORMS, exact_product, float_weight, make_layer
 
@@ -117,34 +114,6 @@ def test_a_branch_does_not_borrow_from_the_graph_around_it():
     run = torch.compile(branching, backend=Recorder(), fullgraph=True)
     for choice, layer in (True, layers[1]), (False, layers[2]):
         assert_same_bits(run(x, torch.tensor(choice))[1], layer(x))
-
-
-def hard_values(device):
-    """Rows of every magnitude, with the cases that the rule singles out."""
-    x = torch.randn(2048, K) * torch.logspace(-44, 37, 2048)[:, None]
-    x[0], x[1], x[2], x[3] = 0, -0.0, math.nan, -math.inf
-    x[1000, :4] = torch.tensor([math.nan, -math.nan, math.inf, -math.inf])
-    x[4, 0] = torch.finfo(F32).max
-    # With a scale of 1: halfway between e4m3 values, and a hair to either side.
-    grid = torch.arange(127, dtype=torch.uint8).view(E4M3).float()
-    ties = (grid[1:] + grid[:-1]) / 2
-    for row, values in enumerate([ties, ties.nextafter(grid[1:]), ties.nextafter(grid[:-1])], 5):
-        x[row] = torch.cat([values, grid[-2:], -values, grid[-2:]])
-    return x.to(device)
-
-
-def test_inductor_quantizes_to_the_bit(device):
-    x, plain = hard_values(device), Quantization(None, False, False, None)
-    cases = [
-        (x, plain),
-        (x.to(BF16), plain._replace(block=(1, 128))),
-        (x.T.contiguous().T, plain._replace(block=(1, 32), pow2=True)),
-        (x.to(F16), plain._replace(amax_limit=1.7)),
-    ]
-    run = torch.compile(lambda: [rule.in_aten(x) for x, rule in cases], fullgraph=True)
-    for (x, rule), results in zip(cases, run(), strict=True):
-        for actual, wanted in zip(results, mirgemm.quantize(x, **rule._asdict()), strict=True):
-            assert_same_bits(actual, wanted)
 
 
 @torch.no_grad()

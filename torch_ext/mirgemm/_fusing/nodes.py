@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from mirgemm._fakes.checks import FLOAT_TYPES
-from mirgemm._fusing.quantization import is_certain
+from mirgemm._sizes import is_certain
 
 aten = torch.ops.aten
 

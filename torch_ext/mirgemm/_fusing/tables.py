@@ -19,8 +19,8 @@ from mirgemm._fusing.nodes import (
     is_float,
     is_pointwise,
 )
-from mirgemm._fusing.quantization import is_certain
 from mirgemm._library import Operator
+from mirgemm._sizes import is_certain
 
 
 def store_tables(graph: Graph) -> None:

@@ -14,8 +14,8 @@ from torch.nn.functional import pad
 
 from mirgemm._autograd.routing import repeat_by_expert
 from mirgemm._fused_ops import gated_quantize
-from mirgemm._fusing.quantization import is_certain
 from mirgemm._ops import Block, dequantize, quantize
+from mirgemm._sizes import is_certain
 from mirgemm._training.routes import Routes
 from mirgemm._training_ops import quantize_dual
 

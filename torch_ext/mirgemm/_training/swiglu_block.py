@@ -13,7 +13,7 @@ from torch import Tensor
 from mirgemm._autograd.first_order import guard_of, refuse_double_backward
 from mirgemm._fakes.dual_quantize import HALF_TYPES, STEP_ROWS
 from mirgemm._fused_ops import gated_quantize
-from mirgemm._fusing.quantization import is_certain
+from mirgemm._sizes import is_certain
 from mirgemm._training.operands import (
     Operand,
     TrainingRecipe,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mirgemm._fusing.quantization import is_certain
+from mirgemm._sizes import is_certain
 from mirgemm.nn._functional import needs_grad
 
 # Up to here a launch costs more than the bytes that it could save.
