@@ -1,4 +1,4 @@
-// Global loads with more control than C++ gives (sm_80).
+// Loads with more control than C++ gives (sm_80).
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,16 @@ __device__ inline uint4 load_streaming(const void* source) {
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "l"(source));
   return value;
+}
+
+// Two bytes of shared memory, in the low half of a register.
+__device__ inline uint32_t load_shared_pair(const void* source) {
+  uint32_t pair;
+  asm volatile("ld.shared.u16 %0, [%1];"
+               : "=r"(pair)
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(source)))
+               : "memory");
+  return pair;
 }
 
 // Starts to fill 16 bytes of shared memory with the first `bytes` of `source`, and then zeros.

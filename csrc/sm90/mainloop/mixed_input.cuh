@@ -73,7 +73,9 @@ class MixedInputMainloop : public MainloopBase<Scales> {
         if (i + kConvertAhead == kStepWgmmas) {
           // From here on, the weights that are converted are the next step's.
           const uint32_t scaled_step = kScalesOperand ? step + 1 : step;
-          if (scaled_step < steps) scales = scales_.read(scaled_step, steps, NotComputed{});
+          if (Scales::StepReader::kReadsBeyond || scaled_step < steps) {
+            scales = scales_.read(scaled_step, steps, NotComputed{});
+          }
         }
         ptx::wgmma_wait<kFragments - kConvertAhead>();
         if (!kPromotes && i + 1 == kFragments - kConvertAhead && step > 0) {

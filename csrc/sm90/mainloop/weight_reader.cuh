@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ptx/convert.cuh"
+#include "ptx/load.cuh"
 #include "ptx/wgmma.cuh"
 #include "sm90/part.cuh"
 
@@ -15,9 +16,10 @@ class WeightReader {
   using Shape = typename Producer::Shape;
 
  public:
-  // A ptx::Fragment that is still FP8.
+  // A ptx::Fragment that is still FP8. Were the pairs 16 bits wide, the compiler would pack them
+  // anew in each K step.
   struct Raw {
-    uint16_t pairs[4];
+    uint32_t pairs[4];
   };
 
   __device__ WeightReader(const typename Producer::Buffers& stages, uint32_t warp)
@@ -33,7 +35,7 @@ class WeightReader {
 #pragma unroll
     for (int i = 0; i < 4; i += kPairStep) {
       const int offset = i % 2 * kAtomRows * Shape::kK + i / 2 * (kVectorBytes / 2);
-      raw.pairs[i] = *reinterpret_cast<const uint16_t*>(first + offset);
+      raw.pairs[i] = ptx::load_shared_pair(first + offset);
     }
     return raw;
   }

@@ -169,21 +169,21 @@ class BlockStepReader {
   using StepScales = BlockStepScales<Shape>;
 
  public:
+  static constexpr bool kReadsBeyond = true;
+
   __device__ BlockStepReader(typename Scales::State& state, uint32_t warp)
       : state_(state),
         pipeline_(state.barriers),
         segment_(warp / (Scales::kSegmentRows / Shape::kWarpRows)) {}
 
-  // `computed` is this step's scales of x, if they come from the producer.
+  // `computed` is this step's scales of x, which an FP8 x has from the kernel itself.
   __device__ StepScales read(uint32_t step, uint32_t steps, auto computed) {
-    StepScales scales;
-    if (step % kScaleTileSteps == 0) pipeline_.consumer_wait();
-    const uint32_t at = pipeline_.stage() * kScaleTileSteps + step % kScaleTileSteps;
-    const float w = state_.w[at][segment_];
-    scales.values[0] = w;
+    if (step % kScaleTileSteps == 0 && step < steps) [[unlikely]]
+      take_scale_tile();
+    const float w = __shfl_sync(ptx::kAllLanes, held_, step, kScaleTileSteps);
+    StepScales scales{{w}};
     if constexpr (is_fp8(Shape::kXType)) {
-      const auto* pairs =
-          reinterpret_cast<const float2*>(computed_or(computed, state_.x + at * Shape::kM));
+      const auto* pairs = reinterpret_cast<const float2*>(computed);
 #pragma unroll
       for (int i = 0; i < StepScales::kCount; i += 2) {
         const float2 x = pairs[i * 2 + ptx::lane_index() % 4];
@@ -191,16 +191,23 @@ class BlockStepReader {
         scales.values[i + 1] = x.y * w;
       }
     }
-    if (step % kScaleTileSteps == kScaleTileSteps - 1 || step + 1 == steps) {
-      pipeline_.consumer_release();
-    }
     return scales;
   }
 
  private:
+  // Neighbouring lanes hold the scales of neighbouring steps. A branch that is taken in each step
+  // would cost a mixed-input mainloop up to a twelfth of its speed.
+  __device__ void take_scale_tile() {
+    pipeline_.consumer_wait();
+    const uint32_t step = ptx::lane_index() % kScaleTileSteps;
+    held_ = state_.w[pipeline_.stage() * kScaleTileSteps + step][segment_];
+    pipeline_.consumer_release();
+  }
+
   typename Scales::State& state_;
   PipelineState<kScaleStages> pipeline_;
   uint32_t segment_;
+  float held_ = 0;
 };
 
 }  // namespace mirgemm::sm90

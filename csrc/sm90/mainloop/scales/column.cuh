@@ -75,6 +75,8 @@ struct ColumnScales {
 
   class StepReader {
    public:
+    static constexpr bool kReadsBeyond = false;
+
     __device__ StepReader(State& state, uint32_t /*warp*/)
         : state_(state), pipeline_(state.barriers) {}
 

@@ -117,6 +117,8 @@ struct FineStepScales {
 template <typename Scales>
 class FineStepReader {
  public:
+  static constexpr bool kReadsBeyond = false;
+
   __device__ FineStepReader(typename Scales::State& state, uint32_t warp) : cursor_(state, warp) {}
 
   __device__ FineStepScales<Scales> read(uint32_t step, uint32_t steps, NotComputed) {

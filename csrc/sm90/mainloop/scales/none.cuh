@@ -67,6 +67,8 @@ struct NoScales {
   };
 
   struct StepReader {
+    static constexpr bool kReadsBeyond = true;  // the step after the last may be read too
+
     __device__ StepReader(State&, uint32_t /*warp*/) {}
 
     // For each of a work tile's steps in turn, counted from 0.
