@@ -115,6 +115,11 @@ struct QuantizeProblem {
   uint8_t* q = nullptr;      // aligned
   int64_t q_row_stride = 0;  // x's columns, or a multiple of 16
   Routing routing{};
+  int64_t computed_col_stride = 1;
+
+  [[nodiscard]] MIRGEMM_HD float& computed_at(int64_t grid_row, int64_t grid_col) const {
+    return computed.at_block(grid_row, grid_col * computed_col_stride);
+  }
 };
 
 // y = q * scale in float32, then rounded to y's type. q is FP8, not empty, with any strides, and

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace mirgemm {
 
@@ -25,7 +26,7 @@ class Runtime {
   // The cudaStream_t of a CUDA call.
   [[nodiscard]] virtual void* stream() const = 0;
 
-  virtual void run(const DequantizeProblem& problem) = 0;
+  virtual void run(std::span<const DequantizeProblem> problems) = 0;
 
   // The framework's own products, for those that are handed over. Both write bfloat16. The second
   // takes bfloat16 too, and a y whose rows may lie apart.

@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "core/quantization.h"
-#include "core/runtime.h"
 
 namespace mirgemm {
 
@@ -12,13 +11,16 @@ inline int64_t wide_bytes(const Matrix& values) {
   return values.rows * values.cols * bytes_of(DType::bf16);
 }
 
-// Writes its scaled values to `memory`, without padding.
-inline Operand widen(const Operand& operand, void* memory, Runtime& runtime) {
-  runtime.run({.q = operand.values,
-               .groups = groups_of(operand),
-               .scale = operand.scale,
-               .y = {.data = memory, .dtype = DType::bf16}});
-  return {.values = Matrix::dense(memory, DType::bf16, operand.values.rows, operand.values.cols)};
+// How to write its scaled values to `memory`, without padding.
+inline DequantizeProblem widening(const Operand& operand, void* memory) {
+  return {.q = operand.values,
+          .groups = groups_of(operand),
+          .scale = operand.scale,
+          .y = {.data = memory, .dtype = DType::bf16}};
+}
+
+inline Matrix result_of(const DequantizeProblem& problem) {
+  return Matrix::dense(problem.y.data, problem.y.dtype, problem.q.rows, problem.q.cols);
 }
 
 }  // namespace mirgemm

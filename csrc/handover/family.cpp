@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
+#include <vector>
 
 #include "config/cost.h"
 #include "core/widen.h"
@@ -47,7 +49,10 @@ void move_tensor_scale_to_w(Problem& problem, Runtime& runtime) {
 void multiply_in_pieces(Problem problem, Runtime& runtime) {
   move_tensor_scale_to_w(problem, runtime);
   Matrix x = problem.x.values;
-  if (is_fp8(x.dtype)) x = widen(problem.x, runtime.scratch(wide_bytes(x)), runtime).values;
+  std::vector<DequantizeProblem> passes;  // x goes with the first piece
+  if (is_fp8(x.dtype)) {
+    x = result_of(passes.emplace_back(widening(problem.x, runtime.scratch(wide_bytes(x)))));
+  }
   const int64_t rows = piece_rows(problem);
   void* memory = runtime.scratch(rows * problem.k() * bytes_of(DType::bf16));
   for (int64_t first = 0; first < problem.n(); first += rows) {
@@ -56,7 +61,9 @@ void multiply_in_pieces(Problem problem, Runtime& runtime) {
     Matrix y = problem.y_matrix();
     y.data = y.row_data(0) + (first * bytes_of(y.dtype));
     y.cols = piece.n();
-    runtime.linear(x, widen(piece.w, memory, runtime).values, piece.bias, y);
+    const Matrix w = result_of(passes.emplace_back(widening(piece.w, memory)));
+    runtime.run(std::exchange(passes, {}));
+    runtime.linear(x, w, piece.bias, y);
   }
 }
 
@@ -92,8 +99,7 @@ double dequantizing_cycles(const Problem& problem, const DeviceInfo& device) {
   const bool widens_x = is_fp8(problem.x.values.dtype);
   const double values = real((problem.total_n() + (widens_x ? problem.m() : 0)) * problem.k());
   const int64_t pieces = ceil_div(problem.n(), piece_rows(problem));
-  return (4 * values / device.memory_bytes_per_cycle) +
-         (kPassCycles * real((2 * pieces) - (widens_x ? 0 : 1)));
+  return (4 * values / device.memory_bytes_per_cycle) + (kPassCycles * real((2 * pieces) - 1));
 }
 
 class HandoverBackend final : public Backend {

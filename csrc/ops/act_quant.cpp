@@ -15,6 +15,24 @@ int64_t group_width(const Fp8MmArguments& args) {
   return args.w_block ? args.w_block->back() : kDefaultGroupWidth;
 }
 
+// Rows or columns of scales are aligned, so that TMA can fetch them. Where rows would be so short
+// that several share a line, all SMs would ask L2 for the same few lines over and over.
+ScaleGrid group_scales(const Call& call, const Fp8MmArguments& args, const Matrix& x) {
+  constexpr int64_t kVectorScales = kVectorBytes / sizeof(float);
+  constexpr int64_t kLineScales = 32;
+  constexpr int64_t kFewGroups = 8;
+  const int64_t width = group_width(args);
+  const int64_t groups = ceil_div(x.cols, width);
+  const bool is_fine =
+      width != kDefaultGroupWidth || (args.w_block && args.w_block->front() < kDefaultGroupWidth);
+  const bool by_columns =
+      call.device().runs_sm90 && !args.is_grouped() && !is_fine && groups <= kFewGroups;
+  return {.block_rows = 1,
+          .block_cols = static_cast<int32_t>(width),
+          .row_stride = by_columns ? 1 : round_up(groups, kVectorScales),
+          .col_stride = by_columns ? round_up(x.rows, kLineScales) : 1};
+}
+
 }  // namespace
 
 void describe_quantized_x(Call& call, const Fp8MmArguments& args, const Matrix& source,
@@ -26,7 +44,7 @@ void describe_quantized_x(Call& call, const Fp8MmArguments& args, const Matrix& 
                       .values = source,
                       .rule = scale_rule(DType::e4m3, args.act_pow2, args.act_amax_limit)};
 
-  // Rows of values and of scales are aligned, so that TMA can fetch both.
+  // Its rows are aligned, so that TMA can fetch them.
   problem.x.values = {.dtype = DType::e4m3,
                       .rows = source.rows,
                       .cols = source.cols,
@@ -35,11 +53,7 @@ void describe_quantized_x(Call& call, const Fp8MmArguments& args, const Matrix& 
   if (mode == ActQuant::token) {
     problem.x.scale = {.block_rows = 1, .row_stride = 1};
   } else if (mode == ActQuant::group) {
-    const int64_t groups = ceil_div(source.cols, group_width(args));
-    problem.x.scale = {.block_rows = 1,
-                       .block_cols = static_cast<int32_t>(group_width(args)),
-                       .row_stride = round_up(groups, kVectorBytes / bytes_of(DType::f32)),
-                       .col_stride = 1};
+    problem.x.scale = group_scales(call, args, source);
   } else if (mode == ActQuant::given) {
     problem.x.scale = args.is_grouped() ? expert_scale_grid(args.x, args.x_scale, std::nullopt)
                                         : scale_grid(call, args.x, args.x_scale, std::nullopt);
@@ -50,8 +64,9 @@ Fp8Output allocate_quantized_x(Call& call, const Problem& problem, int64_t value
   // One allocation holds the values and then the scales.
   const auto& [values, scale, batch_stride] = problem.x;
   const int64_t value_bytes = value_rows * values.row_stride;
-  const int64_t scale_bytes =
-      std::max<int64_t>(values.rows * scale.row_stride, 1) * bytes_of(DType::f32);
+  const int64_t groups = ceil_div(values.cols, scale.block_cols);
+  const int64_t scales = std::max(values.rows * scale.row_stride, groups * scale.col_stride);
+  const int64_t scale_bytes = std::max<int64_t>(scales, 1) * bytes_of(DType::f32);
   auto* q = static_cast<uint8_t*>(call.scratch(value_bytes + scale_bytes));
   return {.q = q,
           .block_cols = scale.block_cols,
@@ -73,7 +88,8 @@ Operand quantize_x(Call& call, const Problem& problem) {
       .computed = {.data = is_given ? nullptr : out.scales.data, .row_stride = x.scale.row_stride},
       .q = out.q,
       .q_row_stride = x.values.row_stride,
-      .routing = problem.routing});
+      .routing = problem.routing,
+      .computed_col_stride = x.scale.col_stride});
 
   x.values.data = out.q;
   if (!is_given) x.scale.data = out.scales.data;

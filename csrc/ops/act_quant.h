@@ -12,8 +12,8 @@ namespace mirgemm::ops {
 void describe_quantized_x(Call& call, const Fp8MmArguments& args, const Matrix& source,
                           Problem& problem);
 
-// Scratch memory for that x: for all its computed scales, and `value_rows` rows of its values. Rows
-// have the strides that the problem gives them.
+// Scratch memory for that x: for all its computed scales, and `value_rows` rows of its values. The
+// result has no stride between columns of scales, which is 1 in a grouped call.
 Fp8Output allocate_quantized_x(Call& call, const Problem& problem, int64_t value_rows);
 
 // Starts to make that x in scratch memory.

@@ -130,11 +130,13 @@ void Call::run(const QuantizeProblem& problem) {
   }
 }
 
-void Call::run(const DequantizeProblem& problem) {
+void Call::run(std::span<const DequantizeProblem> problems) {
   if (!device_.is_cuda) {
-    cpu::dequantize(problem, plan::choose_isa(device_, forced_kernels()), *this);
+    for (const DequantizeProblem& problem : problems) {
+      cpu::dequantize(problem, plan::choose_isa(device_, forced_kernels()), *this);
+    }
   } else if constexpr (kWithCuda) {
-    gpu::dequantize(problem, device_, *this);
+    gpu::dequantize(problems, device_, *this);
   }
 }
 

@@ -55,7 +55,7 @@ class Call final : public Runtime {
 
   void run(const Problem& problem, const Plan& plan);
   void run(const QuantizeProblem& problem);
-  void run(const DequantizeProblem& problem) override;
+  void run(std::span<const DequantizeProblem> problems) override;
   void run(const Dispatch& dispatch);
   void run(const Matvec& matvec);  // on a GPU
   void run(const Combination& combination);

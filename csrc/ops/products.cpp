@@ -28,7 +28,11 @@ class Launcher {
       problem.x_source = {};
     }
     if (plan::widens_first(problem, plan)) {
-      if (!wide_) wide_ = widen(problem.x, call_->scratch(wide_bytes(problem.x.values)), *call_);
+      if (!wide_) {
+        const std::array pass{widening(problem.x, call_->scratch(wide_bytes(problem.x.values)))};
+        call_->run(pass);
+        wide_ = {.values = result_of(pass.front())};
+      }
       problem.x = *wide_;
     }
     call_->run(problem, plan);

@@ -1,6 +1,7 @@
 #include "ops/quantize.h"
 
 #include <algorithm>
+#include <array>
 
 #include "ops/error.h"
 #include "ops/scales.h"
@@ -119,10 +120,11 @@ void dequantize_op(Stack stack) {
   const Tensor y = allocate(q, shape_of(q), dtype_of(type));
   if (y.numel() > 0) {
     const ScaleGrid grid = scale_grid(call, q, scale, block);
-    call.run(DequantizeProblem{.q = call.matrix(q),
-                               .groups = groups_of(q, grid, block),
-                               .scale = grid,
-                               .y = {.data = y.mutable_data_ptr(), .dtype = dtype_of(type)}});
+    call.run(std::array{
+        DequantizeProblem{.q = call.matrix(q),
+                          .groups = groups_of(q, grid, block),
+                          .scale = grid,
+                          .y = {.data = y.mutable_data_ptr(), .dtype = dtype_of(type)}}});
   }
   stack.push(y);
 }

@@ -104,6 +104,15 @@ __device__ inline void sync_consumers() {
   asm volatile("bar.sync %0, %1;" ::"n"(kFirstPairBarrier + 2), "n"(kThreads) : "memory");
 }
 
+// A Hopper SM has 64 barriers, and a block gets as many as its highest number needs. So at most
+// four blocks of such a kernel share an SM, or three with a product, whatever else they leave room
+// for.
+__device__ inline void claim_all_barriers([[maybe_unused]] uint32_t nonzero) {
+#if __CUDA_ARCH__ == 900
+  if (nonzero == 0) asm volatile("bar.sync 15;");
+#endif
+}
+
 template <int kRegisters>
 __device__ inline void shrink_registers_to() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

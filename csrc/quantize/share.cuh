@@ -14,8 +14,8 @@ __device__ inline uint32_t packet_index(const Piece& piece) {
 }
 
 // All loads are in flight together. What a piece lacks is zeros. kPlain promises whole packets in
-// aligned rows, and only then does kLastUse count.
-template <bool kPlain, bool kLastUse = false, DType kType, int kPackets>
+// aligned rows, which then are the first thing that L2 will evict.
+template <bool kPlain, DType kType, int kPackets>
 __device__ inline void load_share(Packet<kType> (&packets)[kPackets], const Matrix& matrix,
                                   const Share& share) {
 #pragma unroll
@@ -25,7 +25,7 @@ __device__ inline void load_share(Packet<kType> (&packets)[kPackets], const Matr
     if (piece.count == 0) continue;
     if constexpr (kPlain) {
       const auto* row = reinterpret_cast<const Packet<kType>*>(matrix.row_data(piece.row));
-      packets[i] = Packet<kType>::template load_whole<kLastUse>(row + packet_index(piece));
+      packets[i] = Packet<kType>::template load_whole</*kLastUse=*/true>(row + packet_index(piece));
     } else {
       packets[i] = Packet<kType>::load(matrix, piece.row, piece.col, piece.count);
     }

@@ -35,15 +35,14 @@ struct Share {
 
 class Teams {
  public:
-  // With `whole_groups`, a group is sliced only if no team could hold it. Fewer packets for each
-  // thread are only for teams that then are plain.
-  constexpr Teams(const Groups& groups, bool whole_groups, int thread_packets = kPacketsPerThread)
+  // With `whole_groups`, a group is sliced only if no team could hold it.
+  constexpr Teams(const Groups& groups, bool whole_groups)
       : groups_(groups),
         grid_cols_(groups.grid_cols()),
         grid_cols_divisor_(grid_cols_),
         row_packets_(ceil_div(groups.block_cols, kPieceSize)) {
     constexpr int kUsualThreads = 256;
-    const int64_t wanted = ceil_div(int64_t{groups.block_rows} * row_packets_, thread_packets);
+    const int64_t wanted = ceil_div(int64_t{groups.block_rows} * row_packets_, kPacketsPerThread);
     if (wanted <= kWarpThreads) {  // several teams in a warp
       team_threads_ = std::bit_ceil(static_cast<uint32_t>(wanted));
       block_threads_ = kUsualThreads;
@@ -61,7 +60,6 @@ class Teams {
   [[nodiscard]] MIRGEMM_HD constexpr uint32_t team_threads() const { return team_threads_; }
   [[nodiscard]] constexpr int block_threads() const { return static_cast<int>(block_threads_); }
   [[nodiscard]] constexpr int64_t blocks() const { return ceil_div(teams_, block_teams_); }
-  [[nodiscard]] constexpr int64_t threads() const { return blocks() * block_threads_; }
   [[nodiscard]] constexpr bool slices_groups() const { return slices_ > 1; }
 
   [[nodiscard]] MIRGEMM_HD constexpr Share share(uint32_t block, uint32_t thread) const {
@@ -93,13 +91,13 @@ class Teams {
     return share;
   }
 
-  // Whether each team takes a whole group of whole packets in one row, as for most activations.
+  // Whether each team takes a whole group of whole packets in one row.
   [[nodiscard]] constexpr bool are_plain() const {
     return groups_.block_rows == 1 && slices_ == 1 && groups_.block_cols % kPieceSize == 0 &&
            groups_.cols % kPieceSize == 0 && blocks() * block_teams_ <= INT32_MAX;
   }
 
-  // The same share for such teams. The general one takes more instructions than quantizing it.
+  // The same share for such teams. The general one takes more instructions than converting it.
   [[nodiscard]] MIRGEMM_HD constexpr Share plain_share(uint32_t block, uint32_t thread) const {
     const uint32_t place = thread / team_threads_divisor_;
     const uint32_t member = thread - (place * team_threads_);

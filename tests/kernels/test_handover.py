@@ -37,7 +37,10 @@ CASES = {
         *BOTH,
         *(replace(BASE, x=BF16, w_layout=layout, bias=BF16) for layout in LAYOUTS),
         *(replace(BASE, w_scale=block) for block in [(128, 128), (1, 32), (3, 5)]),
-        replace(BASE, n=264, k=264, **BLOCKS),
+        *(
+            replace(BASE, m=m, n=264, k=k, **BLOCKS)
+            for m, k in [(37, 264), (90, 1040), (701, 1040)]
+        ),
         replace(BASE, x_scale="tensor", w_scale=(32, 4096), divides=True),
         replace(BASE, x=E5M2, w=E5M2),
     ],

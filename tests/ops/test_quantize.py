@@ -201,7 +201,15 @@ def test_a_gpu_takes_other_kernels_as_x_grows(form):
         shape, dtype, fp8 = case
         check_quantize(uneven(shape, dtype, "cuda"), dtype=fp8, **options_for(form))
 
-    shapes = [(9001, 208), (301, 7168), (3501, 4112)]
+    shapes = [
+        (701, 584),
+        (501, 1544),
+        (1301, 904),
+        (9001, 208),
+        (301, 7168),
+        (3501, 4112),
+        (4501, 3080),
+    ]
     check_each(list(itertools.product(shapes, FLOATS, FP8S)), check)
 
 

@@ -61,7 +61,7 @@ inline void encode_slice(const QuantizeProblem& problem, const Slice& slice, flo
 
 inline void scale_and_encode(const QuantizeProblem& problem, const Slice& slice, float group_amax) {
   const float scale = problem.rule.scale(group_amax);
-  if (slice.part == 0) problem.computed.at_block(slice.grid_row, slice.grid_col) = scale;
+  if (slice.part == 0) problem.computed_at(slice.grid_row, slice.grid_col) = scale;
   encode_slice(problem, slice, scale);
 }
 

@@ -21,9 +21,8 @@ void expect_alike(const Share& plain, const Share& general) {
   }
 }
 
-void deals_each_element_once_to_its_own_group(const Groups& groups, bool whole_groups,
-                                              int thread_packets = kPacketsPerThread) {
-  const Teams teams(groups, whole_groups, thread_packets);
+void deals_each_element_once_to_its_own_group(const Groups& groups, bool whole_groups) {
+  const Teams teams(groups, whole_groups);
   EXPECT(teams.block_threads() <= kMostTeamThreads && teams.block_threads() % 32 == 0);
   EXPECT(teams.block_threads() % teams.team_threads() == 0);
 
@@ -33,7 +32,6 @@ void deals_each_element_once_to_its_own_group(const Groups& groups, bool whole_g
     for (int thread = 0; thread < teams.block_threads(); ++thread) {
       const Share share = teams.share(block, thread);
       if (teams.are_plain()) expect_alike(teams.plain_share(block, thread), share);
-      EXPECT(thread_packets == kPacketsPerThread || share.pieces[thread_packets].count == 0);
       if (share.leads_group) ++leaders.at((share.grid_row * groups.grid_cols()) + share.grid_col);
       for (const Piece& piece : share.pieces) {
         for (int col = piece.col; col < piece.col + piece.count; ++col) {
@@ -73,9 +71,6 @@ int main() {
     for (const int cols : {1024, 1025, 7168, 32768, 32769, 70001}) {
       deals_each_element_once_to_its_own_group(stack(1, 3, cols, 1, cols), whole_groups);
     }
-  }
-  for (const int block_cols : {8, 24, 128, 576, 8192}) {
-    deals_each_element_once_to_its_own_group(stack(1, 5, 8192, 1, block_cols), true, 1);
   }
   EXPECT(!Teams(stack(1, 256, 256, 128, 128), true).slices_groups());
   EXPECT(!Teams(stack(1, 2, 32768, 1, 32768), true).slices_groups());
