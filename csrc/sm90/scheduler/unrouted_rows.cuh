@@ -1,6 +1,9 @@
 // Writes the zeros of the rows that have no expert. Under expert parallelism they are most of y,
 // and take as long as the product. So the scheduler warp writes its block's share a piece at a
 // time, whenever it would otherwise wait.
+//
+// At full speed the zeros would hold up the product's loads until they were done, and memory would
+// then be half idle. So they leave it some room while the block has tiles.
 #pragma once
 
 #include "cuda/routing.cuh"
@@ -38,12 +41,15 @@ class UnroutedRows {
 
   __device__ void clear_until(uint64_t* barrier, uint32_t parity) {
     while (are_left() && !ptx::uniform(cuda::ptx::mbarrier_test_wait_parity(barrier, parity))) {
+      const auto start = static_cast<uint32_t>(clock());
       clear_piece();
+      while (static_cast<uint32_t>(clock()) - start < kPieceCycles) __nanosleep(20);
     }
   }
 
  private:
   static constexpr uint32_t kPieceBytes = 4096;
+  static constexpr uint32_t kPieceCycles = 400;  // about 2.3 TB/s from all SMs
 
   uint8_t* next_;
   uint8_t* end_;
