@@ -13,6 +13,7 @@ struct Candidate {
 
   // On Hopper, blocks may work in a cluster: a pair whose tiles lie side by side and multicast the
   // operand that they share, or up to 8 that split the K of one tile. Both are launch parameters.
+  // What is said of pairs here does not hold in the last row of a folded TileSchedule.
   int sharing_blocks = 1;
   int split_k = 1;
   bool is_stream_k = false;    // the tiles of the last wave are cut along K

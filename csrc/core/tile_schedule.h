@@ -24,6 +24,10 @@ struct TileSchedule {
   uint32_t raster_height = 1;  // rows of tiles in a raster group
   uint32_t batches = 1;
 
+  // Each tile is a pair's two, one above the other, and the last row has only upper ones. So a pair
+  // there takes two of those side by side, and every other place is left out. There is one batch.
+  bool is_folded = false;
+
   // Raster groups get equal heights, of about kRasterRows.
   static MIRGEMM_HD constexpr TileSchedule cover(int64_t m, int64_t n, int tile_m, int tile_n,
                                                  int64_t batches = 1) {
@@ -36,7 +40,14 @@ struct TileSchedule {
   }
 
   // Meta tensors can ask for an output of any size.
-  [[nodiscard]] constexpr int64_t count() const { return int64_t{batches} * tiles_m * tiles_n; }
+  [[nodiscard]] constexpr int64_t count() const {
+    return (int64_t{batches} * tiles_m * tiles_n) - (is_folded ? tiles_n / 2 : 0);
+  }
+
+  // Of the last raster group.
+  [[nodiscard]] MIRGEMM_HD constexpr uint32_t last_height() const {
+    return ((tiles_m - 1) % raster_height) + 1;
+  }
 };
 
 // Finds a schedule's tiles by their index. An output that fits in memory has fewer than 2^31.
@@ -52,8 +63,10 @@ class TileOrder {
         by_batch_(schedule.tiles_m * schedule.tiles_n),
         by_group_(schedule.raster_height * schedule.tiles_n),
         by_height_(schedule.raster_height),
-        by_last_height_(((schedule.tiles_m - 1) % schedule.raster_height) + 1) {}
+        by_last_height_(schedule.last_height()),
+        forward_parity_(schedule.is_folded ? (schedule.tiles_m - 1) / by_height_ % 2 : 0) {}
 
+  // With the places that a fold leaves out.
   [[nodiscard]] MIRGEMM_HD constexpr uint32_t size() const {
     return schedule_.batches * schedule_.tiles_m * schedule_.tiles_n;
   }
@@ -64,7 +77,7 @@ class TileOrder {
 
   template <bool kMayHaveBatches>
   [[nodiscard]] MIRGEMM_HD constexpr TileIndex at(uint32_t index) const {
-    const auto [tiles_m, tiles_n, raster_height, batches] = schedule_;
+    const auto [tiles_m, tiles_n, raster_height, batches, is_folded] = schedule_;
     const uint32_t batch = kMayHaveBatches && batches > 1 ? index / by_batch_ : 0;
     index -= batch * tiles_m * tiles_n;
     const uint32_t group = index / by_group_;
@@ -73,7 +86,7 @@ class TileOrder {
     const bool is_last = tiles_m - top <= raster_height;
     const uint32_t column = within / (is_last ? by_last_height_ : by_height_);
     return {.m = top + within - (column * (is_last ? tiles_m - top : raster_height)),
-            .n = group % 2 == 0 ? column : tiles_n - 1 - column,
+            .n = group % 2 == forward_parity_ ? column : tiles_n - 1 - column,
             .batch = batch};
   }
 
@@ -83,6 +96,32 @@ class TileOrder {
   By by_group_;
   By by_height_;
   By by_last_height_;
+  uint32_t forward_parity_;  // of the groups that run left to right, as one with a fold must
+};
+
+// What a kernel needs of a schedule that may be folded, besides its TileOrder.
+class Fold {
+ public:
+  constexpr explicit Fold(const TileSchedule& schedule)
+      : row_(schedule.is_folded ? schedule.tiles_m - 1 : kNone),
+        first_(schedule.is_folded ? (schedule.tiles_m - schedule.last_height()) * schedule.tiles_n
+                                  : kNone),
+        by_two_columns_((2 * schedule.last_height()) - 1) {}
+
+  [[nodiscard]] MIRGEMM_HD constexpr bool is_at(uint32_t row) const { return row == row_; }
+
+  // Of an index below the schedule's count: whether its TileOrder needs another, and which.
+  [[nodiscard]] MIRGEMM_HD constexpr bool moves(uint32_t index) const { return index >= first_; }
+  [[nodiscard]] MIRGEMM_HD constexpr uint32_t unfolded(uint32_t index) const {
+    return index + ((index - first_) / by_two_columns_);
+  }
+
+ private:
+  static constexpr uint32_t kNone = UINT32_MAX;
+
+  uint32_t row_;
+  uint32_t first_;  // tile of the last raster group
+  Divisor by_two_columns_;
 };
 
 }  // namespace mirgemm

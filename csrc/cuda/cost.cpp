@@ -21,6 +21,8 @@ MIRGEMM_FITTED(kStragglerCyclesPerBlock, 8.3);
 MIRGEMM_FITTED(kIdleSmMemoryShare, 0.15);
 // Nor can those of a single wave, if some SMs have no block.
 MIRGEMM_FITTED(kUnusedSmMemoryShare, 0.045);
+// Memory is slower for weights that several clusters ask for.
+MIRGEMM_FITTED(kSharedWeightsMemoryShare, 0.06);
 // Blocks that leave room for another set up during the call before, but spread less evenly.
 MIRGEMM_FITTED(kEarlyStartCycles, 400);
 MIRGEMM_FITTED(kUnevenSpreadShare, 0.033);
@@ -138,6 +140,9 @@ void estimate(Plan& plan, const TileCost& cost, const Problem& problem, const De
   }
   if (kernel.is_hopper() && problem.has_fp8_weights()) {
     plan.cycles += kUnusedSmMemoryShare * unused_share(plan, device) * plan.load.memory;
+    if (plan.schedule.tiles_m > 1 && !problem.routing.exists()) {
+      plan.cycles += kSharedWeightsMemoryShare * w_bytes(problem) / device.memory_bytes_per_cycle;
+    }
   }
   if (kernel.blocks_per_sm > 1) {
     const bool follows_product = problem.x_source.mode == ActQuant::none;

@@ -108,7 +108,8 @@ Finding find_split(const Rehearsal& call) {
   } else if (candidate.sharing_blocks > 1) {
     const Names names = names_in(call.problem);
     split.reason = words("Blocks work in pairs, which share their loads of ",
-                         candidate.kernel().swaps_ab() ? names.x : names.w, '.');
+                         candidate.kernel().swaps_ab() ? names.x : names.w,
+                         call.plan.schedule.is_folded ? ", except in the last row of tiles." : ".");
   }
   return split;
 }

@@ -25,7 +25,7 @@ MIRGEMM_FITTED(kScaledColumnCycles, 4.2);
 MIRGEMM_FITTED(kLoneStepCycles, 50);
 MIRGEMM_FITTED(kLoneColumnCycles, 1.85);
 MIRGEMM_FITTED(kLoneScaledStepCycles, 66);
-MIRGEMM_FITTED(kLoneScaledColumnCycles, 2.35);
+MIRGEMM_FITTED(kLoneScaledColumnCycles, 2.22);
 MIRGEMM_FITTED(kFastStepCycles, 10);
 MIRGEMM_FITTED(kFastColumnCycles, 4.15);
 MIRGEMM_FITTED(kPingPongStepCycles, 32);
@@ -38,7 +38,7 @@ MIRGEMM_FITTED(kSwapABScaledColumnCycles, 6.7);
 MIRGEMM_FITTED(kSwapABThreeStepCycles, 240);
 MIRGEMM_FITTED(kSwapABThreeColumnCycles, 4.5);
 MIRGEMM_FITTED(kSwapABThreeScaledColumnCycles, 10);
-MIRGEMM_FITTED(kSwapABWideStepCycles, 30);
+MIRGEMM_FITTED(kSwapABWideStepCycles, 5);
 MIRGEMM_FITTED(kSwapABWideColumnCycles, 4.2);
 MIRGEMM_FITTED(kSwapABLoneStepCycles, 205);
 MIRGEMM_FITTED(kSwapABLoneColumnCycles, 0.69);
@@ -56,7 +56,7 @@ MIRGEMM_FITTED(kMixedTwoStepCycles, 535);
 MIRGEMM_FITTED(kMixedTwoColumnCycles, 4.6);
 MIRGEMM_FITTED(kMixedTwoScaledStepCycles, 620);
 MIRGEMM_FITTED(kMixedTwoScaledColumnCycles, 5.33);
-MIRGEMM_FITTED(kMixedTwoOperandStepCycles, 1160);
+MIRGEMM_FITTED(kMixedTwoOperandStepCycles, 1030);
 MIRGEMM_FITTED(kMixedTwoOperandColumnCycles, 3.3);
 MIRGEMM_FITTED(kMixedThreeStepCycles, 744);
 MIRGEMM_FITTED(kMixedThreeColumnCycles, 8.48);
@@ -68,8 +68,8 @@ MIRGEMM_FITTED(kMixedThreeOperandColumnCycles, 6.8);
 // The quantizing mainloop: the time for a warp to take its rows, and for each run of a lane's. The
 // latter is for the warp itself, and for each one on its scheduler.
 MIRGEMM_FITTED(kResidentRowsCycles, 100);
-MIRGEMM_FITTED(kResidentRunCycles, 250);
-MIRGEMM_FITTED(kResidentWarpRunCycles, 110);
+MIRGEMM_FITTED(kResidentRunCycles, 285);
+MIRGEMM_FITTED(kResidentWarpRunCycles, 120);
 MIRGEMM_FITTED(kResidentGroupRunCycles, 25);
 
 // What fine-grained scales add, for each column of each warpgroup, and most for each chunk too.
@@ -111,18 +111,22 @@ MIRGEMM_FITTED(kSwapABFloatOutputColumnCycles, 2.5);
 MIRGEMM_FITTED(kLaunchCycles, 2840);
 MIRGEMM_FITTED(kPairLaunchCycles, 190);
 MIRGEMM_FITTED(kFloatPairLaunchCycles, 460);
+// A K step is this much longer for each doubling of the pairs that multicast the same tile.
+MIRGEMM_FITTED(kCrowdedMulticastCycles, 8);
 // A mainloop with a copy for each offset in a block of scales is long to fetch.
 MIRGEMM_FITTED(kLoopCopiesCycles, 560);
 MIRGEMM_FITTED(kReductionCycles, 243);
 MIRGEMM_FITTED(kReductionPartCycles, 50);
 MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
+// Two warpgroups with an FP8 x wait on their loads, which are slower where a cluster splits K.
+MIRGEMM_FITTED(kSplitFp8StepShare, 0.1);
 // Stream-K: a fixed time, that for a block to move each float, and for L2 to take in each.
 MIRGEMM_FITTED(kFixupCycles, 9000);
 MIRGEMM_FITTED(kFixupFloatCycles, 0.07);
 MIRGEMM_FITTED(kWorkspaceFloatCycles, 0.002);
 // The same where a second kernel adds up the parts.
-MIRGEMM_FITTED(kReductionKernelCycles, 3000);
-MIRGEMM_FITTED(kReducedFloatCycles, 0.006);
+MIRGEMM_FITTED(kReductionKernelCycles, 2400);
+MIRGEMM_FITTED(kReducedFloatCycles, 0.0043);
 // Such a product of floats waits on its loads, and so loses without multicast.
 MIRGEMM_FITTED(kUnpairedPartsCycles, 1500);
 // A cluster that splits K has one tile, so each wave starts afresh, and with nothing prefetched.
@@ -249,14 +253,21 @@ double loaded_bytes(const Candidate& candidate, const Problem& problem) {
 double step_cycles(const Candidate& candidate, const Layout& layout, const Problem& problem) {
   const Kernel& kernel = candidate.kernel();
   const bool is_fp8 = problem.has_fp8_weights();
-  // Weights that no other cluster loads first all come from memory.
-  const bool misses_l2 = is_fp8 && !kernel.swaps_ab() && problem.m() <= 2 * kernel.tile.m;
+  // Weights that so few tiles share mostly come from memory.
+  const bool misses_l2 = is_fp8 && !kernel.swaps_ab() && problem.m() <= 3 * kernel.tile.m;
   const double stages_ahead = layout.producer.stages - (misses_l2 ? 1.5 : 1);
   const double cycles = is_fp8
                             ? overlapped(fp8_step_cycles(kernel, layout, problem),
                                          loaded_bytes(candidate, problem) / kFp8LoadedBytesPerCycle)
                             : float_step_cycles(kernel, layout, problem);
   return overlapped(cycles, kMemoryLatencyCycles / stages_ahead);
+}
+
+double crowding_cycles(const Plan& plan, const Problem& problem) {
+  if (plan.candidate.sharing_blocks == 1 || !problem.has_fp8_weights()) return 0;
+  const double rows = plan.schedule.raster_height;
+  const double pairs = plan.candidate.kernel().swaps_ab() ? real(plan.blocks) / 2 / rows : rows;
+  return kCrowdedMulticastCycles * std::log2(std::max(pairs, 1.0));
 }
 
 double store_cycles(const Candidate& candidate, const Geometry& geometry, const Problem& problem) {
@@ -320,14 +331,15 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
   const Candidate& candidate = plan.candidate;
   const Kernel& kernel = candidate.kernel();
   const Layout& layout = layout_of(candidate);
-  gpu::TileCost cost{.launch_cycles = kLaunchCycles,
-                     .step_cycles = step_cycles(candidate, layout, problem),
-                     .epilogue_cycles = store_cycles(candidate, layout.geometry, problem) +
-                                        fusion_cycles(kernel, problem) +
-                                        reduction_cycles(candidate, layout.geometry, problem),
-                     .fixup_cycles = fixup_cycles(plan),
-                     .prefetched_cycles = kernel.is_grouped() ? 0.0 : kPrefetchedCycles,
-                     .wave_tiles = device.resident_clusters.at(candidate.cluster())};
+  gpu::TileCost cost{
+      .launch_cycles = kLaunchCycles,
+      .step_cycles = step_cycles(candidate, layout, problem) + crowding_cycles(plan, problem),
+      .epilogue_cycles = store_cycles(candidate, layout.geometry, problem) +
+                         fusion_cycles(kernel, problem) +
+                         reduction_cycles(candidate, layout.geometry, problem),
+      .fixup_cycles = fixup_cycles(plan),
+      .prefetched_cycles = kernel.is_grouped() ? 0.0 : kPrefetchedCycles,
+      .wave_tiles = device.resident_clusters.at(candidate.cluster())};
   if (candidate.sharing_blocks > 1) {
     cost.launch_cycles += problem.has_fp8_weights() ? kPairLaunchCycles : kFloatPairLaunchCycles;
   } else if (candidate.reduces_apart && !problem.has_fp8_weights()) {
@@ -351,6 +363,9 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
     cost.between_waves_cycles = std::max(cost.epilogue_cycles - hidden, 0.0);
   }
   if (!plan.is_persistent) {
+    if (is_fp8(kernel.x) && layout.geometry.warpgroups() > 1) {
+      cost.step_cycles *= 1 + kSplitFp8StepShare;
+    }
     cost.between_waves_cycles += kFreshWaveCycles;
     if (kernel.blocks_per_sm > 1 && plan.schedule.count() > cost.wave_tiles) {
       cost.wave_tiles *= kernel.blocks_per_sm;

@@ -156,8 +156,24 @@ const char* weight_obstacle(const Candidate& candidate, const Problem& problem) 
   return mainloop_obstacle(candidate, problem);
 }
 
+// With an odd number of rows of tiles, half the blocks of the last pairs would idle. A folded pair
+// must not reach from one weight into the next.
+bool should_fold(const Candidate& candidate, const Problem& problem) {
+  const Kernel& kernel = candidate.kernel();
+  const int64_t tiles_m = ceil_div(problem.m(), kernel.tile.m);
+  if (!layout_of(candidate).geometry.can_fold || candidate.sharing_blocks == 1) return false;
+  for (int index = 0; index + 1 < problem.weights && !kernel.is_gated(); ++index) {
+    if (ceil_div(problem.weight(index).w.values.rows, kernel.tile.n) % 2 != 0) return false;
+  }
+  return tiles_m > 1 && tiles_m % 2 != 0;
+}
+
 Plan plan_for(const Candidate& candidate, const Problem& problem, const DeviceInfo& device) {
   Plan plan = gpu::cover_with_tiles(candidate, problem);
+  if (should_fold(candidate, problem)) {
+    plan.schedule.is_folded = true;
+    plan.blocks = plan.schedule.count() * candidate.cluster();
+  }
   plan.is_persistent = candidate.split_k == 1;
   if (plan.is_persistent) {
     int64_t wave_tiles = device.resident_clusters.at(candidate.cluster());

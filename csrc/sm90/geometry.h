@@ -46,6 +46,8 @@ struct Geometry {
         acc_cols(swaps_ab ? tile.m : tile.n),
         out_cols(kernel.out_cols()),
         takes_siblings(kernel.takes_siblings()),
+        can_fold(!swaps_ab && tile.m == 128 && is_fp8(w) && kernel.producer == ProducerKind::tma &&
+                 !kernel.is_grouped()),
         warp_rows(std::min(a_rows() / kWarpgroupWarps, kWarpRows)),
         consumer_warps(a_rows() / warp_rows),
         tiles_in_flight(kernel.is_pingpong() ? 2 : 1),
@@ -66,6 +68,7 @@ struct Geometry {
   int acc_cols;  // of wgmma's result, which are the rows of B
   int out_cols;  // of y in a tile: tile.n, or half of it if the other half is a gate's `up`
   bool takes_siblings;
+  bool can_fold;  // its schedule of pairs
   int warp_rows;  // of A, that a warp fills: 16, or only its upper 8 if A has 32 rows
   int consumer_warps;
   int tiles_in_flight;  // 2 in a ping-pong kernel, where each warpgroup takes a whole tile

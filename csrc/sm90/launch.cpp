@@ -19,15 +19,20 @@ OperandForm form_of(const Operand& operand) {
   return {.is_transposed = !operand.has_aligned_rows(), .is_batched = operand.batch_stride != 0};
 }
 
-// The rows in each of an operand's two boxes, or 0 if it has no use for that one.
+// The rows in each of an operand's boxes, or 0 if it has no use for that one.
 struct Boxes {
   int whole = 0;
+  int half = 0;
   int edge = 0;
 };
 
-Boxes boxes_of(const Operand& operand, int tile_rows, int loaded_rows) {
+Boxes boxes_of(const Operand& operand, int tile_rows, bool is_shared, const Plan& plan) {
   const int64_t rows = operand.values.rows;
-  return {.whole = rows >= tile_rows ? loaded_rows : 0, .edge = static_cast<int>(rows % tile_rows)};
+  const int whole = rows >= tile_rows ? tile_rows : 0;
+  const bool is_halved = is_shared && plan.candidate.sharing_blocks > 1;
+  return {.whole = !is_halved || plan.schedule.is_folded ? whole : 0,
+          .half = is_halved ? whole / 2 : 0,
+          .edge = static_cast<int>(rows % tile_rows)};
 }
 
 OperandMaps map_operand(const Operand& operand, int64_t matrices, const Kernel& kernel,
@@ -45,26 +50,25 @@ OperandMaps map_operand(const Operand& operand, int64_t matrices, const Kernel& 
   const int row_bytes = std::min(box_cols * bytes_of(matrix.dtype), kSwizzleBytes);
   OperandMaps maps{};
   if (boxes.whole > 0) maps.whole = map_swizzled_tiles(stack, boxes.whole, row_bytes);
+  if (boxes.half > 0) maps.half = map_swizzled_tiles(stack, boxes.half, row_bytes);
   if (boxes.edge > 0) maps.edge = map_swizzled_tiles(stack, boxes.edge, row_bytes);
   return maps;
 }
 
-OperandMaps map_x(const Problem& problem, const Candidate& candidate) {
-  const Kernel& kernel = candidate.kernel();
+OperandMaps map_x(const Problem& problem, const Plan& plan) {
+  const Kernel& kernel = plan.candidate.kernel();
   if (kernel.quantizes() || kernel.gathers()) return {};
   const Operand& x = problem.x;
   const Boxes boxes = kernel.is_grouped() ? Boxes{.whole = kernel.tile.m, .edge = kernel.tile.m / 2}
-                                          : boxes_of(x, kernel.tile.m, candidate.loaded_tile().m);
+                                          : boxes_of(x, kernel.tile.m, kernel.swaps_ab(), plan);
   return map_operand(x, problem.batches, kernel, boxes);
 }
 
-OperandMaps map_w(const Problem& problem, const Candidate& candidate) {
-  const Kernel& kernel = candidate.kernel();
+OperandMaps map_w(const Problem& problem, const Plan& plan) {
+  const Kernel& kernel = plan.candidate.kernel();
   if (kernel.aligns()) return {};
-  const int rows = kernel.out_cols();
   return map_operand(problem.w, kernel.is_grouped() ? problem.routing.experts : problem.batches,
-                     kernel,
-                     boxes_of(problem.w, rows, rows * candidate.loaded_tile().n / kernel.tile.n));
+                     kernel, boxes_of(problem.w, kernel.out_cols(), !kernel.swaps_ab(), plan));
 }
 
 // For routed rows, this can only be likely.
@@ -145,13 +149,17 @@ StepWord step_word_of(const Operand& operand, const Tile& tile) {
 
 // About what memory could deliver between one kernel's last load and the next one's first. More
 // would hold up a norm that runs in between. Where several tiles take the same weights, memory has
-// less to do and a prefetch mostly delays the start.
-uint32_t prefetch_steps(const Plan& plan) {
-  constexpr int64_t kBytes = 5'000'000;
+// less to do, and more mostly delays the start.
+Prefetch prefetch_of(const Problem& problem, const Plan& plan) {
   const Kernel& kernel = plan.candidate.kernel();
-  const int64_t bytes = kBytes / (int64_t{plan.schedule.tiles_m} * plan.candidate.sharing_blocks);
-  const int64_t step_bytes = plan.blocks * kernel.tile.n * kernel.tile.k * bytes_of(kernel.w);
-  return static_cast<uint32_t>((bytes + (step_bytes / 2)) / step_bytes);
+  const int64_t bytes = problem.m() <= kernel.tile.m ? 5'000'000 : 2'000'000;
+  const uint32_t stacked = kernel.swaps_ab() ? 1 : plan.candidate.sharing_blocks;
+  const uint32_t turns = plan.schedule.raster_height;
+  const int64_t tiles_of_w = 1 + ((plan.blocks - 1) / (int64_t{turns} * stacked));
+  const int64_t step_bytes = tiles_of_w * kernel.tile.n * kernel.tile.k * bytes_of(kernel.w);
+  return {.steps = static_cast<uint32_t>((bytes + (step_bytes / 2)) / step_bytes),
+          .turns = turns,
+          .turn_shift = stacked - 1};
 }
 
 // Drawing a tile takes a few thousand cycles, which only a tile of some length hides. Routed tiles
@@ -186,11 +194,12 @@ SchedulerParams scheduler_params(const Problem& problem, const Plan& plan, Runti
   const Candidate& candidate = plan.candidate;
   const Geometry& geometry = layout_of(candidate).geometry;
   const auto steps = static_cast<uint32_t>(ceil_div(problem.k(), geometry.tile.k));
-  const TileOrder tiles(plan.schedule);
+  const auto tiles = static_cast<uint32_t>(plan.schedule.count());
   SchedulerParams params{.split = KSplit(steps, candidate.split_k),
-                         .tiles = tiles,
+                         .tiles = TileOrder(plan.schedule),
+                         .fold = Fold(plan.schedule),
                          .first_columns = first_columns(problem, candidate),
-                         .work = StreamKOrder(plan.stream_k, tiles.size(), steps),
+                         .work = StreamKOrder(plan.stream_k, tiles, steps),
                          .routing = problem.routing};
 
   // One allocation holds the workspace, the parts' counters and the tile counter, in that order.
@@ -226,12 +235,12 @@ Lines lines_of_block_scales(const Operand& w) {
 }
 
 // Adds the tensor maps of a weight, and what its epilogue needs.
-void add_weight(Params& params, int index, const Problem& alone, const Candidate& candidate) {
-  params.maps.w.at(index) = map_w(alone, candidate);
+void add_weight(Params& params, int index, const Problem& alone, const Plan& plan) {
+  params.maps.w.at(index) = map_w(alone, plan);
   params.producer.w_rows.at(index) = static_cast<uint32_t>(alone.n());
   params.w_scale_lines.at(index) = lines_of_block_scales(alone.w);
   const bool has_result = index < static_cast<int>(params.results);
-  if (const auto map = has_result ? map_output(alone, candidate) : std::nullopt) {
+  if (const auto map = has_result ? map_output(alone, plan.candidate) : std::nullopt) {
     params.maps.y.at(index) = *map;
     params.weights.at(index).y.has_map = true;
   }
@@ -253,7 +262,7 @@ void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
   const XScales x_scales = x_scales_of(problem, kernel);
 
   Params params{
-      .maps = {.x = map_x(problem, candidate),
+      .maps = {.x = map_x(problem, plan),
                .x_scales = x_scales.map.value_or(CUtensorMap{}),
                .w = {},
                .y = {}},
@@ -265,7 +274,7 @@ void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
       .producer = {.x_form = form_of(problem.x),
                    .w_form = form_of(problem.w),
                    .reads_w_once = reads_w_once(problem, plan),
-                   .prefetch_steps = prefetch_steps(plan),
+                   .prefetch = prefetch_of(problem, plan),
                    .w_rows = {}},
       .mainloop = {.x_has_map = x_scales.map.has_value(),
                    .x_is_plain = x_scales.is_plain,
@@ -283,11 +292,11 @@ void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
                   .gathered_pitch = static_cast<uint32_t>(problem.x.values.pitch_bytes())},
       .fusion = problem.fusion,
       .w_scale_lines = {}};
-  add_weight(params, 0, problem, candidate);
+  add_weight(params, 0, problem, plan);
   for (int index = 1; index < problem.weights; ++index) {
     const Problem alone = problem.only(index);
     params.weights.at(index) = weight_params(alone);
-    add_weight(params, index, alone, candidate);
+    add_weight(params, index, alone, plan);
   }
   gpu::launch(plan, runtime, &params, /*starts_early=*/true);
   if (candidate.reduces_apart && plan.stream_k.parts > 1) {

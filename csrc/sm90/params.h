@@ -17,8 +17,9 @@ namespace mirgemm::sm90 {
 // Each exists only if the operand has such a tile. A transposed operand has only `whole`, for a
 // panel.
 struct OperandMaps {
-  CUtensorMap whole;  // a whole tile, or the half of it that one block of a pair loads
-  CUtensorMap edge;   // the rows of a last, partial tile; for routed rows, half a tile
+  CUtensorMap whole;  // a tile that a block loads for itself
+  CUtensorMap half;   // the half of a tile that one block of a pair loads for both
+  CUtensorMap edge;   // the rows of a last, partial tile; for routed rows, half of one
 };
 
 // These stand apart from the parts' other parameters, which then fill few lines of the constant
@@ -34,6 +35,7 @@ struct TensorMaps {
 struct SchedulerParams {
   KSplit split;
   TileOrder<> tiles;
+  Fold fold;
   // The columns of tiles run through all weights. These are where each sibling's begin.
   std::array<uint32_t, kMostWeights - 1> first_columns;
   StreamKOrder work;
@@ -49,11 +51,18 @@ struct OperandForm {
   bool is_batched;     // and not shared by all batches
 };
 
+// The first K steps of a block's first tile of w. The blocks that have the same weights take turns.
+struct Prefetch {
+  uint32_t steps;
+  uint32_t turns;
+  uint32_t turn_shift;  // from a block's row of tiles to its turn
+};
+
 struct ProducerParams {
   OperandForm x_form;
   OperandForm w_form;
-  bool reads_w_once;        // so that it need not push x, the scales and y out of L2
-  uint32_t prefetch_steps;  // of each block's first tile of w
+  bool reads_w_once;  // so that it need not push x, the scales and y out of L2
+  Prefetch prefetch;
   std::array<uint32_t, kMostWeights> w_rows;
 };
 

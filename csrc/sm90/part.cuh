@@ -30,6 +30,7 @@ struct TileShape {
   static constexpr int kOutCols = kGeometry.out_cols;
   static constexpr bool kIsGated = kOutCols < kN;
   static constexpr bool kTakesSiblings = kGeometry.takes_siblings;
+  static constexpr bool kCanFold = kGeometry.can_fold;
   static constexpr int kWarpRows = kGeometry.warp_rows;
   static constexpr int kConsumerWarps = kGeometry.consumer_warps;
   static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
@@ -92,8 +93,5 @@ struct Shared {
 
 // Stands for the scales of x where the producer does not compute them.
 struct NotComputed {};
-
-__device__ inline const float* computed_or(NotComputed, const float* loaded) { return loaded; }
-__device__ inline const float* computed_or(const float* computed, const float*) { return computed; }
 
 }  // namespace mirgemm::sm90

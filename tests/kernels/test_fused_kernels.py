@@ -50,6 +50,10 @@ def check_siblings(kernel):
     m = 7 if kernel.quantizes and not kernel.resident_k else 150
     # Whole tiles and edges, results with and without aligned rows, and several tiles for a block.
     calls = [siblings(kernel, m, (520, 67, 256), 1168), siblings(kernel, m, (8, 20000), 528)]
+    if kernel.family == "sm90":
+        # Pairs fold a third row of tiles, unless one would then reach into the next weight.
+        rows, n = 2 * kernel.tile[0] + 9, kernel.tile[1]
+        calls += [siblings(kernel, rows, (first, 2 * n - 8, 3 * n), 272) for first in (2 * n, n)]
     in_each_launch(kernel, "fp8_multi_mm", calls)
 
 

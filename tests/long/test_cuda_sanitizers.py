@@ -41,6 +41,7 @@ LONG_CALLS = {
     "sm90_128x256_e4m3_e4m3_k_loop_c2": Case(35_000, 248, 272, out=BF16, **BLOCKS),
     "sm90_128x112_e4m3_e4m3_k_loop_c2": Case(18_000, 200, 592, out=BF16, **BLOCKS),
     "sm90_128x128_e4m3_e4m3_epilogue_k1": Case(9000, 248, 1040, out=BF16),
+    "sm90_128x128_e4m3_e4m3_k_loop_c2": Case(290, 5900, 592, out=BF16, **BLOCKS),
     # These scales are fetched as vectors and as words, and end where their allocations do.
     "sm90_128x64_*_by1x32_c2": Case(
         4500, 200, 1000, x_scale=(1, 32), w_scale=(1, 128), scale_layout=None
@@ -50,7 +51,10 @@ LONG_CALLS = {
 }
 
 LARGE_INPUTS = [
+    (Case(201, 8, 2064, x=BF16), "token"),
+    (Case(601, 8, 2064, x=BF16), "token"),
     (Case(901, 8, 2064, x=BF16), "group"),
+    (routed((2000, 0, 501), 8, 4112, unrouted=1500, x=BF16), "token"),
     (Case(6201, 8, 2064, x=BF16), "token"),
     (routed((3000, 0, 3001), 8, 2064, unrouted=3000, x=BF16), "token"),
     (routed((20_000, 0, 10_001), 8, 2064, unrouted=9000, x=BF16), "group"),

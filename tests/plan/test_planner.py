@@ -33,6 +33,12 @@ def test_names_are_unique_and_start_with_the_family():
         assert kernel.name.startswith(family)
 
 
+@pytest.mark.parametrize(("m", "n", "blocks"), [(290, 1280, 30), (290, 1152, 28), (400, 1280, 40)])
+def test_pairs_share_out_an_odd_last_row_of_tiles(m, n, blocks):
+    with _kernels.forced("sm90_128x128_e4m3_e4m3_epilogue_c2"):
+        assert plan(Case(m, n, 512, **ROWS)).blocks == blocks
+
+
 def test_every_kernel_fits_an_h100():
     assert [kernel for kernel in CATALOGUE if kernel.shared_bytes > H100_SHARED_BYTES] == []
 

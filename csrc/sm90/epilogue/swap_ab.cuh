@@ -47,7 +47,7 @@ class SwapABEpilogue {
   __device__ void run(const Accumulators& acc, auto computed) {
     pipeline_.consumer_wait();
     const OutputTile tile = operands().tile;
-    const float* x_scales = computed_or(computed, operands().x_scales);
+    const float* x_scales = row_scales(computed);
     const auto finish = [&](const Fragment& fragment, FragmentPlace place, void* atom) {
       fragment.template finished<Op>(place, operands(), x_scales).store(params_, place, tile, atom);
     };
@@ -84,6 +84,9 @@ class SwapABEpilogue {
 
  private:
   __device__ const EpilogueOperands<Shape>& operands() const { return shared_.state.stages[0]; }
+
+  __device__ const float* row_scales(NotComputed) const { return operands().x_scales; }
+  __device__ const float* row_scales(const float* computed) const { return computed; }
 
   template <DType kOut>
   __device__ void store_by_tma(const Accumulators& acc, const OutputTile& tile,

@@ -33,8 +33,7 @@ class PromotingMainloop : public MainloopBase<Scales> {
  public:
   // The scale is a promotion's third register operand.
   static constexpr bool kIsBankSensitive = Scales::kExist;
-  static constexpr bool kCanSkip =
-      !Shape::kSwapAB && Shape::kConsumerWarps > kWarpgroupWarps && !kLayout.orders_bursts;
+  static constexpr bool kCanSkip = !Shape::kSwapAB && Shape::kConsumerWarps > kWarpgroupWarps;
 
   __device__ PromotingMainloop(const Params& params, Shared<Producer> stages,
                                typename MainloopBase<Scales>::State& state, uint32_t warp)
@@ -57,9 +56,10 @@ class PromotingMainloop : public MainloopBase<Scales> {
     scales_.open();
     for_each_scale_tile(tile.k_steps(), [&](uint32_t& left, uint32_t stop) {
 #pragma unroll 1
-      do {
+      for (uint32_t done = 0; left > stop; --left, ++done) {
+        if (done % kBurstSteps == 0 && left >= stop + kBurstSteps) order_.take(), order_.pass();
         stages_.pass_over();
-      } while (--left > stop);
+      }
     });
   }
 

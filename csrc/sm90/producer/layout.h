@@ -12,7 +12,7 @@ struct ProducerLayout {
       : helper_warps(kernel.producer_quantizes() || kernel.aligns() ? kWarpgroupWarps : 0),
         x_rows(kernel.producer == ProducerKind::tma_for_w ? 0 : kernel.tile.m),
         can_multicast(!kernel.is_grouped() && !kernel.aligns() && !kernel.quantizes() &&
-                      (!kernel.swaps_ab() || kernel.tile.m >= 128)),
+                      (!kernel.swaps_ab() || (kernel.tile.m >= 112 && kernel.tile.n >= 128))),
         takes_transposed(kernel.takes_transposed()),
         has_step_scales(kernel.producer_quantizes() && kernel.scales_in_loop()),
         stage_bytes((((x_rows * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *

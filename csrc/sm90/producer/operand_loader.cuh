@@ -26,8 +26,9 @@ class OperandLoader {
     uint32_t count = min(rows - first_row, kRows);
     if (is_transposed_) count = round_up(count, kPanelWidth);
     bytes_ = count * kRowBytes;
-    map_ = count == kRows || is_transposed_ ? &maps.whole : &maps.edge;
     multicasts_ = is_shared && count == kRows;
+    map_ = multicasts_ ? &maps.half : count == kRows ? &maps.whole : &maps.edge;
+    if (is_transposed_) map_ = &maps.whole;
     own_offset_ = multicasts_ ? cuda::ptx::get_sreg_cluster_ctarank() * (kRows / 2) : 0;
     own_rows_ = multicasts_ ? kRows / 2 : count;
     row_ = first_row + own_offset_;

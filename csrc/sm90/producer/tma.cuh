@@ -140,7 +140,7 @@ class TmaProducer {
       return Loader(params.maps.w[weight], params.producer.w_form,
                     Scheduler::kIsGrouped ? tile.expert : tile.batch,
                     params.producer.w_rows[Shape::weight_of(tile)], tile.col,
-                    !Shape::kSwapAB && is_paired(params));
+                    !Shape::kSwapAB && is_paired(params) && !is_folded(params, tile));
     }
 
     __device__ static WLoader w_loader(const Params& params, const OutputTile& tile) {
@@ -154,6 +154,11 @@ class TmaProducer {
 
     __device__ static bool is_paired(const Params& params) {
       return kCanMulticast && params.sharing_blocks > 1;
+    }
+
+    // There each block loads its own weights.
+    __device__ static bool is_folded(const Params& params, const OutputTile& tile) {
+      return Shape::kCanFold && params.scheduler.fold.is_at(tile.row / (2 * Shape::kM));
     }
 
     // There cannot be a tensor map for each expert's edge. So an expert gets half a tile or a whole
@@ -179,9 +184,11 @@ class TmaProducer {
   __device__ static void prefetch(const Params& params, const Loaders& loaders,
                                   const WorkTile& tile) {
     loaders.prefetch_maps();
-    const uint32_t end = tile.k_begin + min(tile.k_steps(), params.producer.prefetch_steps);
+    const auto [steps, turns, turn_shift] = params.producer.prefetch;
+    const uint32_t first = tile.k_begin + (tile.row / Shape::kM >> turn_shift);
+    const uint32_t end = tile.k_begin + min(tile.k_steps(), steps);
 #pragma unroll 1
-    for (uint32_t step = tile.k_begin; step < end; ++step) loaders.w.prefetch(step * Shape::kK);
+    for (uint32_t step = first; step < end; step += turns) loaders.w.prefetch(step * Shape::kK);
   }
 
   // Which weights come first is not known yet, but their maps are.

@@ -57,10 +57,11 @@ class UnalignedProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
   }
 
  private:
-  // Into L2, as TmaProducer does for an aligned w.
+  // Into L2, as TmaProducer does for an aligned w. The first row of tiles takes all turns.
   __device__ static void prefetch_w(const Params& params, const WorkTile& tile, uint32_t thread) {
+    if (tile.row > 0) return;
     const uint32_t k = tile.k_begin * Shape::kK;
-    const uint32_t steps = min(tile.k_steps(), params.producer.prefetch_steps);
+    const uint32_t steps = min(tile.k_steps(), params.producer.prefetch.steps);
     const uint32_t end = min(k + steps * Shape::kK, params.k);
     if (thread >= Shape::kN || tile.col + thread >= params.n() || k + kVectorBytes > end) return;
     const uint8_t* first = params.sources.w.row_data(tile.col + thread) + k;

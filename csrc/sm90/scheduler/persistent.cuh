@@ -79,12 +79,20 @@ class PersistentScheduler {
 
   __device__ bool done() const { return place_.index >= params_.scheduler.work.size(); }
 
-  // The blocks of a pair differ in wgmma's operand A. Where a pair overhangs y, one of them lies
-  // beyond it: that block still loads its half of the operand that they share, and stores nothing.
+  // The blocks of a pair differ in wgmma's operand A, except in a folded row. Where a pair
+  // overhangs y, one of them lies beyond it: that block still takes its part in the loads, and
+  // stores nothing.
   __device__ WorkTile tile() const {
     TilePlace place = place_;
-    uint32_t& own = Shape::kSwapAB ? place.n : place.m;
-    if (params_.sharing_blocks > 1) own = own * 2 + cuda::ptx::get_sreg_cluster_ctarank();
+    if (params_.sharing_blocks > 1) {
+      const uint32_t rank = cuda::ptx::get_sreg_cluster_ctarank();
+      uint32_t& own = Shape::kSwapAB ? place.n : place.m;
+      own = own * 2 + rank;
+      if (Shape::kCanFold && params_.scheduler.fold.is_at(place_.m)) [[unlikely]] {
+        asm volatile("");  // a branch, as each instruction here delays the first load
+        if (has_neighbour()) place.m -= rank, place.n += rank;
+      }
+    }
     const OutputTile tile{.row = place.m * Shape::kM,
                           .col = place.n * Shape::kOutCols,
                           .batch = kHasBatches ? place.matrix : 0,
@@ -167,11 +175,20 @@ class PersistentScheduler {
     return Shape::kDrawsTiles && params.scheduler.tile_counter != nullptr;
   }
 
+  __device__ bool has_neighbour() const {
+    const uint32_t weight = Shape::kTakesSiblings ? place_.matrix : 0;
+    return (place_.n + 1) * Shape::kOutCols < params_.producer.w_rows[weight];
+  }
+
   // Beyond the last work tile, only the index means anything.
   __device__ TilePlace place_of(uint32_t index) const {
     const SchedulerParams& scheduler = params_.scheduler;
-    const TileIndex tile =
-        scheduler.tiles.template at<kHasBatches>(kHasParts ? scheduler.work.tile_of(index) : index);
+    uint32_t whole = kHasParts ? scheduler.work.tile_of(index) : index;
+    if (Shape::kCanFold && scheduler.fold.moves(whole)) [[unlikely]] {
+      asm volatile("");
+      whole = scheduler.fold.unfolded(whole);
+    }
+    const TileIndex tile = scheduler.tiles.template at<kHasBatches>(whole);
     TilePlace place{.index = index, .m = tile.m, .n = tile.n, .matrix = tile.batch};
     if constexpr (Shape::kTakesSiblings) {
 #pragma unroll

@@ -6,6 +6,7 @@
 
 #include "expect.h"
 
+using mirgemm::Fold;
 using mirgemm::TileIndex;
 using mirgemm::TileOrder;
 using mirgemm::TileSchedule;
@@ -25,6 +26,24 @@ void visits_each_tile_once(int64_t m, int64_t n, int tile_m, int tile_n, int bat
     const TileIndex plain = plain_tiles[index];
     EXPECT(plain.m == tile.m && plain.n == tile.n && plain.batch == tile.batch);
     ++visits[(((tile.batch * schedule.tiles_m) + tile.m) * schedule.tiles_n) + tile.n];
+  }
+  EXPECT(std::ranges::count(visits, 1) == std::ssize(visits));
+}
+
+void a_fold_leaves_out_every_other_place_of_the_last_row(int64_t m, int64_t n) {
+  TileSchedule schedule = TileSchedule::cover(m, n, 256, 176);
+  schedule.is_folded = true;
+  const TileOrder tiles(schedule);
+  const Fold fold(schedule);
+  std::vector<uint8_t> visits(tiles.size());
+  for (uint32_t index = 0; index < schedule.count(); ++index) {
+    const TileIndex tile = tiles[fold.moves(index) ? fold.unfolded(index) : index];
+    ++visits.at((tile.m * schedule.tiles_n) + tile.n);
+    EXPECT(fold.is_at(tile.m) == (tile.m + 1 == schedule.tiles_m));
+    if (fold.is_at(tile.m) && tile.n + 1 < schedule.tiles_n) {
+      EXPECT(tile.n % 2 == 0);
+      ++visits.at((tile.m * schedule.tiles_n) + tile.n + 1);
+    }
   }
   EXPECT(std::ranges::count(visits, 1) == std::ssize(visits));
 }
@@ -60,6 +79,7 @@ int main() {
     for (const int64_t n : {1, 64, 2112, 50257}) {
       for (const int tile_m : {16, 64, 128, 256}) visits_each_tile_once(m, n, tile_m, 176);
       visits_each_tile_once(m, n, 128, 64, /*batches=*/3);
+      a_fold_leaves_out_every_other_place_of_the_last_row(m, n);
     }
   }
   visits_each_tile_once(INT32_MAX, 1, 256, 64);
