@@ -11,9 +11,9 @@
 // warpgroup's own wgmmas run. A narrow tile's pass is too short to hide all of that, but leaves
 // registers for a second set of partial accumulators. So it takes its steps in bursts.
 //
-// On an H100, a K step of a 128 x 256 tile takes under 1100 cycles with block scales and 1040 with
-// row scales, where the tensor cores need 1024. Multiplying by the scale is most of what block
-// scales cost. Even before the wait for a step's wgmmas, 30 more cycles can cost a narrow tile 7%.
+// On an H100, a K step of a 128 x 256 tile takes about 1070 cycles with block scales and 1030 with
+// row scales, where the tensor cores need 1024. Moving on to the next scale tile is a third of what
+// block scales cost, even while wgmmas run. There too, 30 more cycles can cost a narrow tile 7%.
 //
 // The two warpgroups alternate only as long as each step starts with its own wgmmas. If a step ends
 // by starting the next one's, they fall into step, and both promote at once. A tile of 64 rows has
@@ -44,20 +44,21 @@ class PromotingMainloop : public MainloopBase<Scales> {
   __device__ __forceinline__ void run(Accumulators& acc, const WorkTile& tile) {
     // Split-K leaves a block nothing if K has fewer steps than parts. No scale tile comes then.
     if (Shape::kSwapAB && Scales::kExist && tile.k_steps() == 0) return;
-    scales_.open();
-    uint32_t offset = 0;
-    if constexpr (Scales::kOffsets > 1) offset = scales_.offset();
-    run_at_offset<0, Scales::kOffsets>(acc, tile.k_steps(), offset);
+    for_each_span(tile.k_steps(), [&](uint32_t steps) {
+      uint32_t offset = 0;
+      if constexpr (Scales::kOffsets > 1) offset = scales_.offset();
+      run_at_offset<0, Scales::kOffsets>(acc, steps, offset);
+    });
   }
 
   // Passes over a tile that has no rows for this warpgroup, and leaves the tensor cores to the
   // other.
   __device__ void skip(const WorkTile& tile) {
-    scales_.open();
-    for_each_scale_tile(tile.k_steps(), [&](uint32_t& left, uint32_t stop) {
+    for_each_span(tile.k_steps(), [&](uint32_t steps) {
 #pragma unroll 1
-      for (uint32_t done = 0; left > stop; --left, ++done) {
-        if (done % kBurstSteps == 0 && left >= stop + kBurstSteps) order_.take(), order_.pass();
+      for (uint32_t done = 0, left = steps; left > 0; --left, ++done) {
+        if (done % kBurstSteps == 0 && left >= kBurstSteps) order_.take(), order_.pass();
+        scales_.reach(left);
         stages_.pass_over();
       }
     });
@@ -83,25 +84,37 @@ class PromotingMainloop : public MainloopBase<Scales> {
   // that: reading scales in between them costs 128 x 64 an eighth of its speed.
   static constexpr bool kLooksAhead = Shape::kSwapAB || Shape::kAccCols > 64;
 
+  using ScaleReader = typename Scales::template Reader<kRoundCols>;
   using Partials = float[kRoundCols / 2];
 
   // All that a step needs before its first wgmma.
   struct Step {
     ptx::TileDescriptor a;
     ptx::TileDescriptor b;
-    uint32_t left;  // in the scale tile, with this one
+    uint32_t left;  // in the span, with this one
   };
 
   __device__ static int first_col(int pass) { return pass % kRounds * kRoundCols; }
+
+  // Calls run(its steps) for each span of the scales, while that is open.
+  __device__ __forceinline__ void for_each_span(uint32_t steps, auto run) {
+    constexpr uint32_t kSpanSteps = ScaleReader::kSpanSteps;
+#pragma unroll 1
+    do {
+      const uint32_t own = kSpanSteps > 0 ? min(steps, kSpanSteps) : steps;
+      scales_.open(own);
+      run(own);
+      scales_.close();
+      steps -= own;
+    } while (steps > 0);
+  }
 
   // A binary search among kCount offsets from kFirst on.
   template <int kFirst, int kCount>
   __device__ __forceinline__ void run_at_offset(Accumulators& acc, uint32_t steps,
                                                 uint32_t offset) {
     if constexpr (kCount == 1) {
-      for_each_scale_tile(steps, [&](uint32_t& left, uint32_t stop) {
-        run_steps<kFirst * Scales::kSegmentRows / Scales::kOffsets>(acc, left, stop);
-      });
+      run_steps<kFirst * Scales::kSegmentRows / Scales::kOffsets>(acc, steps);
     } else if (offset < kFirst + kCount / 2) {
       run_at_offset<kFirst, kCount / 2>(acc, steps, offset);
     } else {
@@ -109,31 +122,16 @@ class PromotingMainloop : public MainloopBase<Scales> {
     }
   }
 
-  // Calls run(steps left, those left after this scale tile), which counts the first down to the
-  // second. The first scale tile is already open.
-  template <typename Run>
-  __device__ void for_each_scale_tile(uint32_t steps, Run run) {
-#pragma unroll 1
-    for (uint32_t left = steps;;) {
-      uint32_t stop = 0;
-      if constexpr (Scales::kExist) stop = left - min(left, Scales::kTileSteps);
-      run(left, stop);
-      scales_.close();
-      if (left == 0) return;
-      scales_.open();
-    }
-  }
-
   // The tile starts at row kOffset of its first segment.
   template <int kOffset>
-  __device__ void run_steps(Accumulators& acc, uint32_t& left, uint32_t stop) {
+  __device__ void run_steps(Accumulators& acc, uint32_t left) {
     if constexpr (kBurstSteps > 1) {
 #pragma unroll 1
-      for (; left >= stop + kBurstSteps; left -= kBurstSteps) burst<kOffset>(acc);
-      if (left == stop) return;
+      for (; left >= kBurstSteps; left -= kBurstSteps) burst<kOffset>(acc, left);
+      if (left == 0) return;
+      scales_.reach(left);
     }
-    Step next{.a = stages_.a(), .b = stages_.b(), .left = left - stop};
-    left = stop;
+    Step next{.a = stages_.a(), .b = stages_.b(), .left = left};
     if constexpr (kLooksAhead) fetch_scales(next);
 #pragma unroll 1
     do {
@@ -150,12 +148,13 @@ class PromotingMainloop : public MainloopBase<Scales> {
   // Each step is promoted while the next one runs, with the same bits as one after the other. ptxas
   // serializes wgmmas that are in flight across a loop's back edge, so the last is waited for.
   template <int kOffset>
-  __device__ void burst(Accumulators& acc) {
-    static_assert(kPasses == 1);
+  __device__ void burst(Accumulators& acc, uint32_t left) {
+    static_assert(kPasses == 1 && kScaleTileSteps % kBurstSteps == 0);
     uint32_t stages[2]{stages_.stage()};
     Partials partials[2];
     order_.take();
     multiply(partials[0], {stages_.a(), stages_.b()}, 0);
+    scales_.reach(left);
 #pragma unroll
     for (int i = 0; i < kBurstSteps; ++i) {
       const int to_come = kBurstSteps - 1 - i;
@@ -181,7 +180,10 @@ class PromotingMainloop : public MainloopBase<Scales> {
   template <int kOffset>
   __device__ void step(Accumulators& acc, Step& next) {
     const Step own = kLooksAhead ? next : Step{stages_.a(), stages_.b(), next.left--};
-    if constexpr (!kLooksAhead) scales_.fetch_step(/*has_more=*/true);
+    if constexpr (!kLooksAhead) {
+      scales_.reach(own.left);
+      scales_.fetch_step(/*has_more=*/true);
+    }
     const uint32_t stage = stages_.stage();
     uint32_t ticket = 0;
     Partials partials[kBuffers];
@@ -189,6 +191,7 @@ class PromotingMainloop : public MainloopBase<Scales> {
     // Or ptxas would put the scales' products in between these wgmmas, and hold them up.
     if constexpr (kIsTight) ptx::end_basic_block(own.left);
     scales_.begin_step();
+    if constexpr (kLooksAhead) scales_.reach(own.left - 1);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const bool is_last = pass == kPasses - 1;
@@ -236,7 +239,7 @@ class PromotingMainloop : public MainloopBase<Scales> {
     ptx::wgmma_commit();
   }
 
-  typename Scales::template Reader<kRoundCols> scales_;
+  ScaleReader scales_;
   StageReader<Producer> stages_;
   BurstOrder<kLayout.orders_bursts> order_;
 };

@@ -102,12 +102,17 @@ class BlockScaleLoader {
     const uint32_t rows = min(params_.m - min(first_row, params_.m), Shape::kM);
     const uint32_t steps = params_.k_steps() - first_step;
     if (params_.mainloop.x_order == ScaleOrder::step_major) {
+      // A warp takes whole steps, within which its addresses differ only by constants.
+      const uint32_t lane = thread_ % ptx::kWarpSize;
 #pragma unroll 1
-      for (uint32_t row = thread_; row < rows; row += kThreads) {
-        const uint8_t* source = scales.address_of(first_row + row, first_step);
+      for (uint32_t step = thread_ / ptx::kWarpSize; step < min(steps, kScaleTileSteps);
+           step += kThreads / ptx::kWarpSize) {
+        const uint8_t* source = scales.address_of(first_row + lane, first_step + step);
+        float* const own = x_scales + step * Shape::kM + lane;
 #pragma unroll
-        for (int step = 0; step < kScaleTileSteps; ++step, source += scales.col_bytes()) {
-          if (step < steps) ptx::cp_async_word(x_scales + step * Shape::kM + row, source, true);
+        for (int down = 0; down < Shape::kM; down += ptx::kWarpSize) {
+          if (lane + down < rows)
+            ptx::cp_async_word(own + down, source + down * sizeof(float), true);
         }
       }
     } else if (const uint32_t step = thread_ % kScaleTileSteps; step < steps) {

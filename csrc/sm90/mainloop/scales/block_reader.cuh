@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "sm90/mainloop/scales/layout.h"
+#include "sm90/mainloop/scales/cursor.cuh"
 #include "sm90/part.cuh"
 
 namespace mirgemm::sm90 {
@@ -21,8 +21,10 @@ class BlockScaleReader {
   using Shape = typename Scales::Shape;
 
  public:
+  static constexpr uint32_t kSpanSteps = 0;
+
   __device__ BlockScaleReader(const Params& params, typename Scales::State& state, uint32_t warp)
-      : state_(state), pipeline_(state.barriers) {
+      : state_(state), tiles_(state.barriers) {
     const bool by_rows = params.mainloop.x_order == ScaleOrder::row_major;
     const uint32_t row_stride = by_rows ? kScaleTileSteps : 1;
     step_stride_ = ptx::uniform(by_rows ? 1 : Shape::kM);
@@ -33,16 +35,19 @@ class BlockScaleReader {
     first_x_ = ptx::pinned((warp * kWarpRows + ptx::lane_index() / 4) * row_stride);
   }
 
-  __device__ void open() {
-    pipeline_.consumer_wait();
-    next_x_ = state_.x + pipeline_.stage() * Scales::kXScales + first_x_;
-    next_w_ = state_.w + pipeline_.stage() * kScaleTileSteps + first_w_;
+  __device__ void open(uint32_t steps) {
+    tiles_.open(steps);
+    rewind();
   }
 
-  __device__ void close() { pipeline_.consumer_release(); }
+  __device__ void close() { tiles_.close(); }
 
-  // Which of the kOffsets the output tile starts at. A scale tile must be open.
-  __device__ uint32_t offset() const { return ptx::uniform(state_.offsets[pipeline_.stage()]); }
+  // Which of the kOffsets the output tile starts at.
+  __device__ uint32_t offset() const { return ptx::uniform(state_.offsets[tiles_.stage()]); }
+
+  __device__ void reach(uint32_t left) {
+    if (tiles_.reach(left)) rewind();
+  }
 
   __device__ void fetch_step(bool has_more) {
     x_[0] = next_x_[0];
@@ -72,8 +77,13 @@ class BlockScaleReader {
   }
 
  private:
+  __device__ void rewind() {
+    next_x_ = state_.x + tiles_.stage() * Scales::kXScales + first_x_;
+    next_w_ = state_.w + tiles_.stage() * kScaleTileSteps + first_w_;
+  }
+
   typename Scales::State& state_;
-  PipelineState<kScaleStages> pipeline_;
+  ScaleTileCursor<kScaleTileSteps> tiles_;
 
   // Where this thread's scales lie in a scale tile.
   uint32_t first_w_;
@@ -97,19 +107,23 @@ class SwapABBlockScaleReader {
   using Shape = typename Scales::Shape;
 
  public:
+  static constexpr uint32_t kSpanSteps = 0;
+
   __device__ SwapABBlockScaleReader(const Params&, typename Scales::State& state, uint32_t warp)
       : state_(state),
-        pipeline_(state.barriers),
+        tiles_(state.barriers),
         segment_(warp / (Scales::kSegmentRows / Shape::kWarpRows)) {}
 
-  __device__ void open() {
-    pipeline_.consumer_wait();
-    next_x_ = reinterpret_cast<const float2*>(state_.x + pipeline_.stage() * Scales::kXScales) +
-              ptx::lane_index() % 4;
-    next_w_ = state_.w + pipeline_.stage() * kScaleTileSteps;
+  __device__ void open(uint32_t steps) {
+    tiles_.open(steps);
+    rewind();
   }
 
-  __device__ void close() { pipeline_.consumer_release(); }
+  __device__ void close() { tiles_.close(); }
+
+  __device__ void reach(uint32_t left) {
+    if (tiles_.reach(left)) rewind();
+  }
 
   __device__ void fetch_step(bool has_more) {
     w_ = (*next_w_)[segment_];
@@ -137,8 +151,14 @@ class SwapABBlockScaleReader {
  private:
   static constexpr int kPairs = Shape::kAccumulators / 4;
 
+  __device__ void rewind() {
+    next_x_ = reinterpret_cast<const float2*>(state_.x + tiles_.stage() * Scales::kXScales) +
+              ptx::lane_index() % 4;
+    next_w_ = state_.w + tiles_.stage() * kScaleTileSteps;
+  }
+
   typename Scales::State& state_;
-  PipelineState<kScaleStages> pipeline_;
+  ScaleTileCursor<kScaleTileSteps> tiles_;
   uint32_t segment_;
   const float2* next_x_;
   const typename Scales::StepOfW* next_w_;

@@ -82,9 +82,13 @@ class FineScaleCursor {
 template <typename Scales, int kCols>
 class FineScaleReader : public FineScaleCursor<Scales> {
  public:
+  static constexpr uint32_t kSpanSteps = Scales::kTileSteps;
+
   __device__ FineScaleReader(const Params& /*params*/, typename Scales::State& state, uint32_t warp)
       : FineScaleCursor<Scales>(state, warp) {}
 
+  __device__ void open(uint32_t /*steps*/) { FineScaleCursor<Scales>::open(); }
+  __device__ void reach(uint32_t /*left*/) {}
   __device__ void fetch_step(bool /*has_more*/) {}
   __device__ void begin_step() {}
 

@@ -33,14 +33,21 @@ struct NoScales {
   // next promotions need in registers.
   template <int kCols>
   struct Reader {
+    // A span is a run of this many K steps, or with 0 all of a work tile's.
+    static constexpr uint32_t kSpanSteps = 0;
+
     __device__ Reader(const Params&, State&, uint32_t /*warp*/) {}
 
-    // Around the K steps of each scale tile.
-    __device__ void open() {}
+    // Around each span.
+    __device__ void open(uint32_t /*steps*/) {}
     __device__ void close() {}
 
+    // Before a step is fetched, if it may be the first of a scale tile. The span has this many
+    // `left`, with that step.
+    __device__ void reach(uint32_t /*left*/) {}
+
     // For each K step in turn: some time before it begins, as its first wgmmas run, and at its end.
-    // Unless its scale tile `has_more` steps, the same may be fetched again.
+    // Unless its span `has_more` steps, the same may be fetched again.
     __device__ void fetch_step(bool /*has_more*/) {}
     __device__ void begin_step() {}
     __device__ void end_step() {}
