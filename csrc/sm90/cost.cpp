@@ -121,9 +121,9 @@ MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
 // Two warpgroups with an FP8 x wait on their loads, which are slower where a cluster splits K.
 MIRGEMM_FITTED(kSplitFp8StepShare, 0.1);
 // Stream-K: a fixed time, that for a block to move each float, and for L2 to take in each.
-MIRGEMM_FITTED(kFixupCycles, 9000);
-MIRGEMM_FITTED(kFixupFloatCycles, 0.07);
-MIRGEMM_FITTED(kWorkspaceFloatCycles, 0.002);
+MIRGEMM_FITTED(kFixupCycles, 5560);
+MIRGEMM_FITTED(kFixupFloatCycles, 0.0774);
+MIRGEMM_FITTED(kWorkspaceFloatCycles, 0.00103);
 // The same where a second kernel adds up the parts.
 MIRGEMM_FITTED(kReductionKernelCycles, 2400);
 MIRGEMM_FITTED(kReducedFloatCycles, 0.0043);
@@ -304,20 +304,17 @@ double reduction_cycles(const Candidate& candidate, const Geometry& geometry,
          (kReductionWarpRowCycles * rows * geometry.consumer_warps);
 }
 
-// The last part reads the others. If they all end together, it has first written its own.
+// The first part's block reads the others, which all blocks write at about the same time.
 double fixup_cycles(const Plan& plan) {
   const StreamK& cut = plan.stream_k;
   if (cut.parts == 1) return 0;
   const Tile& tile = plan.candidate.kernel().tile;
-  const int64_t blocks = cut.split_tiles * plan.candidate.sharing_blocks;
-  const bool end_together = blocks * cut.parts <= plan.blocks;
-  const double written = end_together ? real(blocks * cut.parts) : 0;
+  const double blocks = real(cut.split_tiles * plan.candidate.sharing_blocks);
   if (plan.candidate.reduces_apart) {
-    return kReductionKernelCycles + (kReducedFloatCycles * written * tile.m * tile.n);
+    return kReductionKernelCycles + (kReducedFloatCycles * blocks * cut.parts * tile.m * tile.n);
   }
-  const int moves = cut.parts > 2 ? cut.parts + 1 : (end_together ? 2 : 1);
-  return kFixupCycles +
-         (((kFixupFloatCycles * moves) + (kWorkspaceFloatCycles * written)) * tile.m * tile.n);
+  return kFixupCycles + ((kFixupFloatCycles + (kWorkspaceFloatCycles * blocks)) * (cut.parts - 1) *
+                         tile.m * tile.n);
 }
 
 double shared_sm_slowdown(const Kernel& kernel) {
@@ -326,6 +323,18 @@ double shared_sm_slowdown(const Kernel& kernel) {
 }
 
 }  // namespace
+
+// Writing is mostly latency: the stores, a fence and an atomic.
+PartTransfer part_transfer(const Kernel& kernel) {
+  constexpr double kWriteCycles = 4500;
+  constexpr double kReadCycles = 500;
+  constexpr double kFloatCycles = 0.075;
+  constexpr double kTensorBytesPerCycle = 4096;  // of one operand, that an SM multiplies
+  const double floats = real(kernel.tile.m) * kernel.tile.n;
+  const double step = floats * kernel.tile.k * bytes_of(kernel.x) / kTensorBytesPerCycle;
+  return {.write_steps = (kWriteCycles + (kFloatCycles * floats)) / step,
+          .read_steps = (kReadCycles + (kFloatCycles * floats)) / step};
+}
 
 gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceInfo& device) {
   const Candidate& candidate = plan.candidate;

@@ -5,6 +5,8 @@
 
 namespace mirgemm::sm90 {
 
+PartTransfer part_transfer(const Kernel& kernel);
+
 // For a plan that has its grid.
 gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceInfo& device);
 

@@ -183,9 +183,11 @@ Plan plan_for(const Candidate& candidate, const Problem& problem, const DeviceIn
       wave_tiles -= wave_tiles % plan.schedule.tiles_m;
     }
     const int64_t tiles = plan.blocks / candidate.cluster();
-    if (candidate.is_stream_k) {
-      const auto cut = candidate.reduces_apart ? StreamK::reduced_apart : StreamK::of;
-      plan.stream_k = cut(tiles, wave_tiles, ceil_div(problem.k(), candidate.kernel().tile.k));
+    const int64_t steps = ceil_div(problem.k(), candidate.kernel().tile.k);
+    if (candidate.reduces_apart) {
+      plan.stream_k = StreamK::reduced_apart(tiles, wave_tiles, steps);
+    } else if (candidate.is_stream_k) {
+      plan.stream_k = StreamK::of(tiles, wave_tiles, steps, part_transfer(candidate.kernel()));
     }
     plan.blocks = std::min<int64_t>(plan.stream_k.count(tiles), wave_tiles) * candidate.cluster();
   }

@@ -55,15 +55,14 @@ class StreamKScheduler : public PersistentScheduler<Shape, /*kHasParts=*/true> {
     }
 
     gpu::Counter& arrivals = params_.scheduler.part_counters[meeting];
-    // The longer of two parts mostly finds the other there already, and need not write its own.
-    const bool may_keep_own = parts == 2;
-    bool is_last = may_keep_own && item.part == 0 &&
-                   ask_leader(warpgroup, [&] { return arrivals.count() == 1; });
+    // The first part is the longest. It mostly finds the others there, and need not write its own.
+    bool is_last =
+        item.part == 0 && ask_leader(warpgroup, [&] { return arrivals.count() + 1 == parts; });
     if (!is_last) {
       write<kIsBankSensitive>(acc, first_part + item.part * kPartVectors);
+      if (is_leader()) arrivals.open();
       ptx::sync_warpgroup(warpgroup);
       is_last = ask_leader(warpgroup, [&] {
-        arrivals.open();
         ptx::release_to_device();
         return arrivals.increment() + 1 == parts;
       });
@@ -71,14 +70,15 @@ class StreamKScheduler : public PersistentScheduler<Shape, /*kHasParts=*/true> {
     }
     if (is_leader()) arrivals.close();
 
-    // Two parts have the same sum in either order. More are all read back, to keep theirs.
+    // The first two parts have the same sum in either order. Any other reads its own back.
+    const bool keeps_own = item.part < 2;
 #pragma unroll
-    for (float& value : acc) value = may_keep_own ? value : 0;
-    const float4* other = first_part + (may_keep_own ? 1 - item.part : 0) * kPartVectors;
+    for (float& value : acc) value = keeps_own ? value : 0;
     constexpr int kPartsInFlight = std::max(128 / Shape::kAccumulators, 1);
 #pragma unroll kPartsInFlight
-    for (uint32_t left = may_keep_own ? 1 : parts; left > 0; --left, other += kPartVectors) {
-      add<kIsBankSensitive>(acc, other);
+    for (uint32_t part = keeps_own ? 1 : 0; part < parts; ++part) {
+      add<kIsBankSensitive>(acc,
+                            first_part + (part == 1 && item.part == 1 ? 0 : part) * kPartVectors);
     }
     return true;
   }
