@@ -92,6 +92,12 @@ constexpr Kernel gathering(Kernel kernel) {
   return grouped(with_epilogue(EpilogueKind::gated, kernel));
 }
 
+// For a few rows of tiles, whose weights mostly come from memory.
+constexpr Kernel deep(Kernel kernel) {
+  kernel.is_deep = true;
+  return kernel;
+}
+
 constexpr Kernel fast(Kernel kernel) {
   kernel.mainloop = MainloopKind::direct;
   return kernel;
@@ -200,13 +206,15 @@ constexpr void list_hopper_fp8(auto add) {
     for (const int n : {256, 224, 192, 176, 160, 144, 128, 112, 96, 64}) {
       add(plain(scaling, {.m = 128, .n = n}));
     }
+    add(deep(plain(scaling, {.m = 128, .n = 256})));
     for (const int n : {96, 64, 48, 32}) add(plain(scaling, {.m = 64, .n = n}));
     for (const Shape shape : kNarrowShapes) add(swap_ab(scaling, shape));
   }
   // Behind a small kernel, the blocks of the 32-row kernel pair up on SMs, and these do not.
   add(swap_ab(k_loop, {.m = 48, .n = 64}));
   // With swap-AB, the rows of x need not be padded to a multiple of 128.
-  for (const int m : {80, 112, 144, 160, 192}) add(swap_ab(epilogue, {.m = m, .n = 128}));
+  for (const int m : {80, 112, 136, 144, 152, 160, 192}) add(swap_ab(epilogue, {.m = m, .n = 128}));
+  add(with_stream_k(swap_ab(epilogue, {.m = 104, .n = 128})));
   for (const int n : {256, 224, 144}) {
     add(fast(plain(epilogue, {.m = 128, .n = n})));
   }

@@ -94,6 +94,7 @@ struct Kernel {
   EpilogueKind epilogue = EpilogueKind::plain;
   int blocks_per_sm = 1;  // that it leaves shared memory and registers for
   Grain grain{};          // if its scales may change within a K step, or from row to row of w
+  bool is_deep = false;   // it has one more stage, and so cannot stage a whole tile of y
   bool w_is_transposed = false;  // it takes only a column-major FP8 w, with a scale for each column
 
   // Of a portable kernel. A Hopper kernel's follow from its parts.

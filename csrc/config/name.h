@@ -64,6 +64,7 @@ inline std::string name_of(const Kernel& kernel) {
     append("by" + std::to_string(kernel.grain.w_rows) + 'x' + std::to_string(kernel.grain.cols));
   }
   if (kernel.mainloop_quantizes()) append("resident");
+  if (kernel.is_deep) append("deep");
   if (kernel.is_fast()) append("fast");
   if (kernel.is_pingpong()) append("pingpong");
   if (kernel.fuses()) append(kernel.is_gated() ? "gated" : "fused");

@@ -18,10 +18,12 @@ struct Pace {
 
 MIRGEMM_FITTED(kPlainStepCycles, 20);
 MIRGEMM_FITTED(kPlainColumnCycles, 4.2);
-MIRGEMM_FITTED(kScaledStepCycles, 92);
-MIRGEMM_FITTED(kScaledTwoRoundStepCycles, 101);
-MIRGEMM_FITTED(kScaledBurstStepCycles, 84);
+MIRGEMM_FITTED(kScaledStepCycles, 89.3);
+MIRGEMM_FITTED(kScaledTwoRoundStepCycles, 105);
+MIRGEMM_FITTED(kScaledBurstStepCycles, 74.3);
 MIRGEMM_FITTED(kScaledColumnCycles, 4.2);
+MIRGEMM_FITTED(kNarrowStepCycles, 52.3);
+MIRGEMM_FITTED(kNarrowScaledStepCycles, 175);
 MIRGEMM_FITTED(kLoneStepCycles, 50);
 MIRGEMM_FITTED(kLoneColumnCycles, 1.85);
 MIRGEMM_FITTED(kLoneScaledStepCycles, 66);
@@ -31,7 +33,7 @@ MIRGEMM_FITTED(kFastColumnCycles, 4.15);
 MIRGEMM_FITTED(kPingPongStepCycles, 32);
 MIRGEMM_FITTED(kPingPongColumnCycles, 4.03);
 
-MIRGEMM_FITTED(kSwapABStepCycles, 225);
+MIRGEMM_FITTED(kSwapABStepCycles, 235);
 MIRGEMM_FITTED(kSwapABColumnCycles, 2.45);
 MIRGEMM_FITTED(kSwapABScaledStepCycles, 235);
 MIRGEMM_FITTED(kSwapABScaledColumnCycles, 6.7);
@@ -96,6 +98,7 @@ MIRGEMM_FITTED(kBf16x3SplitCycles, 350);
 MIRGEMM_FITTED(kEpilogueCycles, 650);
 MIRGEMM_FITTED(kEpilogueColumnCycles, 10.6);
 MIRGEMM_FITTED(kScaledEpilogueColumnCycles, 8.4);
+MIRGEMM_FITTED(kDeepEpilogueColumnCycles, 9.39);
 MIRGEMM_FITTED(kPingPongEpilogueColumnCycles, 16);
 MIRGEMM_FITTED(kSwapABEpilogueColumnCycles, 15.4);
 // What a fused epilogue adds for each column of y.
@@ -113,8 +116,9 @@ MIRGEMM_FITTED(kPairLaunchCycles, 190);
 MIRGEMM_FITTED(kFloatPairLaunchCycles, 460);
 // A K step is this much longer for each doubling of the pairs that multicast the same tile.
 MIRGEMM_FITTED(kCrowdedMulticastCycles, 8);
-// A mainloop with a copy for each offset in a block of scales is long to fetch.
+// A mainloop with a copy for each offset in a block of scales is long to fetch, and slower.
 MIRGEMM_FITTED(kLoopCopiesCycles, 560);
+MIRGEMM_FITTED(kLoopCopiesStepCycles, 20.2);
 MIRGEMM_FITTED(kReductionCycles, 243);
 MIRGEMM_FITTED(kReductionPartCycles, 50);
 MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
@@ -179,6 +183,9 @@ Pace pace_of(const Kernel& kernel, const Layout& layout) {
   }
   if (is_lone && is_scaled) return {kLoneScaledStepCycles, kLoneScaledColumnCycles};
   if (is_lone) return {kLoneStepCycles, kLoneColumnCycles};
+  if (layout.geometry.acc_cols <= 64 && !kernel.is_fine()) {
+    return {is_scaled ? kNarrowScaledStepCycles : kNarrowStepCycles, kPlainColumnCycles};
+  }
   if (!is_scaled) return {kPlainStepCycles, kPlainColumnCycles};
   if (layout.mainloop.orders_bursts) return {kScaledBurstStepCycles, kScaledColumnCycles};
   return {layout.mainloop.rounds > 1 ? kScaledTwoRoundStepCycles : kScaledStepCycles,
@@ -255,7 +262,9 @@ double step_cycles(const Candidate& candidate, const Layout& layout, const Probl
   const bool is_fp8 = problem.has_fp8_weights();
   // Weights that so few tiles share mostly come from memory.
   const bool misses_l2 = is_fp8 && !kernel.swaps_ab() && problem.m() <= 3 * kernel.tile.m;
-  const double stages_ahead = layout.producer.stages - (misses_l2 ? 1.5 : 1);
+  // Otherwise a deep kernel's further stage is no better than the prefetch that it replaces.
+  const int stages = layout.producer.stages;
+  const double stages_ahead = misses_l2 ? stages - 1.5 : stages - (kernel.is_deep ? 2 : 1);
   const double cycles = is_fp8
                             ? overlapped(fp8_step_cycles(kernel, layout, problem),
                                          loaded_bytes(candidate, problem) / kFp8LoadedBytesPerCycle)
@@ -284,6 +293,7 @@ double store_cycles(const Candidate& candidate, const Geometry& geometry, const 
   const bool is_scaled = problem.scales_vary_along_k();
   const bool is_narrow = columns * bytes_of(problem.y.dtype) < kSwizzleBytes;
   return kEpilogueCycles + (is_narrow ? kThreadStoreCycles : 0.0) +
+         (kernel.is_deep ? kDeepEpilogueColumnCycles * columns : 0.0) +
          ((is_scaled ? kScaledEpilogueColumnCycles : kEpilogueColumnCycles) * columns);
 }
 
@@ -354,7 +364,10 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
   } else if (candidate.reduces_apart && !problem.has_fp8_weights()) {
     cost.launch_cycles += kUnpairedPartsCycles;
   }
-  if (kernel.scales_in_loop() && layout.scales.offsets > 1) cost.launch_cycles += kLoopCopiesCycles;
+  if (kernel.scales_in_loop() && layout.scales.offsets > 1) {
+    cost.launch_cycles += kLoopCopiesCycles;
+    cost.step_cycles += kLoopCopiesStepCycles;
+  }
   const ActQuant mode = problem.x_source.mode;
   if (kernel.producer_quantizes() && (mode == ActQuant::token || mode == ActQuant::tensor)) {
     cost.prologue_cycles = kAmaxValueCycles * real(problem.m() * problem.k());

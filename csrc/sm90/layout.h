@@ -1,8 +1,8 @@
 // How the parts of a Hopper kernel share a block's warps and shared memory.
 //
 // Stores are slow when all SMs make them at once. So the widest tiles give up their fourth stage to
-// hold the whole result, and prefetch w into L2 instead. Grouped kernels keep the stage, as their
-// weights mostly come from memory, where that prefetch costs a tenth of the speed.
+// hold the whole result, and prefetch w into L2 instead. Grouped and deep kernels keep the stage,
+// as their weights mostly come from memory, where that prefetch costs a tenth of the speed.
 #pragma once
 
 #include <algorithm>
@@ -47,7 +47,9 @@ struct Layout {
 
  private:
   // Few tiles share an expert's weights, so those seldom come from L2, and need one stage more.
-  static constexpr int least_stages(const Kernel& kernel) { return kernel.is_grouped() ? 4 : 3; }
+  static constexpr int least_stages(const Kernel& kernel) {
+    return kernel.is_grouped() || kernel.is_deep ? 4 : 3;
+  }
 
   [[nodiscard]] constexpr int fixed_bytes() const {
     constexpr int kBarrierBytes = 320;

@@ -23,11 +23,16 @@ CALLS = {
     "several waves": ("sm90_128x256_e4m3_e4m3_k_loop_c2", Case(2900, 4400, 1100, **BLOCKS)),
     "ping-pong": ("*128x176_*_pingpong_c1", Case(4000, 2500, 1100, accum="fast", **ROWS)),
     "many parts": ("sm90_128x256_e4m3_e4m3_k_loop_k2", Case(300, 500, 16000, **BLOCKS)),
-    "two halves": ("sm90_128x128_e4m3_e4m3_epilogue_k1", Case(1700, 1790, 2100, **ROWS)),
+    "two parts": ("sm90_128x128_e4m3_e4m3_epilogue_k1", Case(1700, 1790, 4100, **ROWS)),
     "long and short": ("sm90_128x112_e4m3_e4m3_k_loop_k2", Case(1980, 1560, 6000, **BLOCKS)),
+    "parts and ends": ("sm90_128x256_e4m3_e4m3_k_loop_deep_k1", Case(250, 7100, 16300, **BLOCKS)),
     "folded": ("sm90_128x192_e4m3_e4m3_epilogue_c2", Case(777, 9000, 1100, **ROWS)),
     "folded bursts": ("sm90_128x128_e4m3_e4m3_k_loop_k2", Case(2330, 2100, 1400, **BLOCKS)),
     "swap-AB": ("sm90_swap_ab_160x128_e4m3_e4m3_epilogue_k2", Case(777, 6000, 3000, **ROWS)),
+    "half a fragment": (
+        "sm90_swap_ab_104x128_e4m3_e4m3_epilogue_k1",
+        Case(300, 1500, 9000, **ROWS),
+    ),
     "weight-only": ("sm90_swap_ab_192x192_bf16_e4m3_epilogue_k1", Case(700, 7000, 1500, x=BF16)),
     "grouped": ("*128x128_*_grouped_c1", routed((900, 0, 2500, 40), 1300, 900, unrouted=3001)),
 }

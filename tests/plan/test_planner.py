@@ -131,6 +131,12 @@ def test_a_transposed_weight_stays_on_hopper_with_a_bfloat16_x(m, form):
     assert chosen(case).w_is_transposed
 
 
+def test_takes_a_stage_from_the_epilogue_only_for_a_few_rows_of_tiles():
+    with _kernels.forced("sm90_128x256_*"):
+        assert "deep" in chosen(Case(290, 11000, 8192, out=BF16, **BLOCKS)).name
+        assert "deep" not in chosen(Case(4096, 4096, 4096, out=BF16, **BLOCKS)).name
+
+
 def test_splits_k_only_where_the_tiles_leave_sms_idle():
     assert chosen(Case(8, 1024, 16384)).split_k > 1
     assert chosen(Case(8, 32768, 16384)).split_k == 1

@@ -17,13 +17,14 @@ struct FragmentPlace {
 template <typename Shape>
 struct alignas(kVectorBytes) OutputFragment {
   static constexpr int kSize = 8;
-  static constexpr int kDown = Shape::kM / kFragmentRows;  // in a warp's part of a tile
+  // In a warp's part of a tile. The last may have only its upper half.
+  static constexpr int kDown = ceil_div(Shape::kM, kFragmentRows);
 
   // Registers cannot be indexed, so unless `down` is a constant, this selects among them all.
   __device__ static OutputFragment of(const typename Shape::Accumulators& acc, int down) {
     OutputFragment fragment;
 #pragma unroll
-    for (int i = 0; i < kDown * kSize; ++i) {
+    for (int i = 0; i < Shape::kAccumulators; ++i) {
       if (i < kSize || i / kSize == down) fragment.values[i % kSize] = acc[i];
     }
     return fragment;
@@ -70,7 +71,9 @@ struct alignas(kVectorBytes) OutputFragment {
     const OutputTile corner{.row = tile.row + place.down * kFragmentRows,
                             .col = tile.col + place.warp * Shape::kWarpRows,
                             .batch = tile.batch,
-                            .row_end = tile.row_end};
+                            .row_end = Shape::kM % kFragmentRows == 0
+                                           ? tile.row_end
+                                           : min(tile.row_end, tile.row + Shape::kM)};
     if (dtype == DType::f32) return store_float32(params, y, corner);
 
     // The XOR keeps the writes free of bank conflicts.

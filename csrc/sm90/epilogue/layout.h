@@ -26,7 +26,7 @@ struct EpilogueLayout {
       store_rows = kernel.tile.m / (has_many_scales && kernel.tile.m == 256 ? 2 : 1);
       // A fragment fills an atom in float32, and half of one in 16 bits. A split-K reduction needs
       // one more for each warp, as its blocks' shares of the fragments are rounded up.
-      const int fragments = store_rows / kFragmentRows;
+      const int fragments = ceil_div(store_rows, kFragmentRows);
       if (kernel.scheduler == SchedulerKind::split_k) {
         staging_atoms = fragments + 1;
       } else {
