@@ -1,7 +1,8 @@
 """Fits the cost model's constants to measured times, and says how well the planner then chooses.
 
 It reads the results.json of runs that screened kernels, such as `python -m benchmarks sweep other
---kernel 'sm90_*'`, and needs no GPU itself.
+--kernel 'sm90_*'`, and needs no GPU itself. A constant also sets its kernels' rank among those that
+were not timed, so --only keeps the fit to the ones that the runs say enough about.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
@@ -29,8 +31,11 @@ _CYCLES_PER_MICROSECOND = 1755
 _HALF_WEIGHT_LOSS = 0.15
 # With none, the fit would shrink all times, and with them those of kernels that were not timed.
 _SHARED_ERROR_WEIGHT = 0.2
+# A race's loss is an error too. It has a slope once choices are blurred by this share of a time.
+_LOSS_WEIGHT = 4
+_BLUR = 0.03
 # Holds a constant near its old value, unless the times say much about it.
-_STIFFNESS = 0.02
+_STIFFNESS = 1.5
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Race:
 class Fit:
     """The model at some values of its constants, linearized in their logarithms."""
 
-    errors: Tensor  # relative and weighted, one for each kernel in each race
+    errors: Tensor  # relative and weighted, one for each kernel in each race, and its loss
     slopes: Tensor  # of those, by each constant
     losses: Mapping[str, float]  # how much longer the estimated best takes than the measured best
 
@@ -82,10 +87,23 @@ def read_races(path: Path) -> Iterator[Race]:
             yield Race(f"{case} {product.name} ({name})", cycles, estimate)
 
 
+def _excess_loss(estimates: Tensor, loss: Tensor) -> Tensor:
+    """What a blurred choice loses, beyond what it would with exact estimates.
+
+    The result and each row of ``estimates`` are a value and then its slopes.
+    """
+    odds, exact_odds = ((-times / _BLUR).softmax(0) for times in (estimates[:, 0], loss))
+    excess = -(odds * (loss - odds @ loss)) @ estimates / _BLUR
+    excess[0] = (odds - exact_odds) @ loss
+    return excess
+
+
 def linearize(races: Sequence[Race], constants: Mapping[str, float]) -> Fit:
     for name, value in constants.items():
         _kernels.set_cost_constant(name, value)
-    errors, slopes, losses = [], [], {}
+    errors: list[Tensor] = []
+    slopes: list[Tensor] = []
+    losses = {}
     for race in races:
         estimates = race.estimate(list(race.cycles))
         if len(estimates) < 2:
@@ -100,13 +118,15 @@ def linearize(races: Sequence[Race], constants: Mapping[str, float]) -> Fit:
         loss = measured / measured.min() - 1
         losses[race.name] = float(loss[rows[:, 0].argmin()])
 
+        excess = _LOSS_WEIGHT * _excess_loss(rows / measured.min(), loss)
+
         # The choice depends only on differences, so most of what all kernels share is taken out.
         weights = 1 / (1 + (loss[:, None] / _HALF_WEIGHT_LOSS) ** 2)
         rows[:, 0] -= measured
         rows -= (1 - _SHARED_ERROR_WEIGHT) * (rows * weights).sum(0) / weights.sum()
         rows *= (weights / weights.sum()).sqrt() / measured.min()
-        errors.append(rows[:, 0])
-        slopes.append(rows[:, 1:])
+        errors += rows[:, 0], excess[:1]
+        slopes += rows[:, 1:], excess[None, 1:]
     return Fit(torch.cat(errors), torch.cat(slopes), losses)
 
 
@@ -142,6 +162,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.refit", description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="results.json files")
     parser.add_argument("--steps", type=int, default=6, help="of the fit (%(default)s)")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="these constants")
     parser.add_argument("--write", action="store_true", help="put the new values into csrc/")
     options = parser.parse_args(argv)
     races = [race for path in options.results for race in read_races(path)]
@@ -150,7 +171,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     old = _kernels.cost_constants()
     print(f"Before, in {len(races) // 2} calls: {linearize(races, old)}")
-    new = refit(races, old, options.steps)
+    free = {
+        name: old[name] for name in old if any(fnmatchcase(name, glob) for glob in options.only)
+    }
+    if not free:
+        parser.error("--only matches no constant")
+    new = old | refit(races, free, options.steps)
     for name in filter(lambda name: new[name] != old[name], old):
         print(f"  {name}: {old[name]:g} -> {new[name]:g}")
     print(f"After: {linearize(races, new)}")

@@ -58,6 +58,15 @@ def test_times_that_match_the_model_change_nothing(constants, tmp_path, capsys, 
     assert "loses 0.0% on average" in capsys.readouterr().out
 
 
+def test_it_moves_only_the_constants_that_are_named(constants, tmp_path):
+    _kernels.set_cost_constant("kPlainColumnCycles", 1.3 * constants["kPlainColumnCycles"])
+    pretend_to_measure(tmp_path / "results.json", "other", "row", every=4)
+    _kernels.set_cost_constant("kPlainColumnCycles", constants["kPlainColumnCycles"])
+    assert refit.main([str(tmp_path / "results.json"), "--steps=1", "--only", "kPlainCol*"]) == 0
+    fitted = _kernels.cost_constants()
+    assert [name for name in constants if fitted[name] != constants[name]] == ["kPlainColumnCycles"]
+
+
 def test_each_constant_has_one_place_in_the_source(constants):
     sources = "".join(source.read_text() for source in CSRC.rglob("*.cpp"))
     found = re.findall(r"MIRGEMM_FITTED\((\w+), ([^)]+)\)", sources)
