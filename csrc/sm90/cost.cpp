@@ -339,9 +339,9 @@ PartTransfer part_transfer(const Kernel& kernel) {
   constexpr double kWriteCycles = 4500;
   constexpr double kReadCycles = 500;
   constexpr double kFloatCycles = 0.075;
-  constexpr double kTensorBytesPerCycle = 4096;  // of one operand, that an SM multiplies
   const double floats = real(kernel.tile.m) * kernel.tile.n;
-  const double step = floats * kernel.tile.k * bytes_of(kernel.x) / kTensorBytesPerCycle;
+  const double step =
+      kTensorColumnCycles * floats / kWarpRows * kernel.tile.k * bytes_of(kernel.x) / kSwizzleBytes;
   return {.write_steps = (kWriteCycles + (kFloatCycles * floats)) / step,
           .read_steps = (kReadCycles + (kFloatCycles * floats)) / step};
 }

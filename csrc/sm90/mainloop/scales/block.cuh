@@ -18,14 +18,13 @@ struct BlockScales {
   static constexpr int kSegments = kLayout.segments;
   static constexpr int kSegmentRows = kLayout.segment_rows;
   static constexpr int kOffsets = kLayout.offsets;
-  static constexpr int kTileSteps = kScaleTileSteps;
-  static constexpr int kXScales = kLayout.x_rows * kTileSteps;  // in a scale tile
+  static constexpr int kXScales = kLayout.x_rows * kScaleTileSteps;  // in a scale tile
 
   using StepOfW = float[round_up(kSegments, 4)];
 
   struct State {
     float x[std::max(kScaleStages * kXScales, 4)];  // in a ScaleOrder; TMA may write it
-    StepOfW w[kScaleStages * kTileSteps];
+    StepOfW w[kScaleStages * kScaleTileSteps];
     uint32_t offsets[kScaleStages];  // which of the kOffsets the output tile starts at
     PipelineBarriers<kScaleStages> barriers;
   };

@@ -83,7 +83,7 @@ class BlockScaleReader {
   }
 
   typename Scales::State& state_;
-  ScaleTileCursor<kScaleTileSteps> tiles_;
+  ScaleTileCursor tiles_;
 
   // Where this thread's scales lie in a scale tile.
   uint32_t first_w_;
@@ -158,7 +158,7 @@ class SwapABBlockScaleReader {
   }
 
   typename Scales::State& state_;
-  ScaleTileCursor<kScaleTileSteps> tiles_;
+  ScaleTileCursor tiles_;
   uint32_t segment_;
   const float2* next_x_;
   const typename Scales::StepOfW* next_w_;

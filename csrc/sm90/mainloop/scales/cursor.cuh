@@ -1,4 +1,4 @@
-// A consumer's place in a pipeline of scale tiles.
+// A consumer's place in the pipeline of tiles of block scales.
 #pragma once
 
 #include "sm90/mainloop/scales/layout.h"
@@ -7,7 +7,6 @@
 namespace mirgemm::sm90 {
 
 // A K step is known by the steps that its span has `left`, with itself.
-template <uint32_t kTileSteps>
 class ScaleTileCursor {
  public:
   __device__ explicit ScaleTileCursor(PipelineBarriers<kScaleStages>& barriers)
@@ -18,7 +17,7 @@ class ScaleTileCursor {
   // For the first step of a scale tile.
   __device__ void open(uint32_t left) {
     pipeline_.consumer_wait();
-    next_start_ = left > kTileSteps ? left - kTileSteps : kNever;
+    next_start_ = left > kScaleTileSteps ? left - kScaleTileSteps : kNever;
   }
 
   __device__ void close() { pipeline_.consumer_release(); }
