@@ -41,6 +41,14 @@ constexpr Kernel with_stream_k(Kernel kernel) {
   return kernel;
 }
 
+// Threads can convert w in the shadow of many rows' wgmmas, unless they also promote. Scaling it as
+// they do takes a longer shadow.
+constexpr MainloopKind mainloop_for(Scaling scaling, Shape shape, Types types) {
+  if (is_fp8(types.x)) return MainloopKind::promoting;
+  const bool has_shadow = scaling != k_loop && shape.m > (scaling == operand ? 160 : 96);
+  return types.w == e4m3 && !has_shadow ? MainloopKind::widening : MainloopKind::mixed_input;
+}
+
 constexpr Kernel hopper(Family family, Scaling scaling, Shape shape, Types types) {
   // Whole K steps of a large tile with a 16-bit x would leave room for too few stages.
   const bool halves_steps =
@@ -51,7 +59,7 @@ constexpr Kernel hopper(Family family, Scaling scaling, Shape shape, Types types
           .scaling = scaling,
           .tile = {.m = shape.m, .n = shape.n, .k = halves_steps ? 64 : 128},
           .scheduler = scheduler_for(family, shape),
-          .mainloop = is_fp8(types.x) ? MainloopKind::promoting : MainloopKind::mixed_input,
+          .mainloop = mainloop_for(scaling, shape, types),
           .blocks_per_sm = shape.blocks_per_sm};
 }
 
@@ -98,6 +106,11 @@ constexpr Kernel deep(Kernel kernel) {
   return kernel;
 }
 
+constexpr Kernel converted_by_threads(Kernel kernel) {
+  kernel.mainloop = MainloopKind::mixed_input;
+  return kernel;
+}
+
 constexpr Kernel fast(Kernel kernel) {
   kernel.mainloop = MainloopKind::direct;
   return kernel;
@@ -123,7 +136,7 @@ constexpr Kernel transposed(int m) {
   Kernel kernel = swap_ab(operand, {.m = m, .n = 128}, {.x = bf16});
   kernel.tile.k = 64;
   kernel.w_is_transposed = true;
-  return kernel;
+  return converted_by_threads(kernel);
 }
 
 // For two float operands. A K step is 128 bytes of each row, the width of TMA's swizzle.
@@ -188,9 +201,6 @@ inline constexpr std::array kNarrowShapes{
     Shape{.m = 16, .n = 64}, Shape{.m = 16, .n = 64, .blocks_per_sm = 2},
     Shape{.m = 32, .n = 64, .blocks_per_sm = 2}, Shape{.m = 64, .n = 64}};
 
-// Where K may not be split, this spreads a narrow w over twice the SMs.
-inline constexpr Shape kHalfShape{.m = 16, .n = 32, .blocks_per_sm = 2};
-
 // These leave no registers for partial accumulators, and so cannot scale in the K loop.
 inline constexpr std::array kWideShapes{Shape{.m = 176, .n = 128}, Shape{.m = 192, .n = 128},
                                         Shape{.m = 208, .n = 128}, Shape{.m = 256, .n = 128},
@@ -247,7 +257,6 @@ constexpr void list_hopper_weight_only(auto add) {
   for (const DType x : {bf16, f16}) {
     for (const Scaling scaling : {epilogue, k_loop}) {
       for (const Shape shape : kNarrowShapes) add(swap_ab(scaling, shape, {.x = x}));
-      add(swap_ab(scaling, kHalfShape, {.x = x}));
       for (const int m : {80, 96, 128}) add(swap_ab(scaling, {.m = m, .n = 64}, {.x = x}));
       for (const int m : {64, 80, 96, 112, 128, 144, 160}) {
         add(swap_ab(scaling, {.m = m, .n = 128}, {.x = x}));
@@ -296,7 +305,9 @@ constexpr void list_hopper_unaligned(auto add) {
     add(unaligned(swap_ab(k_loop, {.m = 64, .n = 64}, {.x = x})));
   }
   for (const DType x : {bf16, f16}) {
-    for (const int m : {64, 96}) add(unaligned(swap_ab(k_loop, {.m = m, .n = 128}, {.x = x})));
+    add(unaligned(swap_ab(k_loop, {.m = 64, .n = 128}, {.x = x})));
+    // Widening would cost it a stage.
+    add(unaligned(converted_by_threads(swap_ab(k_loop, {.m = 96, .n = 128}, {.x = x}))));
     add(unaligned(swap_ab(epilogue, {.m = 192, .n = 128}, {.x = x})));
   }
   add(unaligned(swap_ab(operand, {.m = 192, .n = 128}, {.x = bf16})));

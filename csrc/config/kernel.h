@@ -47,7 +47,8 @@ enum class ProducerKind : uint8_t {
 
 enum class MainloopKind : uint8_t {
   promoting,    // FP8 operands; partial accumulators are added up in float32
-  mixed_input,  // a 16-bit x; w is converted in registers
+  mixed_input,  // a 16-bit x; threads convert w in registers
+  widening,     // the same, but tensor cores convert it
   quantizing,   // the same as promoting, after it has made FP8 of a tile's whole rows of x
   direct,       // the tensor cores accumulate all of K
   pingpong,     // the same, but two warpgroups take whole tiles in turn
@@ -121,6 +122,7 @@ struct Kernel {
   [[nodiscard]] constexpr bool is_grouped() const { return scheduler == SchedulerKind::grouped; }
   [[nodiscard]] constexpr bool aligns() const { return producer == ProducerKind::unaligned; }
   [[nodiscard]] constexpr bool gathers() const { return producer == ProducerKind::gathering; }
+  [[nodiscard]] constexpr bool widens_w() const { return mainloop == MainloopKind::widening; }
   [[nodiscard]] constexpr bool is_pingpong() const { return mainloop == MainloopKind::pingpong; }
   [[nodiscard]] constexpr bool is_bf16x3() const { return mainloop == MainloopKind::bf16x3; }
 

@@ -9,14 +9,14 @@
 
 namespace mirgemm::ptx {
 
-// Names a tile with swizzled rows of 128 or 64 bytes. Only the descriptor's low word depends on the
-// address, so stepping through a tile costs one 32-bit add.
+// Names a tile with swizzled rows of 128, 64 or 32 bytes. Only the descriptor's low word depends on
+// the address, so stepping through a tile costs one 32-bit add.
 class TileDescriptor {
  public:
   // `tile` is aligned to 8 rows.
   __device__ explicit TileDescriptor(const void* tile, uint32_t row_bytes = 128)
       : low_((static_cast<uint32_t>(__cvta_generic_to_shared(tile)) & 0x3FFFF) >> 4),
-        high_((row_bytes == 128 ? 1U : 2U) << 30 | 8 * row_bytes >> 4) {}
+        high_(swizzle_mode(row_bytes) << 30 | 8 * row_bytes >> 4) {}
 
   // `bytes` is a multiple of 16.
   __device__ TileDescriptor moved(int bytes, uint32_t times = 1) const {
@@ -46,6 +46,10 @@ class TileDescriptor {
   __device__ uint64_t bits() const { return uint64_t{high_} << 32 | low_; }
 
  private:
+  __device__ static constexpr uint32_t swizzle_mode(uint32_t row_bytes) {
+    return row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+  }
+
   uint32_t low_;
   uint32_t high_;
 };

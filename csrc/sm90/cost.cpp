@@ -23,7 +23,7 @@ MIRGEMM_FITTED(kScaledTwoRoundStepCycles, 105);
 MIRGEMM_FITTED(kScaledBurstStepCycles, 74.3);
 MIRGEMM_FITTED(kScaledColumnCycles, 4.2);
 MIRGEMM_FITTED(kNarrowStepCycles, 52.3);
-MIRGEMM_FITTED(kNarrowScaledStepCycles, 175);
+MIRGEMM_FITTED(kNarrowScaledStepCycles, 115);
 MIRGEMM_FITTED(kLoneStepCycles, 50);
 MIRGEMM_FITTED(kLoneColumnCycles, 1.85);
 MIRGEMM_FITTED(kLoneScaledStepCycles, 66);
@@ -47,9 +47,7 @@ MIRGEMM_FITTED(kSwapABLoneColumnCycles, 0.69);
 MIRGEMM_FITTED(kSwapABLoneScaledStepCycles, 187);
 MIRGEMM_FITTED(kSwapABLoneScaledColumnCycles, 2.17);
 
-// Mixed-input mainloops, by their consumer warpgroups: a half-filled one, one, two or three.
-MIRGEMM_FITTED(kMixedHalfStepCycles, 360);
-MIRGEMM_FITTED(kMixedHalfScaledStepCycles, 395);
+// Mixed-input mainloops, by their consumer warpgroups: one, two or three.
 MIRGEMM_FITTED(kMixedLoneStepCycles, 394);
 MIRGEMM_FITTED(kMixedLoneColumnCycles, 1.85);
 MIRGEMM_FITTED(kMixedLoneScaledStepCycles, 404);
@@ -62,10 +60,19 @@ MIRGEMM_FITTED(kMixedTwoOperandStepCycles, 1030);
 MIRGEMM_FITTED(kMixedTwoOperandColumnCycles, 3.3);
 MIRGEMM_FITTED(kMixedThreeStepCycles, 744);
 MIRGEMM_FITTED(kMixedThreeColumnCycles, 8.48);
-MIRGEMM_FITTED(kMixedThreeScaledStepCycles, 1010);
-MIRGEMM_FITTED(kMixedThreeScaledColumnCycles, 6.29);
 MIRGEMM_FITTED(kMixedThreeOperandStepCycles, 1233);
 MIRGEMM_FITTED(kMixedThreeOperandColumnCycles, 6.8);
+
+// Widening mainloops. Several warpgroups keep the tensor cores busy, and these are for each of
+// them.
+MIRGEMM_FITTED(kWideningStepCycles, 90);
+MIRGEMM_FITTED(kWideningColumnCycles, 4);
+MIRGEMM_FITTED(kWideningScaledStepCycles, 145);
+MIRGEMM_FITTED(kWideningScaledColumnCycles, 3.65);
+MIRGEMM_FITTED(kWideningLoneStepCycles, 280);
+MIRGEMM_FITTED(kWideningLoneColumnCycles, 2);
+MIRGEMM_FITTED(kWideningLoneScaledStepCycles, 300);
+MIRGEMM_FITTED(kWideningLoneScaledColumnCycles, 3.6);
 
 // The quantizing mainloop: the time for a warp to take its rows, and for each run of a lane's. The
 // latter is for the warp itself, and for each one on its scheduler.
@@ -146,9 +153,6 @@ constexpr double kTensorColumnCycles = 0.5;
 Pace mixed_input_pace(const Kernel& kernel, const Geometry& geometry) {
   const bool is_scaled = kernel.scales_in_loop();
   const bool scales_operand = kernel.scaling == Scaling::operand;
-  if (geometry.warp_rows < kWarpRows) {
-    return {is_scaled ? kMixedHalfScaledStepCycles : kMixedHalfStepCycles, 0};
-  }
   if (geometry.warpgroups() == 1) {
     if (is_scaled) return {kMixedLoneScaledStepCycles, kMixedLoneScaledColumnCycles};
     return {kMixedLoneStepCycles, kMixedLoneColumnCycles};
@@ -159,11 +163,22 @@ Pace mixed_input_pace(const Kernel& kernel, const Geometry& geometry) {
     return {kMixedTwoStepCycles, kMixedTwoColumnCycles};
   }
   if (scales_operand) return {kMixedThreeOperandStepCycles, kMixedThreeOperandColumnCycles};
-  if (is_scaled) return {kMixedThreeScaledStepCycles, kMixedThreeScaledColumnCycles};
   return {kMixedThreeStepCycles, kMixedThreeColumnCycles};
 }
 
+Pace widening_pace(const Kernel& kernel, const Geometry& geometry) {
+  const bool is_scaled = kernel.scales_in_loop();
+  const int warpgroups = geometry.warpgroups();
+  if (warpgroups == 1) {
+    if (is_scaled) return {kWideningLoneScaledStepCycles, kWideningLoneScaledColumnCycles};
+    return {kWideningLoneStepCycles, kWideningLoneColumnCycles};
+  }
+  return {warpgroups * (is_scaled ? kWideningScaledStepCycles : kWideningStepCycles),
+          warpgroups * (is_scaled ? kWideningScaledColumnCycles : kWideningColumnCycles)};
+}
+
 Pace pace_of(const Kernel& kernel, const Layout& layout) {
+  if (kernel.widens_w()) return widening_pace(kernel, layout.geometry);
   if (kernel.mainloop == MainloopKind::mixed_input)
     return mixed_input_pace(kernel, layout.geometry);
   if (kernel.is_pingpong()) return {kPingPongStepCycles, kPingPongColumnCycles};

@@ -2,7 +2,6 @@
 // tiles lie in shared memory.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "config/kernel.h"
@@ -16,7 +15,7 @@ inline constexpr int kSwizzleBytes = 128;
 inline constexpr int kAtomRows = 8;
 inline constexpr int kAtomBytes = kAtomRows * kSwizzleBytes;
 
-// Where a byte lies in a tile whose rows of kRowBytes (64 or 128) TMA has swizzled.
+// Where a byte lies in a tile whose rows of kRowBytes (32, 64 or 128) are swizzled as by TMA.
 template <int kRowBytes = kSwizzleBytes>
 MIRGEMM_HD constexpr uint32_t swizzled_offset(uint32_t row, uint32_t byte) {
   constexpr int kChunkBytes = 16;
@@ -48,8 +47,7 @@ struct Geometry {
         takes_siblings(kernel.takes_siblings()),
         can_fold(!swaps_ab && tile.m == 128 && is_fp8(w) && kernel.producer == ProducerKind::tma &&
                  !kernel.is_grouped()),
-        warp_rows(std::min(a_rows() / kWarpgroupWarps, kWarpRows)),
-        consumer_warps(a_rows() / warp_rows),
+        consumer_warps(a_rows() / kWarpRows),
         tiles_in_flight(kernel.is_pingpong() ? 2 : 1),
         draws_tiles(tile.m >= 64 && !kernel.mainloop_quantizes()),
         queued_tiles(draws_tiles && tile.m * tile.n < 128 * 256 ? 16 : 8),
@@ -69,7 +67,6 @@ struct Geometry {
   int out_cols;  // of y in a tile: tile.n, or half of it if the other half is a gate's `up`
   bool takes_siblings;
   bool can_fold;  // its schedule of pairs
-  int warp_rows;  // of A, that a warp fills: 16, or only its upper 8 if A has 32 rows
   int consumer_warps;
   int tiles_in_flight;  // 2 in a ping-pong kernel, where each warpgroup takes a whole tile
 

@@ -19,6 +19,7 @@
 #include "sm90/mainloop/scales/column.cuh"
 #include "sm90/mainloop/scales/fine.cuh"
 #include "sm90/mainloop/scales/none.cuh"
+#include "sm90/mainloop/widening.cuh"
 #include "sm90/producer/gathering.cuh"
 #include "sm90/producer/quantizing.cuh"
 #include "sm90/producer/tma.cuh"
@@ -74,7 +75,8 @@ struct Parts {
       Picked<kKernel.mainloop,
              std::conditional_t<kIsPlainLoop, SwapABPromotingMainloop<Producer, Scales>,
                                 PromotingMainloop<Producer, Scales, kLayout.mainloop>>,
-             MixedInputMainloop<Producer, Scales, kKernel.scaling>,   //
+             MixedInputMainloop<Producer, Scales, kKernel.scaling>,  //
+             WideningMainloop<Producer, Scales, kKernel.scaling, kLayout.mainloop>,
              QuantizingMainloop<Producer, Scales, kLayout.mainloop>,  //
              DirectMainloop<Producer, InOrder>,                       //
              DirectMainloop<Producer, PingPong>,                      //

@@ -56,8 +56,8 @@ struct Layout {
     constexpr int kQueueEntryBytes = 24;
     const int barrier_bytes = kBarrierBytes + (geometry.queued_tiles * kQueueEntryBytes);
     return producer.scale_bytes + producer.source_bytes + producer.padding_bytes + scales.bytes +
-           mainloop.term_bytes + mainloop.resident_bytes + EpilogueLayout::operand_bytes(geometry) +
-           barrier_bytes;
+           mainloop.term_bytes + mainloop.resident_bytes + mainloop.identity_bytes +
+           EpilogueLayout::operand_bytes(geometry) + barrier_bytes;
   }
 
   // For the producer's stages and the epilogue's staging.

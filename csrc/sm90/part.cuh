@@ -31,7 +31,6 @@ struct TileShape {
   static constexpr bool kIsGated = kOutCols < kN;
   static constexpr bool kTakesSiblings = kGeometry.takes_siblings;
   static constexpr bool kCanFold = kGeometry.can_fold;
-  static constexpr int kWarpRows = kGeometry.warp_rows;
   static constexpr int kConsumerWarps = kGeometry.consumer_warps;
   static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
   static constexpr int kTilesInFlight = kGeometry.tiles_in_flight;

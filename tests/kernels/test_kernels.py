@@ -46,6 +46,20 @@ def test_decodes_every_byte_exactly(kernel):
     check_with(kernel, in_all_types(kernel, Case(256, 256, 256, x_scale=None, w_scale=None)), check)
 
 
+@each_kernel(lambda kernel: kernel.x in ("bf16", "f16") and not kernel.w_is_transposed)
+def test_large_weights_cost_their_neighbours_no_bits(kernel):
+    """FP8 tensor cores keep few bits below a sum's largest term, and may convert the weights."""
+
+    def check(case, device):
+        codes = every_byte(case.w, device).float().nan_to_num(0, 0, 0)
+        w = torch.full((256, 256), torch.finfo(case.w).max, device=device)
+        w = w.diagonal_scatter(codes).to(case.w)
+        y = multiply(x=torch.eye(256, dtype=case.x, device=device), w=w, out_dtype=case.out)
+        assert_same_bits(y + 0.0, w.to(case.out) + 0.0)  # -0 is 0
+
+    check_with(kernel, in_all_types(kernel, Case(256, 256, 256, x_scale=None, w_scale=None)), check)
+
+
 @each_kernel()
 def test_ones_reveal_the_scales_of_each_output(kernel):
     def check(case, device):

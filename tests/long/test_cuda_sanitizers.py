@@ -50,7 +50,7 @@ LONG_CALLS = {
     "sm90_128x64_*_by1x32_c2": Case(
         4500, 200, 1000, x_scale=(1, 32), w_scale=(1, 128), scale_layout=None
     ),
-    "sm90_swap_ab_16x32_bf16_e4m3_k_loop_b2_c1": Case(3, 9001, 272, x=BF16, out=BF16, **BLOCKS),
+    "sm90_swap_ab_16x64_bf16_e4m3_k_loop_b2_c1": Case(3, 18_001, 272, x=BF16, out=BF16, **BLOCKS),
     "sm90_swap_ab_16x64_e4m3_e4m3_epilogue_grouped_c1": routed((6001, 0, 6000), 520, 1040),
 }
 

@@ -207,8 +207,8 @@ def test_invariant_calls_sum_alike_at_every_m(fields):
     assert {kernel.split_k for kernel in kernels} == {1}
 
 
-def test_a_narrow_weight_is_spread_by_rows_only_where_k_may_not_be_split():
-    assert plan(Case(1, 4096, 4096, x=BF16, accum="invariant")).blocks == 4096 // 32
+def test_a_narrow_weight_is_split_along_k_unless_sums_are_invariant():
+    assert plan(Case(1, 4096, 4096, x=BF16, accum="invariant")).blocks == 4096 // 64
     assert chosen(Case(1, 4096, 4096, x=BF16)).split_k > 1
 
 

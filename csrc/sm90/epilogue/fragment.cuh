@@ -38,9 +38,6 @@ struct alignas(kVectorBytes) OutputFragment {
     return i / 2 % 2 * 8 + ptx::lane_index() / 4;
   }
 
-  // Whether it belongs to one of the warp's rows of w.
-  __device__ static bool has(int i) { return i / 2 % 2 * 8 < Shape::kWarpRows; }
-
   template <typename Op>
   __device__ OutputFragment finished(FragmentPlace place, const EpilogueOperands<Shape>& operands,
                                      const float* x_scales) const {
@@ -48,8 +45,7 @@ struct alignas(kVectorBytes) OutputFragment {
     if constexpr (Op::kHasOperands) {
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
-        if (!has(i)) continue;
-        const uint32_t col = place.warp * Shape::kWarpRows + col_of(i);
+        const uint32_t col = place.warp * kWarpRows + col_of(i);
         float& value = result.values[i];
         if constexpr (is_fp8(Shape::kXType)) {
           const float x_scale = x_scales[place.down * kFragmentRows + row_of(i)];
@@ -69,7 +65,7 @@ struct alignas(kVectorBytes) OutputFragment {
     const Result y = Shape::result_of(params, tile);
     const DType dtype = params.epilogue.y_type;
     const OutputTile corner{.row = tile.row + place.down * kFragmentRows,
-                            .col = tile.col + place.warp * Shape::kWarpRows,
+                            .col = tile.col + place.warp * kWarpRows,
                             .batch = tile.batch,
                             .row_end = Shape::kM % kFragmentRows == 0
                                            ? tile.row_end
@@ -88,9 +84,8 @@ struct alignas(kVectorBytes) OutputFragment {
     __syncwarp();
     const OutputFragment run = run_of(ptx::lane_index());
     const uint32_t row = corner.row + ptx::lane_index() / 2;
-    const uint32_t right = ptx::lane_index() % 2 * kSize;
-    const uint32_t col = corner.col + right;
-    if (right < Shape::kWarpRows && row < corner.row_end && col < y.n) {
+    const uint32_t col = corner.col + ptx::lane_index() % 2 * kSize;
+    if (row < corner.row_end && col < y.n) {
       epilogue::round_and_store({.data = y.data, .dtype = dtype},
                                 params.y_index(y, tile.batch, row, col), run.values, y.n - col);
     }
@@ -106,7 +101,7 @@ struct alignas(kVectorBytes) OutputFragment {
     for (int i = 0; i < kSize; ++i) {
       const uint32_t down = row_of(i) - row_of(0);
       const uint32_t right = col_of(i) - col_of(0);
-      if (has(i) && row + down < corner.row_end && col + right < y.n) {
+      if (row + down < corner.row_end && col + right < y.n) {
         first[int64_t{down} * y.n + right] = values[i];
       }
     }

@@ -12,6 +12,9 @@ inline constexpr int kTermStages = 2;
 // Quantizing: this many lanes cover a K step of one row, with a vector of codes each.
 inline constexpr int kStepLanes = kSwizzleBytes / kVectorBytes;
 
+// Widening: w is multiplied by an identity matrix of this size, which is the K of an FP8 wgmma.
+inline constexpr int kIdentitySide = 32;
+
 struct MainloopLayout {
   constexpr MainloopLayout(const Kernel& kernel, const Geometry& geometry)
       : promotes(kernel.mainloop == MainloopKind::promoting || kernel.is_bf16x3() ||
@@ -27,7 +30,9 @@ struct MainloopLayout {
                       : kStepLanes),
         resident_steps(kernel.mainloop_quantizes() ? lane_steps(geometry) * row_lanes / kStepLanes
                                                    : 0),
-        resident_bytes(resident_steps * kernel.tile.m * (kSwizzleBytes + kFloatBytes)) {}
+        resident_bytes(resident_steps * kernel.tile.m * (kSwizzleBytes + kFloatBytes)),
+        widened_k(kernel.widens_w() ? widened_k_of(kernel, geometry) : 0),
+        identity_bytes(kernel.widens_w() ? kIdentitySide * kIdentitySide : 0) {}
 
   // Each K step goes into partial accumulators, which are then added to the tile's.
   bool promotes;
@@ -44,6 +49,10 @@ struct MainloopLayout {
   int resident_steps;
   int resident_bytes;  // with their scales
 
+  // Of a widening mainloop: how much of K a pass covers.
+  int widened_k;
+  int identity_bytes;
+
  private:
   // A thread holds the tile's accumulators and one round's partial ones, in about 200 registers.
   static constexpr int kWidestRound = 192;
@@ -52,6 +61,15 @@ struct MainloopLayout {
   // warpgroups have fewer registers.
   static constexpr int lane_steps(const Geometry& geometry) {
     return geometry.warpgroups() > 2 ? 12 : 16;
+  }
+
+  // A thread takes a register for each value of K in a pass, and a step has at least two passes.
+  // Helper warps or many accumulators leave too few registers for long ones.
+  static constexpr int widened_k_of(const Kernel& kernel, const Geometry& geometry) {
+    const int most_accumulators = kernel.blocks_per_sm > 1 ? 32 : 128;
+    const int sets = kernel.scaling == Scaling::k_loop ? 1 + (kernel.tile.k / kernel.chunk_k()) : 1;
+    const bool has_room = !kernel.aligns() && sets * geometry.acc_cols / 2 <= most_accumulators;
+    return has_room ? kernel.tile.k / 2 : kIdentitySide;
   }
 
   // Bursts need registers for two sets of partial accumulators. Of the tiles that have them, these

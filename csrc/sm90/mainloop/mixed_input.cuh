@@ -8,9 +8,9 @@
 // 16-bit tensor cores accumulate with all of float32's bits. Unless scales make it promote, a warp
 // therefore never waits for its newest wgmma until the tile ends.
 //
-// Conversion sets the pace up to about 100 rows of x. Without repacking, each load from shared
-// memory brings a thread only two weights, and their exact conversion to bfloat16 takes four more
-// instructions. Shifting and masking would be no shorter once it kept NaN.
+// Without repacking, each load from shared memory brings a thread only two weights, and their exact
+// conversion to bfloat16 takes four more instructions. The wgmmas of more than about 100 rows of x
+// hide that. With fewer, widening.cuh is faster.
 #pragma once
 
 #include "sm90/mainloop/promoting_swap_ab.cuh"

@@ -87,6 +87,11 @@ class PromotingMainloop : public MainloopBase<Scales> {
   using ScaleReader = typename Scales::template Reader<kRoundCols>;
   using Partials = float[kRoundCols / 2];
 
+  // A span is a run of this many K steps in one loop, or with 0 all of a work tile's. Going on to
+  // the next scale tile within the loop pays only where that happens while wgmmas run.
+  static constexpr uint32_t kSpanSteps =
+      ScaleReader::kCanReach && (kLooksAhead || kBurstSteps > 1) ? 0 : Scales::kTileSteps;
+
   // All that a step needs before its first wgmma.
   struct Step {
     ptx::TileDescriptor a;
@@ -98,7 +103,6 @@ class PromotingMainloop : public MainloopBase<Scales> {
 
   // Calls run(its steps) for each span of the scales, while that is open.
   __device__ __forceinline__ void for_each_span(uint32_t steps, auto run) {
-    constexpr uint32_t kSpanSteps = ScaleReader::kSpanSteps;
 #pragma unroll 1
     do {
       const uint32_t own = kSpanSteps > 0 ? min(steps, kSpanSteps) : steps;
@@ -180,10 +184,7 @@ class PromotingMainloop : public MainloopBase<Scales> {
   template <int kOffset>
   __device__ void step(Accumulators& acc, Step& next) {
     const Step own = kLooksAhead ? next : Step{stages_.a(), stages_.b(), next.left--};
-    if constexpr (!kLooksAhead) {
-      scales_.reach(own.left);
-      scales_.fetch_step(/*has_more=*/true);
-    }
+    if constexpr (!kLooksAhead) scales_.fetch_step(/*has_more=*/true);
     const uint32_t stage = stages_.stage();
     uint32_t ticket = 0;
     Partials partials[kBuffers];

@@ -24,16 +24,16 @@ class WeightReader {
 
   __device__ WeightReader(const typename Producer::Buffers& stages, uint32_t warp)
       : stages_(stages) {
-    const uint32_t row = warp * Shape::kWarpRows + ptx::lane_index() / 4;
+    const uint32_t row = warp * kWarpRows + ptx::lane_index() / 4;
     first_pair_ = swizzled_offset<Shape::kK>(row, ptx::lane_index() % 4 * sizeof(uint16_t));
   }
 
   // A fragment covers one 16-byte chunk of each row.
   __device__ Raw fetch(uint32_t stage, int chunk) const {
     const uint8_t* first = stages_[stage].w + (first_pair_ ^ (chunk * kVectorBytes));
-    Raw raw{};
+    Raw raw;
 #pragma unroll
-    for (int i = 0; i < 4; i += kPairStep) {
+    for (int i = 0; i < 4; ++i) {
       const int offset = i % 2 * kAtomRows * Shape::kK + i / 2 * (kVectorBytes / 2);
       raw.pairs[i] = ptx::load_shared_pair(first + offset);
     }
@@ -43,9 +43,9 @@ class WeightReader {
   // Exact, unless kScales has it multiply the thread's two rows by `scales`.
   template <bool kScales>
   __device__ static ptx::Fragment convert(const Raw& raw, float2 scales) {
-    ptx::Fragment fragment{};
+    ptx::Fragment fragment;
 #pragma unroll
-    for (int i = 0; i < 4; i += kPairStep) {
+    for (int i = 0; i < 4; ++i) {
       if constexpr (kScales) {
         const float2 pair =
             ptx::unpack<DType::f16>(ptx::widen<Shape::kWType, DType::f16>(raw.pairs[i], 0));
@@ -59,9 +59,6 @@ class WeightReader {
   }
 
  private:
-  // The odd pairs are the lower 8 rows, which stay zero where a warp has only 8.
-  static constexpr int kPairStep = kWarpRows / Shape::kWarpRows;
-
   const typename Producer::Buffers& stages_;
   uint32_t first_pair_;  // this thread's, in chunk 0
 };

@@ -14,6 +14,7 @@ struct ProducerLayout {
         can_multicast(!kernel.is_grouped() && !kernel.aligns() && !kernel.quantizes() &&
                       (!kernel.swaps_ab() || (kernel.tile.m >= 112 && kernel.tile.n >= 128))),
         takes_transposed(kernel.takes_transposed()),
+        wgmma_reads_w(kernel.mainloop != MainloopKind::mixed_input),
         has_step_scales(kernel.producer_quantizes() && kernel.scales_in_loop()),
         stage_bytes((((x_rows * bytes_of(kernel.x)) + (kernel.tile.n * bytes_of(kernel.w))) *
                      kernel.tile.k) +
@@ -28,6 +29,7 @@ struct ProducerLayout {
   int x_rows;          // in a stage
   bool can_multicast;  // operand B is large enough to share with a second block
   bool takes_transposed;
+  bool wgmma_reads_w;    // from the stage, and not from the registers of threads that did
   bool has_step_scales;  // it computes a scale for each row of x in each K step
   int stage_bytes;
   int scale_bytes;    // for the scales that it computes

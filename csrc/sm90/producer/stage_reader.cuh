@@ -37,8 +37,8 @@ class StageReader {
   __device__ StageReader(const Params& params, Shared<Producer> shared, uint32_t warp)
       : state_(shared.state),
         next_(shared.state.barriers),
-        x_(describe(own_x(shared, warp))),
-        w_(describe(shared.buffers[0].w + (Shape::kSwapAB ? own_rows(warp) : 0))),
+        x_(ptx::TileDescriptor(own_x(shared, warp)).pinned()),
+        w_(ptx::TileDescriptor(own_w(shared, warp), Producer::kWRowBytes).pinned()),
         first_empty_(barrier_to_signal(params, shared.state)) {
     if (!kIsPingPong && Producer::kStagesHoldX) move_to_next();
   }
@@ -107,10 +107,6 @@ class StageReader {
   }
 
  private:
-  __device__ static ptx::TileDescriptor describe(const uint8_t* tile) {
-    return ptx::TileDescriptor(tile).pinned();
-  }
-
   __device__ ptx::TileDescriptor a_in(uint32_t stage) const {
     return (Shape::kSwapAB ? w_ : x_).moved(kStageBytes, stage);
   }
@@ -118,13 +114,17 @@ class StageReader {
     return (Shape::kSwapAB ? x_ : w_).moved(kStageBytes, stage);
   }
 
-  __device__ static uint32_t own_rows(uint32_t warp) {
-    return kIsPingPong ? 0 : warp / kWarpgroupWarps * ptx::kWgmmaRows * kSwizzleBytes;
+  __device__ static uint32_t first_row_of_a(uint32_t warp) {
+    return kIsPingPong ? 0 : warp / kWarpgroupWarps * ptx::kWgmmaRows;
+  }
+
+  __device__ static const uint8_t* own_w(Shared<Producer> shared, uint32_t warp) {
+    return shared.buffers[0].w + (Shape::kSwapAB ? first_row_of_a(warp) * Producer::kWRowBytes : 0);
   }
 
   __device__ static const uint8_t* own_x(Shared<Producer> shared, uint32_t warp) {
     if constexpr (Producer::kStagesHoldX) {
-      return shared.buffers[0].x[0] + (Shape::kSwapAB ? 0 : own_rows(warp));
+      return shared.buffers[0].x[0] + (Shape::kSwapAB ? 0 : first_row_of_a(warp) * kSwizzleBytes);
     } else {
       return shared.buffers[0].w;  // never used
     }

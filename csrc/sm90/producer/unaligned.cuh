@@ -19,9 +19,9 @@ class UnalignedProducer : public TmaProducer<Scheduler, kLayout, TmaLoads::only_
   using Base::kStages;
   using typename Base::Shape;
 
-  // With an FP8 x, wgmma reads w from shared memory, which takes a proxy fence. The readers make
-  // it, as a helper's own would wait for all of its copies. Otherwise their threads read w.
-  static constexpr bool kReadersFence = is_fp8(Shape::kXType);
+  // For wgmma to read what the helpers wrote takes a proxy fence. The readers make it, as a
+  // helper's own would wait for all of its copies.
+  static constexpr bool kReadersFence = kLayout.wgmma_reads_w;
   static constexpr bool kEveryLaneReleases = !kReadersFence;
   static_assert(!kLayout.can_multicast);
 

@@ -15,6 +15,7 @@ struct BlockScales {
   static constexpr bool kExist = true;
   static constexpr int kLoaderRegisters = 40;
   static constexpr int kChunks = 1;
+  static constexpr int kTileSteps = kScaleTileSteps;
   static constexpr int kSegments = kLayout.segments;
   static constexpr int kSegmentRows = kLayout.segment_rows;
   static constexpr int kOffsets = kLayout.offsets;

@@ -21,7 +21,7 @@ class BlockScaleReader {
   using Shape = typename Scales::Shape;
 
  public:
-  static constexpr uint32_t kSpanSteps = 0;
+  static constexpr bool kCanReach = true;
 
   __device__ BlockScaleReader(const Params& params, typename Scales::State& state, uint32_t warp)
       : state_(state), tiles_(state.barriers) {
@@ -107,12 +107,12 @@ class SwapABBlockScaleReader {
   using Shape = typename Scales::Shape;
 
  public:
-  static constexpr uint32_t kSpanSteps = 0;
+  static constexpr bool kCanReach = true;
 
   __device__ SwapABBlockScaleReader(const Params&, typename Scales::State& state, uint32_t warp)
       : state_(state),
         tiles_(state.barriers),
-        segment_(warp / (Scales::kSegmentRows / Shape::kWarpRows)) {}
+        segment_(warp / (Scales::kSegmentRows / kWarpRows)) {}
 
   __device__ void open(uint32_t steps) {
     tiles_.open(steps);
@@ -194,7 +194,7 @@ class BlockStepReader {
   __device__ BlockStepReader(typename Scales::State& state, uint32_t warp)
       : state_(state),
         pipeline_(state.barriers),
-        segment_(warp / (Scales::kSegmentRows / Shape::kWarpRows)) {}
+        segment_(warp / (Scales::kSegmentRows / kWarpRows)) {}
 
   // `computed` is this step's scales of x, which an FP8 x has from the kernel itself.
   __device__ StepScales read(uint32_t step, uint32_t steps, auto computed) {

@@ -82,7 +82,7 @@ class FineScaleCursor {
 template <typename Scales, int kCols>
 class FineScaleReader : public FineScaleCursor<Scales> {
  public:
-  static constexpr uint32_t kSpanSteps = Scales::kTileSteps;
+  static constexpr bool kCanReach = false;  // as the 1 x 32 kernel would spill
 
   __device__ FineScaleReader(const Params& /*params*/, typename Scales::State& state, uint32_t warp)
       : FineScaleCursor<Scales>(state, warp) {}

@@ -12,6 +12,7 @@ struct NoScales {
   static constexpr bool kExist = false;
   static constexpr int kLoaderRegisters = 40;  // that a thread of the scale warps needs
   static constexpr int kChunks = 1;            // parts of a K step that have scales of their own
+  static constexpr int kTileSteps = 0;         // K steps in a scale tile
   static constexpr int kSegments = 1;          // these three are as in ScaleLayout
   static constexpr int kSegmentRows = 0;
   static constexpr int kOffsets = 1;
@@ -33,8 +34,8 @@ struct NoScales {
   // next promotions need in registers.
   template <int kCols>
   struct Reader {
-    // A span is a run of this many K steps, or with 0 all of a work tile's.
-    static constexpr uint32_t kSpanSteps = 0;
+    // A span of K steps may cover several scale tiles, and not only one.
+    static constexpr bool kCanReach = true;
 
     __device__ Reader(const Params&, State&, uint32_t /*warp*/) {}
 
