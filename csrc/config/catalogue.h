@@ -41,8 +41,8 @@ constexpr Kernel with_stream_k(Kernel kernel) {
   return kernel;
 }
 
-// Threads can convert w in the shadow of many rows' wgmmas, unless they also promote. Scaling it as
-// they do takes a longer shadow.
+// Threads can convert w in the shadow of many rows' wgmmas, unless they also promote. It takes more
+// rows if they scale w too.
 constexpr MainloopKind mainloop_for(Scaling scaling, Shape shape, Types types) {
   if (is_fp8(types.x)) return MainloopKind::promoting;
   const bool has_shadow = scaling != k_loop && shape.m > (scaling == operand ? 160 : 96);

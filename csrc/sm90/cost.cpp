@@ -116,6 +116,9 @@ MIRGEMM_FITTED(kThreadStoreCycles, 300);
 MIRGEMM_FITTED(kHalfOutputColumnCycles, 1.35);
 MIRGEMM_FITTED(kFloatOutputColumnCycles, 1.6);
 MIRGEMM_FITTED(kSwapABFloatOutputColumnCycles, 2.5);
+// What a store warp saves between tiles for each column, and an early start besides.
+MIRGEMM_FITTED(kStoreWarpColumnCycles, 3);
+MIRGEMM_FITTED(kEarlyPassCycles, 400);
 
 // Launches and clusters.
 MIRGEMM_FITTED(kLaunchCycles, 2840);
@@ -146,9 +149,6 @@ MIRGEMM_FITTED(kFreshWaveCycles, 8000);
 MIRGEMM_FITTED(kSharedSmSlowdown, 1.54);
 MIRGEMM_FITTED(kMixedSharedSmSlowdown, 1.37);
 MIRGEMM_FITTED(kUnalignedSharedSmSlowdown, 1.9);
-
-// For each column of each warp, the tensor cores take half a cycle for 64 of K in 16 bits.
-constexpr double kTensorColumnCycles = 0.5;
 
 Pace mixed_input_pace(const Kernel& kernel, const Geometry& geometry) {
   const bool is_scaled = kernel.scales_in_loop();
@@ -237,8 +237,7 @@ double fp8_step_cycles(const Kernel& kernel, const Layout& layout, const Problem
   const Pace pace = pace_of(kernel, layout);
   double cycles = pace.fixed_cycles + (pace.column_cycles * geometry.acc_cols);
   if (!is_fp8(kernel.x)) {
-    cycles =
-        std::max(cycles, 2 * kTensorColumnCycles * geometry.acc_cols * geometry.consumer_warps);
+    cycles = std::max(cycles, real(geometry.tensor_step_cycles) * 128 / kernel.tile.k);
   }
   if (kernel.producer_quantizes() && problem.x_source.mode == ActQuant::group) {
     cycles = std::max(cycles, double{problem.m() <= 4 ? kGroupQuantizeStepCycles
@@ -254,8 +253,7 @@ double fp8_step_cycles(const Kernel& kernel, const Layout& layout, const Problem
 
 // With two float operands, a step takes what the tensor cores or the loads from L2 need.
 double float_step_cycles(const Kernel& kernel, const Layout& layout, const Problem& problem) {
-  const double tensor_cycles =
-      kTensorColumnCycles * layout.geometry.acc_cols * layout.geometry.consumer_warps;
+  const double tensor_cycles = layout.geometry.tensor_step_cycles;
   const int64_t rows =
       std::min<int64_t>(problem.m(), kernel.tile.m) + std::min<int64_t>(problem.n(), kernel.tile.n);
   // bf16x3 takes six products, of half a 16-bit kernel's K step each.
@@ -312,6 +310,13 @@ double store_cycles(const Candidate& candidate, const Geometry& geometry, const 
          ((is_scaled ? kScaledEpilogueColumnCycles : kEpilogueColumnCycles) * columns);
 }
 
+// Of an epilogue that another tile follows.
+double hidden_cycles(const Layout& layout) {
+  return (layout.epilogue.has_store_warp ? kStoreWarpColumnCycles * layout.geometry.acc_cols
+                                         : 0.0) +
+         (layout.mainloop.overlaps_epilogue ? kEarlyPassCycles : 0.0);
+}
+
 double fusion_cycles(const Kernel& kernel, const Problem& problem) {
   if (!kernel.fuses()) return 0;
   const Fusion& fusion = problem.fusion;
@@ -355,8 +360,7 @@ PartTransfer part_transfer(const Kernel& kernel) {
   constexpr double kReadCycles = 500;
   constexpr double kFloatCycles = 0.075;
   const double floats = real(kernel.tile.m) * kernel.tile.n;
-  const double step =
-      kTensorColumnCycles * floats / kWarpRows * kernel.tile.k * bytes_of(kernel.x) / kSwizzleBytes;
+  const double step = Geometry(kernel).tensor_step_cycles;
   return {.write_steps = (kWriteCycles + (kFloatCycles * floats)) / step,
           .read_steps = (kReadCycles + (kFloatCycles * floats)) / step};
 }
@@ -388,7 +392,7 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
     cost.prologue_cycles = kAmaxValueCycles * real(problem.m() * problem.k());
   }
 
-  cost.between_waves_cycles = cost.epilogue_cycles;
+  cost.between_waves_cycles = cost.epilogue_cycles - hidden_cycles(layout);
   if (kernel.mainloop_quantizes()) {
     cost.wave_tiles = plan.blocks;
     const double cycles = resident_cycles(layout, problem);

@@ -11,7 +11,8 @@
 //   warp 0      Producer::load          one thread issues the TMA loads
 //   warps 1-3   Mainloop::ScaleLoader   the scale warps fetch scales and bias, ahead of their use
 //               Epilogue::Loader
-//               Scheduler::run          takes warp 3 from them, if it needs a warp
+//               Scheduler::run or       takes warp 3 from them, if that part needs a warp
+//               Epilogue::store_staged
 //   then        Mainloop, Epilogue      one to three consumer warpgroups
 //   last        Producer::help or       a helper warpgroup, in kernels that transform an operand
 //               Mainloop::help
@@ -30,7 +31,8 @@ template <typename Scheduler, typename Producer, typename Mainloop, typename Epi
 class Gemm {
   using Shape = typename Producer::Shape;
 
-  static constexpr int kScaleWarps = kWarpgroupWarps - 1 - Scheduler::kWarps;
+  static constexpr int kScaleWarps = kWarpgroupWarps - 1 - Scheduler::kWarps - Epilogue::kWarps;
+  static_assert(Epilogue::kWarps == 0 || (Scheduler::kWarps == 0 && Scheduler::kBriefs));
   static constexpr int kScaleThreads = kScaleWarps * ptx::kWarpSize;
   static constexpr int kFirstConsumerWarp = kWarpgroupWarps;
   static constexpr int kFirstHelperWarp = kFirstConsumerWarp + Shape::kConsumerWarps;
@@ -84,6 +86,9 @@ class Gemm {
         await_barriers(params);
         ptx::wait_for_earlier_kernels();
         if constexpr (Scheduler::kWarps > 0) Scheduler::run(params, shared.scheduler);
+      } else if (Epilogue::kWarps > 0 && warp > kScaleWarps) {
+        await_barriers(params);
+        if constexpr (Epilogue::kWarps > 0) Epilogue::store_staged(params, shared.of_epilogue());
       } else {
         load_scales(params, shared);
       }
@@ -141,11 +146,14 @@ class Gemm {
       for_mainloop.load(tile);
       if (thread == 0) scheduler.draw();
       __syncwarp();
+      uint32_t next_steps = 0;
       if constexpr (Scheduler::kBriefs) {
         scheduler.next();
-        scheduler.brief(scheduler.tile(), /*is_writer=*/thread == 0);
+        const WorkTile next = scheduler.tile();
+        scheduler.brief(next, /*is_writer=*/thread == 0);
+        if (!scheduler.done()) next_steps = next.k_steps();
       }
-      for_epilogue.load(tile);
+      for_epilogue.load(tile, next_steps);
       if constexpr (!Scheduler::kBriefs) scheduler.next();
     }
   }
@@ -189,26 +197,53 @@ class Gemm {
     WorkTile tile = scheduler.tile();
     bool is_wanted = has_rows(tile, warp);
     Mainloop mainloop(params, shared.of_producer(), shared.mainloop, warp);
-    while (!scheduler.done()) {
-      typename Shape::Accumulators acc{};
-      if (is_wanted) {
-        mainloop.run(acc, tile);
-        scheduler.template fix_up<Mainloop::kIsBankSensitive>(acc, warp)
-            ? epilogue.run(acc, mainloop.row_scales())
-            : epilogue.skip();
-      } else if constexpr (Mainloop::kCanSkip) {
-        mainloop.skip(tile);
-        epilogue.skip();
+    if constexpr (Mainloop::kOverlapsEpilogue) {
+      // An epilogue runs behind the first wgmmas of the next tile. ptxas would serialize those if
+      // they were in flight across the loop's back edge, so they come first in its body.
+      enum class Owed : uint32_t { nothing, skip, run } owed = Owed::nothing;
+      typename Shape::Accumulators acc;
+      while (true) {
+        mainloop.start();
+        if (owed != Owed::nothing) {
+          owed == Owed::run ? epilogue.run(acc, mainloop.row_scales()) : epilogue.skip();
+          tile = scheduler.next_as_briefed();
+          if (scheduler.done()) break;
+          is_wanted = has_rows(tile, warp);
+        }
+#pragma unroll
+        for (float& value : acc) value = 0;
+        owed = Owed::skip;
+        if (is_wanted) {
+          mainloop.run(acc, tile);
+          if (scheduler.template fix_up<Mainloop::kIsBankSensitive>(acc, warp)) owed = Owed::run;
+        } else if constexpr (Mainloop::kCanSkip) {
+          mainloop.cancel();
+          mainloop.skip(tile);
+        }
       }
-      if constexpr (Scheduler::kBriefs) {
-        tile = scheduler.next_as_briefed();
-      } else {
-        scheduler.next();
-        if (kIsPingPong && !scheduler.done()) scheduler.next();
-        if (scheduler.done()) break;
-        tile = scheduler.tile();
+      mainloop.cancel();
+    } else {
+      while (!scheduler.done()) {
+        typename Shape::Accumulators acc{};
+        if (is_wanted) {
+          mainloop.run(acc, tile);
+          scheduler.template fix_up<Mainloop::kIsBankSensitive>(acc, warp)
+              ? epilogue.run(acc, mainloop.row_scales())
+              : epilogue.skip();
+        } else if constexpr (Mainloop::kCanSkip) {
+          mainloop.skip(tile);
+          epilogue.skip();
+        }
+        if constexpr (Scheduler::kBriefs) {
+          tile = scheduler.next_as_briefed();
+        } else {
+          scheduler.next();
+          if (kIsPingPong && !scheduler.done()) scheduler.next();
+          if (scheduler.done()) break;
+          tile = scheduler.tile();
+        }
+        is_wanted = has_rows(tile, warp);
       }
-      is_wanted = has_rows(tile, warp);
     }
     epilogue.drain();
   }

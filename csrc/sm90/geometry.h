@@ -33,6 +33,10 @@ inline constexpr int kWarpRows = 16;  // of wgmma's 64
 inline constexpr int kFloatBytes = 4;
 inline constexpr int kSmRegisters = 64 * 1024;
 
+// A mainloop promotes this many of wgmma's columns at most in one round. A thread then holds the
+// tile's accumulators and that round's partial ones, in about 200 registers.
+inline constexpr int kWidestRound = 192;
+
 // A consumer warpgroup takes 64 rows of wgmma's operand A, and all of the tile's operand B. A is x,
 // or with swap-AB it is w.
 struct Geometry {
@@ -48,6 +52,7 @@ struct Geometry {
         can_fold(!swaps_ab && tile.m == 128 && is_fp8(w) && kernel.producer == ProducerKind::tma &&
                  !kernel.is_grouped()),
         consumer_warps(a_rows() / kWarpRows),
+        tensor_step_cycles(acc_cols * consumer_warps / 2 * tile.k * bytes_of(x) / kSwizzleBytes),
         tiles_in_flight(kernel.is_pingpong() ? 2 : 1),
         draws_tiles(tile.m >= 64 && !kernel.mainloop_quantizes()),
         queued_tiles(draws_tiles && tile.m * tile.n < 128 * 256 ? 16 : 8),
@@ -68,6 +73,9 @@ struct Geometry {
   bool takes_siblings;
   bool can_fold;  // its schedule of pairs
   int consumer_warps;
+
+  // For each column of each warp, the tensor cores take half a cycle for 128 bytes of a row of x.
+  int tensor_step_cycles;
   int tiles_in_flight;  // 2 in a ping-pong kernel, where each warpgroup takes a whole tile
 
   // It can take its tiles from a counter. A kernel for fewer rows is short, and its start must be

@@ -33,6 +33,7 @@ struct TileShape {
   static constexpr bool kCanFold = kGeometry.can_fold;
   static constexpr int kConsumerWarps = kGeometry.consumer_warps;
   static constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpSize;
+  static constexpr int kTensorStepCycles = kGeometry.tensor_step_cycles;
   static constexpr int kTilesInFlight = kGeometry.tiles_in_flight;
   static constexpr bool kDrawsTiles = kGeometry.draws_tiles;
   static constexpr int kQueuedTiles = kGeometry.queued_tiles;

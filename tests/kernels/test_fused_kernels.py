@@ -16,6 +16,8 @@ from support.kernels import each_fused_kernel, each_kernel, launches_of, typed_f
 from support.poison import poisoned
 from support.samples import as_tuple, gated_call, multi_call
 
+_WIDE_TILES = (128, 256), (192, 128)
+
 
 def scaling_of(kernel):
     return ROWS if kernel.scaling == "epilogue" else BLOCKS
@@ -60,6 +62,12 @@ def check_siblings(kernel):
 @each_kernel(lambda kernel: kernel.takes_siblings)
 def test_takes_several_weights(kernel):
     check_siblings(kernel)
+
+
+@each_kernel(lambda kernel: kernel.x == kernel.w == "e4m3" and kernel.tile[:2] in _WIDE_TILES)
+def test_a_block_may_store_each_of_its_tiles_in_another_way(kernel):
+    """Threads store the tiles of the result whose rows are not aligned, and TMA the others."""
+    in_each_launch(kernel, "fp8_multi_mm", [siblings(kernel, 1300, (2104, 2099, 4104), 528)])
 
 
 @each_kernel(quantizing=True)

@@ -180,6 +180,7 @@ def many_tiles(device):
     ]
     if device == "cuda":
         cases += [Case(4200, 4360, 200, out=F16, bias=F16)]  # whole tiles staged back to back
+        cases += [Case(4110, 4360, 400, out=F16, **BLOCKS)]  # the shortest that hide their stores
         cases += [Case(4200, 2104, 2100, scale_layout=name, **BLOCKS) for name in _TMA_LAYOUTS]
         cases += [Case(2100, 2104, 1280, scale_dtype=E8M0, x_scale=(1, 32), w_scale=(1, 32))]
         cases += [

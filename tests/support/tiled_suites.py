@@ -102,6 +102,7 @@ def many_tiles(device):
         TiledCase(5, 100_001, 200, out=F16),
         TiledCase(70_001, 40, 200),
         TiledCase(130, 264, 300, (100,), b_layout="columns"),
+        TiledCase(260, 520, 264, (60,), out=F16),  # batches, whose stores hide behind one another
         TiledCase(2, 8, 8, (70_000,)),  # more than a grid is high
     ]
 

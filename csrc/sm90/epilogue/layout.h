@@ -24,6 +24,8 @@ struct EpilogueLayout {
       // Where scales take the room of a stage, the tile is stored in halves.
       const bool has_many_scales = kernel.is_fine() || kernel.w_is_transposed;
       store_rows = kernel.tile.m / (has_many_scales && kernel.tile.m == 256 ? 2 : 1);
+      const bool stages_whole_tile = has_tma_store && store_rows == kernel.tile.m;
+      has_store_warp = stages_whole_tile && wants_store_warp(kernel, geometry);
       // A fragment fills an atom in float32, and half of one in 16 bits. A split-K reduction needs
       // one more for each warp, as its blocks' shares of the fragments are rounded up.
       const int fragments = ceil_div(store_rows, kFragmentRows);
@@ -37,17 +39,30 @@ struct EpilogueLayout {
       constexpr int kPanelAtoms = kWarpRows / kAtomRows;
       const int spare_panels = spare_bytes / (geometry.consumer_warps * kPanelAtoms * kAtomBytes);
       store_rows = kWarpRows * (kernel.is_grouped() ? 1 : kWarpgroupWarps);
-      staging_atoms =
-          kPanelAtoms * std::min(ceil_div(geometry.out_cols * 2, kSwizzleBytes), spare_panels);
+      const int panels = ceil_div(geometry.out_cols * 2, kSwizzleBytes);
+      staging_atoms = kPanelAtoms * std::min(panels, spare_panels);
+      has_store_warp = panels <= spare_panels && wants_store_warp(kernel, geometry);
     }
     staging_bytes = geometry.consumer_warps * staging_atoms * kAtomBytes;
   }
 
   bool is_mostly_bare;  // the usual call leaves it no scales and no bias
   bool has_tma_store = true;
+  bool has_store_warp = false;
   int store_rows = 0;     // of y, that TMA stores at once
   int staging_atoms = 0;  // for each consumer warp
   int staging_bytes = 0;
+
+ private:
+  // Narrow tiles have too little to store. Row-major ones that promote in one round and without
+  // scales lose what they gain, as their warpgroups then fall into step.
+  static constexpr bool wants_store_warp(const Kernel& kernel, const Geometry& geometry) {
+    const bool would_fall_into_step = kernel.mainloop == MainloopKind::promoting &&
+                                      !kernel.swaps_ab() && !kernel.scales_in_loop() &&
+                                      geometry.acc_cols <= kWidestRound;
+    const bool is_wide = geometry.warpgroups() == 2 && geometry.acc_cols > 128;
+    return kernel.scheduler == SchedulerKind::stream_k && is_wide && !would_fall_into_step;
+  }
 };
 
 }  // namespace mirgemm::sm90

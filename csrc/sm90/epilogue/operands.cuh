@@ -8,12 +8,19 @@
 
 namespace mirgemm::sm90 {
 
+// The work tile that the block takes next, as far as an epilogue with a store warp cares.
+struct Sequel {
+  uint32_t k_steps;   // 0 if there is none
+  bool hides_stores;  // it exists, and TMA can store this tile from the staging memory meanwhile
+};
+
 template <typename Shape>
 struct alignas(kVectorBytes) EpilogueOperands {
   float x_scales[Shape::kM];
   float w_scales[Shape::kN];
   float bias[Shape::kN];
   OutputTile tile;  // so that the consumers need not work out where it lies
+  Sequel sequel;
 };
 
 // For an epilogue that ends with the bias. fusion.cuh has the same interface.
@@ -38,15 +45,15 @@ __device__ inline void prefetch_output_maps(const Params& params) {
 
 template <typename Shape>
 struct OperandPipeline {
-  __device__ void init(uint32_t loader_threads) {
-    barriers.init(loader_threads, Shape::kTileWarps * ptx::kWarpSize);
+  __device__ void init(uint32_t loader_threads, uint32_t other_readers) {
+    barriers.init(loader_threads, Shape::kTileWarps * ptx::kWarpSize + other_readers);
   }
 
   EpilogueOperands<Shape> stages[Shape::kTilesInFlight];
   PipelineBarriers<Shape::kTilesInFlight> barriers;
 };
 
-template <typename Shape, typename Op, typename Fusion, int kThreads>
+template <typename Shape, typename Op, typename Fusion, bool kHasStoreWarp, int kThreads>
 class EpilogueLoader {
  public:
   // Into L2, with the first weights, if the K loop is too short to hide the latency of memory.
@@ -64,7 +71,8 @@ class EpilogueLoader {
   __device__ EpilogueLoader(const Params& params, OperandPipeline<Shape>& shared, uint32_t thread)
       : params_(params), shared_(shared), pipeline_(shared.barriers), thread_(thread) {}
 
-  __device__ void load(const OutputTile& tile) {
+  // Only a store warp needs the K steps of the block's next work tile.
+  __device__ void load(const OutputTile& tile, uint32_t next_steps) {
     pipeline_.producer_acquire();
     EpilogueOperands<Shape>& operands = shared_.stages[pipeline_.stage()];
     if constexpr (Op::kHasOperands) {
@@ -81,6 +89,12 @@ class EpilogueLoader {
       }
     }
     if (thread_ == 0) operands.tile = tile;
+    if (kHasStoreWarp && thread_ == 0) {
+      constexpr uint32_t kLeastSteps = 4;  // or stores set the pace, and must not be held back
+      const bool fits = params_.epilogue.y_type != DType::f32 && params_.k_steps() >= kLeastSteps;
+      const bool has_map = params_.weights[Shape::weight_of(tile)].y.has_map;
+      operands.sequel = {.k_steps = next_steps, .hides_stores = next_steps > 0 && fits && has_map};
+    }
     pipeline_.producer_commit();
     Fusion::prefetch(params_, tile, thread_, kThreads);
   }

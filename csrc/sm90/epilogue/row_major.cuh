@@ -1,10 +1,10 @@
 // The epilogue where x is wgmma's operand A, so that the accumulators lie as y does. The tensor
 // cores idle meanwhile, so each pass over the accumulators runs only if the call needs it.
 //
-// Results go through staging memory, in swizzled panels that are 128 bytes wide. L2 takes in writes
-// far more slowly than all SMs can make them, so a 16-bit tile is staged whole, and TMA drains it
-// under the next K loop. Issuing a TMA store holds a warp up, so one store covers a warpgroup's
-// rows, unless they may belong to several experts.
+// Results go through staging memory, in swizzled panels that are 128 bytes wide. A 16-bit tile is
+// staged whole, and TMA drains it under the next K loop, for the reason that store_warp.cuh gives.
+// Issuing a TMA store holds a warp up, so one store covers a warpgroup's rows, unless they may
+// belong to several experts.
 #pragma once
 
 #include "ptx/convert.cuh"
@@ -12,7 +12,7 @@
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "sm90/epilogue/layout.h"
-#include "sm90/epilogue/operands.cuh"
+#include "sm90/epilogue/store_warp.cuh"
 
 namespace mirgemm::sm90 {
 
@@ -24,19 +24,39 @@ class RowMajorEpilogue {
   using Shape = typename Scheduler::Shape;
   using Operands = EpilogueOperands<Shape>;
   using WarpTile = typename Shape::WarpTile;
+  using Stores = StoreWarp<Shape, kLayout.has_store_warp>;
   static constexpr bool kIsPingPong = Shape::kTilesInFlight > 1;
 
  public:
+  static constexpr int kWarps = kLayout.has_store_warp ? 1 : 0;  // that call store_staged()
+
   using Buffers = uint8_t[Shape::kConsumerWarps][kLayout.staging_atoms][kAtomBytes];
-  using State = OperandPipeline<Shape>;
+  using State = typename Stores::State;
 
   template <int kThreads>
-  using Loader = EpilogueLoader<Shape, Op, Fusion, kThreads>;
+  using Loader = EpilogueLoader<Shape, Op, Fusion, kLayout.has_store_warp, kThreads>;
 
   __device__ static void init(State& state, uint32_t loader_threads) { state.init(loader_threads); }
 
+  __device__ static void store_staged(const Params& params, Shared<RowMajorEpilogue> shared) {
+    const bool has_codes = Fusion::kExists && is_fp8(params.epilogue.y_type);
+    using Halves = Panels<DType::bf16>;
+    using Codes = Panels<DType::e4m3>;
+    const auto box_of = [&](uint32_t warpgroup, uint32_t panel) {
+      return StagedBox{
+          .source = staging(shared, warpgroup * kWarpgroupWarps, panel),
+          .row = warpgroup * ptx::kWgmmaRows,
+          .col = static_cast<uint32_t>(has_codes ? Codes::col(panel) : Halves::col(panel))};
+    };
+    Stores::run(params, shared.state, has_codes ? Codes::kCount : Halves::kCount, box_of);
+  }
+
   __device__ RowMajorEpilogue(const Params& params, Shared<RowMajorEpilogue> shared, uint32_t warp)
-      : params_(params), shared_(shared), pipeline_(shared.state.barriers), warp_(warp) {
+      : params_(params),
+        shared_(shared),
+        pipeline_(shared.state.barriers),
+        store_warp_(shared.state),
+        warp_(warp) {
     prefetch_output_maps<Shape>(params);
     if (kIsPingPong && warp >= Shape::kTileWarps) pipeline_.advance();
   }
@@ -46,6 +66,7 @@ class RowMajorEpilogue {
     pipeline_.consumer_wait();
     const Operands& operands = shared_.state.stages[pipeline_.stage()];
     const OutputTile tile = operands.tile;
+    store_warp_.await_staging();
     const auto panels = [&](int panel) { return staging(panel); };
     if constexpr (Fusion::kStagedPanels > 0) {
       static_assert(Fusion::kStagedPanels <= kStagingPanels);
@@ -61,6 +82,7 @@ class RowMajorEpilogue {
         if (may_apply()) apply(Shape::warp_tile(acc, i), operands, first_row(i));
       }
     }
+    const bool is_handed_over = store_warp_.takes_tile();
     pipeline_.consumer_release();
     if (kIsPingPong) pipeline_.advance();
 
@@ -73,21 +95,18 @@ class RowMajorEpilogue {
           .weight = Shape::kTakesSiblings ? ptx::uniform(tile.weight) : 0,
           .row_end = Scheduler::kIsGrouped ? ptx::uniform(tile.row_end) : params_.m};
       Fusion::run(params_, Shape::warp_tile(acc, i), own, panels);
-      store(Shape::warp_tile(acc, i), own);
+      is_handed_over ? hand_over(Shape::warp_tile(acc, i)) : store(Shape::warp_tile(acc, i), own);
     }
   }
 
   // For a tile that this warpgroup does not finish.
   __device__ void skip() {
     pipeline_.consumer_wait();
+    store_warp_.skip(warp_);
     pipeline_.consumer_release();
   }
 
-  // Waits until TMA has read all but the last kPending batches that this thread gave it.
-  template <int kPending = 0>
-  __device__ static void drain() {
-    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
-  }
+  __device__ static void drain() { drain_stores(); }
 
  private:
   static constexpr int kStoreWarps = kLayout.store_rows / kWarpRows;
@@ -154,11 +173,13 @@ class RowMajorEpilogue {
     }
   }
 
-  __device__ uint8_t* staging(int panel) const {
-    const uint32_t member = warp_ % kStoreWarps;
-    return shared_.buffers[warp_ - member][0] +
+  __device__ static uint8_t* staging(Shared<RowMajorEpilogue> shared, uint32_t warp, int panel) {
+    const uint32_t member = warp % kStoreWarps;
+    return shared.buffers[warp - member][0] +
            (panel % kStagingPanels * kStoreWarps + member) * kPanelBytes;
   }
+
+  __device__ uint8_t* staging(int panel) const { return staging(shared_, warp_, panel); }
 
   // A vector store fixes which of the two register banks each accumulator is in, and wgmma puts its
   // partial accumulator in the same one. A promotion with a scale then has a bank conflict, which
@@ -225,6 +246,17 @@ class RowMajorEpilogue {
     visit.template operator()<DType::f32>();
   }
 
+  __device__ void hand_over(const WarpTile& acc) {
+    with_y_type([&]<DType kOut>() {
+      if constexpr (kOut != DType::f32) {
+#pragma unroll
+        for (int panel = 0; panel < Panels<kOut>::kCount; ++panel)
+          fill<kOut>(staging(panel), acc, panel);
+      }
+    });
+    store_warp_.hand_over(warp_, /*has_results=*/true);
+  }
+
   __device__ void store(const WarpTile& acc, OutputTile tile) const {
     if (tile.row - warp_ % kStoreWarps * kWarpRows >= tile.row_end) return;
     const Result y = Shape::result_of(params_, tile);
@@ -250,7 +282,7 @@ class RowMajorEpilogue {
     for (int first = 0; first < Panels::kCount; first += kBatch) {
       const int end = min(first + kBatch, Panels::kCount);
       if (first == 0 || first >= kStagingPanels) {
-        first == 0 ? drain() : drain<kStagingPanels / kBatch - 1>();
+        first == 0 ? drain() : drain_stores<kStagingPanels / kBatch - 1>();
         sync_store_warps();
       }
 #pragma unroll
@@ -349,6 +381,7 @@ class RowMajorEpilogue {
   const Params& params_;
   Shared<RowMajorEpilogue> shared_;
   PipelineState<Shape::kTilesInFlight> pipeline_;
+  Stores store_warp_;
   uint32_t warp_;
 };
 

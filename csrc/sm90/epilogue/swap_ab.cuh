@@ -1,15 +1,15 @@
 // The epilogue where w is wgmma's operand A, so that the accumulators have to be transposed.
 //
-// All SMs end their tiles together, and L2 takes in writes far more slowly than they can make them.
-// So a large 16-bit tile is staged whole, and TMA drains it under the next K loop. Threads store
-// any other tile, a fragment at a time. If the cluster has split K, it first adds up its
-// accumulators.
+// A large 16-bit tile is staged whole, and TMA drains it under the next K loop, for the reason that
+// store_warp.cuh gives. Threads store any other tile, a fragment at a time. If the cluster has
+// split K, it first adds up its accumulators.
 #pragma once
 
 #include "ptx/stmatrix.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "sm90/epilogue/cluster_reduction.cuh"
+#include "sm90/epilogue/store_warp.cuh"
 
 namespace mirgemm::sm90 {
 
@@ -19,27 +19,42 @@ class SwapABEpilogue {
   using Shape = typename Scheduler::Shape;
   using Accumulators = typename Shape::Accumulators;
   using Fragment = OutputFragment<Shape>;
+  using Stores = StoreWarp<Shape, kLayout.has_store_warp>;
 
   static constexpr bool kHasTmaStore = kLayout.has_tma_store;
   static constexpr int kStoreRows = kLayout.store_rows;
 
  public:
+  static constexpr int kWarps = kLayout.has_store_warp ? 1 : 0;  // that call store_staged()
+
   using Buffers = uint8_t[Shape::kConsumerWarps][kLayout.staging_atoms][kAtomBytes];
 
-  struct State : OperandPipeline<Shape> {
+  struct State : Stores::State {
     uint64_t reduction_full;
   };
 
   template <int kThreads>
-  using Loader = EpilogueLoader<Shape, Op, NoFusion, kThreads>;
+  using Loader = EpilogueLoader<Shape, Op, NoFusion, kLayout.has_store_warp, kThreads>;
 
   __device__ static void init(State& state, uint32_t loader_threads) {
     state.init(loader_threads);
     if (Scheduler::kSplitsK) cuda::ptx::mbarrier_init(&state.reduction_full, 1);
   }
 
+  __device__ static void store_staged(const Params& params, Shared<SwapABEpilogue> shared) {
+    Stores::run(params, shared.state, /*boxes=*/1, [&](uint32_t warpgroup, uint32_t /*box*/) {
+      return StagedBox{.source = shared.buffers[warpgroup * kWarpgroupWarps],
+                       .row = 0,
+                       .col = warpgroup * ptx::kWgmmaRows};
+    });
+  }
+
   __device__ SwapABEpilogue(const Params& params, Shared<SwapABEpilogue> shared, uint32_t warp)
-      : params_(params), shared_(shared), pipeline_(shared.state.barriers), warp_(warp) {
+      : params_(params),
+        shared_(shared),
+        pipeline_(shared.state.barriers),
+        store_warp_(shared.state),
+        warp_(warp) {
     if constexpr (kHasTmaStore) prefetch_output_maps<Shape>(params);
   }
 
@@ -48,6 +63,7 @@ class SwapABEpilogue {
     pipeline_.consumer_wait();
     const OutputTile tile = operands().tile;
     const float* x_scales = row_scales(computed);
+    store_warp_.await_staging();
     const auto finish = [&](const Fragment& fragment, FragmentPlace place, void* atom) {
       fragment.template finished<Op>(place, operands(), x_scales).store(params_, place, tile, atom);
     };
@@ -74,12 +90,13 @@ class SwapABEpilogue {
   // For a tile that this warpgroup does not finish.
   __device__ void skip() {
     pipeline_.consumer_wait();
+    store_warp_.skip(warp_);
     pipeline_.consumer_release();
   }
 
   // Waits until TMA has read what this thread asked it to store.
   __device__ static void drain() {
-    if constexpr (kHasTmaStore) cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+    if constexpr (kHasTmaStore) drain_stores();
   }
 
  private:
@@ -90,7 +107,7 @@ class SwapABEpilogue {
 
   template <DType kOut>
   __device__ void store_by_tma(const Accumulators& acc, const OutputTile& tile,
-                               const float* x_scales) const {
+                               const float* x_scales) {
 #pragma unroll
     for (int top = 0; top < Shape::kM; top += kStoreRows)
       store_rows<kOut>(acc, tile, x_scales, top);
@@ -99,7 +116,7 @@ class SwapABEpilogue {
   // A warpgroup's 64 columns of y make one swizzled panel.
   template <DType kOut>
   __device__ void store_rows(const Accumulators& acc, const OutputTile& tile, const float* x_scales,
-                             uint32_t top) const {
+                             uint32_t top) {
     namespace cp = cuda::ptx;
     const uint32_t warpgroup = warp_ / kWarpgroupWarps;
     const uint32_t lane = ptx::lane_index();
@@ -108,8 +125,11 @@ class SwapABEpilogue {
         panel +
         swizzled_offset(lane / 16 * kAtomRows + lane % kAtomRows,
                         (warp_ % kWarpgroupWarps * 2 + lane / kAtomRows % 2) * kVectorBytes);
-    drain();
-    ptx::sync_warpgroup(warpgroup);
+    const bool is_handed_over = store_warp_.takes_tile();
+    if (!is_handed_over) {
+      drain();
+      ptx::sync_warpgroup(warpgroup);
+    }
 #pragma unroll
     for (uint32_t row = 0; row < kStoreRows; row += kFragmentRows) {
       const uint32_t down = (top + row) / kFragmentRows;
@@ -130,6 +150,7 @@ class SwapABEpilogue {
                                     packed(4, 5), packed(6, 7));
       }
     }
+    if (is_handed_over) return store_warp_.hand_over(warp_, /*has_results=*/true);
     cp::fence_proxy_async(cp::space_shared);
     ptx::sync_warpgroup(warpgroup);
     if (warp_ % kWarpgroupWarps == 0 && ptx::elect_one()) {
@@ -147,6 +168,7 @@ class SwapABEpilogue {
   const Params& params_;
   Shared<SwapABEpilogue> shared_;
   PipelineState<1> pipeline_;
+  Stores store_warp_;
   uint32_t warp_;
 };
 

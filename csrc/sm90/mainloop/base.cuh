@@ -18,6 +18,10 @@ struct MainloopBase {
   // It has skip(work tile), for a warpgroup that has no rows of x in the tile.
   static constexpr bool kCanSkip = false;
 
+  // It has start(), which begins the next work tile before that is known. run() goes on from there,
+  // and anything else must follow cancel().
+  static constexpr bool kOverlapsEpilogue = false;
+
   // Its promotions slow down if an accumulator and its partial one share a register bank. The way
   // in which the epilogue stores the accumulators decides that.
   static constexpr bool kIsBankSensitive = false;

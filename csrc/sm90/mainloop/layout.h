@@ -22,6 +22,7 @@ struct MainloopLayout {
         rounds(promotes && geometry.acc_cols > kWidestRound ? 2 : 1),
         burst_steps(burst_steps_of(kernel, geometry)),
         orders_bursts(burst_steps > 1 && geometry.warpgroups() > 1 && kernel.scales_in_loop()),
+        overlaps_epilogue(can_overlap_epilogue(kernel, geometry)),
         helper_warps(kernel.is_bf16x3() ? kWarpgroupWarps : 0),
         term_bytes(kernel.is_bf16x3() ? kTermStages * kBf16Terms * geometry.acc_cols * kTermRowBytes
                                       : 0),
@@ -41,6 +42,8 @@ struct MainloopLayout {
   int burst_steps;     // K steps whose wgmmas and promotions overlap
   bool orders_bursts;  // the two warpgroups start their bursts in turn
 
+  bool overlaps_epilogue;  // a tile's first pass runs during the epilogue before it
+
   int helper_warps;
   int term_bytes;
 
@@ -54,9 +57,6 @@ struct MainloopLayout {
   int identity_bytes;
 
  private:
-  // A thread holds the tile's accumulators and one round's partial ones, in about 200 registers.
-  static constexpr int kWidestRound = 192;
-
   // A lane holds its part of a whole row of x, in eight registers for each of these steps. Three
   // warpgroups have fewer registers.
   static constexpr int lane_steps(const Geometry& geometry) {
@@ -70,6 +70,15 @@ struct MainloopLayout {
     const int sets = kernel.scaling == Scaling::k_loop ? 1 + (kernel.tile.k / kernel.chunk_k()) : 1;
     const bool has_room = !kernel.aligns() && sets * geometry.acc_cols / 2 <= most_accumulators;
     return has_room ? kernel.tile.k / 2 : kIdentitySide;
+  }
+
+  // That takes a second copy of a K step, which is too much for tiles that have one for each offset
+  // in a block of scales. Row-major tiles whose scales are in the epilogue lose by it.
+  static constexpr bool can_overlap_epilogue(const Kernel& kernel, const Geometry& geometry) {
+    if (kernel.mainloop != MainloopKind::promoting) return false;
+    if (kernel.scheduler != SchedulerKind::stream_k) return false;
+    const bool is_wide = geometry.acc_cols == 192 || geometry.acc_cols == 256;
+    return is_wide && (kernel.scales_in_loop() || kernel.swaps_ab());
   }
 
   // Bursts need registers for two sets of partial accumulators. Of the tiles that have them, these

@@ -34,10 +34,15 @@ class PromotingMainloop : public MainloopBase<Scales> {
   // The scale is a promotion's third register operand.
   static constexpr bool kIsBankSensitive = Scales::kExist;
   static constexpr bool kCanSkip = !Shape::kSwapAB && Shape::kConsumerWarps > kWarpgroupWarps;
+  static constexpr bool kOverlapsEpilogue = kLayout.overlaps_epilogue;
 
   __device__ PromotingMainloop(const Params& params, Shared<Producer> stages,
                                typename MainloopBase<Scales>::State& state, uint32_t warp)
       : scales_(params, state.scales, warp), stages_(params, stages, warp), order_(warp) {}
+
+  // The current stage is always full, also after the last tile.
+  __device__ void start() { multiply(started_[0], {stages_.a(), stages_.b()}, 0); }
+  __device__ void cancel() { ptx::wgmma_wait(started_[0]); }
 
   // The compiler must know which accumulators share a scale, so there is a copy of the loop for
   // each offset at which a tile can start in a segment.
@@ -110,7 +115,7 @@ class PromotingMainloop : public MainloopBase<Scales> {
       run(own);
       scales_.close();
       steps -= own;
-    } while (steps > 0);
+    } while (kSpanSteps > 0 && steps > 0);
   }
 
   // A binary search among kCount offsets from kFirst on.
@@ -137,6 +142,11 @@ class PromotingMainloop : public MainloopBase<Scales> {
     }
     Step next{.a = stages_.a(), .b = stages_.b(), .left = left};
     if constexpr (kLooksAhead) fetch_scales(next);
+    if constexpr (kOverlapsEpilogue) {
+      static_assert(kLooksAhead && kSpanSteps == 0 && kBurstSteps == 1);
+      finish_step<kOffset>(acc, next, next, started_);
+      if (next.left == 0) return;
+    }
 #pragma unroll 1
     do {
       step<kOffset>(acc, next);
@@ -185,10 +195,17 @@ class PromotingMainloop : public MainloopBase<Scales> {
   __device__ void step(Accumulators& acc, Step& next) {
     const Step own = kLooksAhead ? next : Step{stages_.a(), stages_.b(), next.left--};
     if constexpr (!kLooksAhead) scales_.fetch_step(/*has_more=*/true);
-    const uint32_t stage = stages_.stage();
-    uint32_t ticket = 0;
     Partials partials[kBuffers];
     multiply(partials[0], own, 0);
+    finish_step<kOffset>(acc, own, next, partials);
+  }
+
+  // All that follows the wgmmas of its first pass.
+  template <int kOffset>
+  __device__ void finish_step(Accumulators& acc, const Step own, Step& next,
+                              Partials (&partials)[kBuffers]) {
+    const uint32_t stage = stages_.stage();
+    uint32_t ticket = 0;
     // Or ptxas would put the scales' products in between these wgmmas, and hold them up.
     if constexpr (kIsTight) ptx::end_basic_block(own.left);
     scales_.begin_step();
@@ -240,6 +257,7 @@ class PromotingMainloop : public MainloopBase<Scales> {
     ptx::wgmma_commit();
   }
 
+  Partials started_[kBuffers];
   ScaleReader scales_;
   StageReader<Producer> stages_;
   BurstOrder<kLayout.orders_bursts> order_;
