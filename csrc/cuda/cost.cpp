@@ -23,12 +23,15 @@ MIRGEMM_FITTED(kIdleSmMemoryShare, 0.15);
 MIRGEMM_FITTED(kUnusedSmMemoryShare, 0.045);
 // Memory is slower for weights that several clusters ask for.
 MIRGEMM_FITTED(kSharedWeightsMemoryShare, 0.06);
-// Blocks that leave room for another set up during the call before, but spread less evenly.
+// A grid of blocks that share SMs, or that quantize x, sets up during the product before it if it
+// takes at most half of the GPU.
 MIRGEMM_FITTED(kEarlyStartCycles, 400);
+MIRGEMM_FITTED(kQuantizingEarlyStartCycles, 700);
+// Blocks that leave room for another on their SM spread less evenly.
 MIRGEMM_FITTED(kUnevenSpreadShare, 0.033);
 MIRGEMM_FITTED(kPairedUpShare, 0.1);
 
-MIRGEMM_FITTED(kQuantizeInProducerCycles, 1410);
+MIRGEMM_FITTED(kQuantizeInProducerCycles, 1550);
 MIRGEMM_FITTED(kQuantizePassCycles, 1950);
 MIRGEMM_FITTED(kQuantizeGroupsCycles, 240);
 MIRGEMM_FITTED(kWidenPassCycles, 3000);
@@ -58,6 +61,15 @@ double idle_share(const Plan& plan, const TileCost& cost) {
 
 double unused_share(const Plan& plan, const DeviceInfo& device) {
   return std::max(0.0, 1 - (real(plan.blocks) / device.processors));
+}
+
+double early_start_cycles(const Plan& plan, const Problem& problem, const DeviceInfo& device) {
+  const Kernel& kernel = plan.candidate.kernel();
+  const int64_t places = int64_t{device.processors} * kernel.blocks_per_sm;
+  if (2 * plan.blocks > places) return 0;
+  if (kernel.quantizes()) return kQuantizingEarlyStartCycles;
+  const bool follows_product = problem.x_source.mode == ActQuant::none;
+  return follows_product && kernel.blocks_per_sm > 1 ? kEarlyStartCycles : 0.0;
 }
 
 // Of act_quant, beyond what sm_cycles counts.
@@ -145,12 +157,11 @@ void estimate(Plan& plan, const TileCost& cost, const Problem& problem, const De
     }
   }
   if (kernel.blocks_per_sm > 1) {
-    const bool follows_product = problem.x_source.mode == ActQuant::none;
     // Behind a small kernel, lone blocks pair up on SMs. Those of more rows then fall behind.
     const bool falls_behind = kernel.tile.m > 16 && plan.candidate.cluster() == 1;
-    plan.cycles += ((falls_behind ? kPairedUpShare : kUnevenSpreadShare) * plan.load.memory) -
-                   (follows_product ? kEarlyStartCycles : 0.0);
+    plan.cycles += (falls_behind ? kPairedUpShare : kUnevenSpreadShare) * plan.load.memory;
   }
+  plan.cycles -= early_start_cycles(plan, problem, device);
 }
 
 }  // namespace mirgemm::gpu

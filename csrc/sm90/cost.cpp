@@ -70,15 +70,15 @@ MIRGEMM_FITTED(kWideningColumnCycles, 4);
 MIRGEMM_FITTED(kWideningScaledStepCycles, 145);
 MIRGEMM_FITTED(kWideningScaledColumnCycles, 3.65);
 MIRGEMM_FITTED(kWideningLoneStepCycles, 280);
-MIRGEMM_FITTED(kWideningLoneColumnCycles, 2);
+MIRGEMM_FITTED(kWideningLoneColumnCycles, 1.7);
 MIRGEMM_FITTED(kWideningLoneScaledStepCycles, 300);
-MIRGEMM_FITTED(kWideningLoneScaledColumnCycles, 3.6);
+MIRGEMM_FITTED(kWideningLoneScaledColumnCycles, 3);
 
 // The quantizing mainloop: the time for a warp to take its rows, and for each run of a lane's. The
 // latter is for the warp itself, and for each one on its scheduler.
 MIRGEMM_FITTED(kResidentRowsCycles, 100);
 MIRGEMM_FITTED(kResidentRunCycles, 285);
-MIRGEMM_FITTED(kResidentWarpRunCycles, 120);
+MIRGEMM_FITTED(kResidentWarpRunCycles, 144);
 MIRGEMM_FITTED(kResidentGroupRunCycles, 25);
 
 // What fine-grained scales add, for each column of each warpgroup, and most for each chunk too.
@@ -96,10 +96,12 @@ MIRGEMM_FITTED(kPrefetchedCycles, 1560);
 MIRGEMM_FITTED(kAlignRowCycles, 4.5);
 MIRGEMM_FITTED(kGatherStepCycles, 280);
 MIRGEMM_FITTED(kScaledGatherStepCycles, 500);
-MIRGEMM_FITTED(kAmaxValueCycles, 0.138);
+MIRGEMM_FITTED(kAmaxValueCycles, 0.22);
 MIRGEMM_FITTED(kGroupQuantizeStepCycles, 190);
-MIRGEMM_FITTED(kGroupQuantizePassesStepCycles, 250);
+MIRGEMM_FITTED(kGroupQuantizePassesStepCycles, 350);
 MIRGEMM_FITTED(kBf16x3SplitCycles, 350);
+// With many rows, a lone kernel's short K step waits this long for each megabyte of x.
+MIRGEMM_FITTED(kLoneXMegabyteCycles, 27);
 
 // Epilogues. Those of float products are for each column of each warp.
 MIRGEMM_FITTED(kEpilogueCycles, 650);
@@ -116,9 +118,9 @@ MIRGEMM_FITTED(kThreadStoreCycles, 300);
 MIRGEMM_FITTED(kHalfOutputColumnCycles, 1.35);
 MIRGEMM_FITTED(kFloatOutputColumnCycles, 1.6);
 MIRGEMM_FITTED(kSwapABFloatOutputColumnCycles, 2.5);
-// What a store warp saves between tiles for each column, and an early start besides.
+// What a store warp saves between tiles for each column, and a pass that overlaps the epilogue.
 MIRGEMM_FITTED(kStoreWarpColumnCycles, 3);
-MIRGEMM_FITTED(kEarlyPassCycles, 400);
+MIRGEMM_FITTED(kOverlappedPassCycles, 400);
 
 // Launches and clusters.
 MIRGEMM_FITTED(kLaunchCycles, 2840);
@@ -131,7 +133,7 @@ MIRGEMM_FITTED(kLoopCopiesCycles, 560);
 MIRGEMM_FITTED(kLoopCopiesStepCycles, 20.2);
 MIRGEMM_FITTED(kReductionCycles, 243);
 MIRGEMM_FITTED(kReductionPartCycles, 50);
-MIRGEMM_FITTED(kReductionWarpRowCycles, 3.8);
+MIRGEMM_FITTED(kReductionWarpRowCycles, 4.6);
 // Two warpgroups with an FP8 x wait on their loads, which are slower where a cluster splits K.
 MIRGEMM_FITTED(kSplitFp8StepShare, 0.1);
 // Stream-K: a fixed time, that for a block to move each float, and for L2 to take in each.
@@ -147,7 +149,7 @@ MIRGEMM_FITTED(kUnpairedPartsCycles, 1500);
 MIRGEMM_FITTED(kFreshWaveCycles, 8000);
 // How much longer a K step takes with two blocks on an SM.
 MIRGEMM_FITTED(kSharedSmSlowdown, 1.54);
-MIRGEMM_FITTED(kMixedSharedSmSlowdown, 1.37);
+MIRGEMM_FITTED(kMixedSharedSmSlowdown, 1.45);
 MIRGEMM_FITTED(kUnalignedSharedSmSlowdown, 1.9);
 
 Pace mixed_input_pace(const Kernel& kernel, const Geometry& geometry) {
@@ -285,6 +287,15 @@ double step_cycles(const Candidate& candidate, const Layout& layout, const Probl
   return overlapped(cycles, kMemoryLatencyCycles / stages_ahead);
 }
 
+double x_waiting_cycles(const Geometry& geometry, const Problem& problem) {
+  constexpr int64_t kFewRows = 512;
+  constexpr double kMostMegabytes = 6;
+  if (problem.m() <= kFewRows) return 0;
+  if (geometry.warpgroups() > 1 || !problem.has_fp8_weights() || problem.routing.exists()) return 0;
+  const double megabytes = real(problem.m() * problem.k()) * bytes_of(geometry.x) / 1e6;
+  return kLoneXMegabyteCycles * std::min(megabytes, kMostMegabytes);
+}
+
 double crowding_cycles(const Plan& plan, const Problem& problem) {
   if (plan.candidate.sharing_blocks == 1 || !problem.has_fp8_weights()) return 0;
   const double rows = plan.schedule.raster_height;
@@ -312,9 +323,9 @@ double store_cycles(const Candidate& candidate, const Geometry& geometry, const 
 
 // Of an epilogue that another tile follows.
 double hidden_cycles(const Layout& layout) {
-  return (layout.epilogue.has_store_warp ? kStoreWarpColumnCycles * layout.geometry.acc_cols
-                                         : 0.0) +
-         (layout.mainloop.overlaps_epilogue ? kEarlyPassCycles : 0.0);
+  const double columns = layout.epilogue.has_store_warp ? layout.geometry.acc_cols : 0;
+  return (kStoreWarpColumnCycles * columns) +
+         (layout.mainloop.overlaps_epilogue ? kOverlappedPassCycles : 0.0);
 }
 
 double fusion_cycles(const Kernel& kernel, const Problem& problem) {
@@ -369,15 +380,16 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
   const Candidate& candidate = plan.candidate;
   const Kernel& kernel = candidate.kernel();
   const Layout& layout = layout_of(candidate);
-  gpu::TileCost cost{
-      .launch_cycles = kLaunchCycles,
-      .step_cycles = step_cycles(candidate, layout, problem) + crowding_cycles(plan, problem),
-      .epilogue_cycles = store_cycles(candidate, layout.geometry, problem) +
-                         fusion_cycles(kernel, problem) +
-                         reduction_cycles(candidate, layout.geometry, problem),
-      .fixup_cycles = fixup_cycles(plan),
-      .prefetched_cycles = kernel.is_grouped() ? 0.0 : kPrefetchedCycles,
-      .wave_tiles = device.resident_clusters.at(candidate.cluster())};
+  gpu::TileCost cost{.launch_cycles = kLaunchCycles,
+                     .step_cycles = step_cycles(candidate, layout, problem) +
+                                    x_waiting_cycles(layout.geometry, problem) +
+                                    crowding_cycles(plan, problem),
+                     .epilogue_cycles = store_cycles(candidate, layout.geometry, problem) +
+                                        fusion_cycles(kernel, problem) +
+                                        reduction_cycles(candidate, layout.geometry, problem),
+                     .fixup_cycles = fixup_cycles(plan),
+                     .prefetched_cycles = kernel.is_grouped() ? 0.0 : kPrefetchedCycles,
+                     .wave_tiles = device.resident_clusters.at(candidate.cluster())};
   if (candidate.sharing_blocks > 1) {
     cost.launch_cycles += problem.has_fp8_weights() ? kPairLaunchCycles : kFloatPairLaunchCycles;
   } else if (candidate.reduces_apart && !problem.has_fp8_weights()) {
