@@ -38,7 +38,8 @@ TOOLS = {"memcheck": (4, 2**20), "racecheck": (1, 2**18), "synccheck": (1, 2**18
 # Random calls are too small to give a block several tiles, or the need for a tile counter.
 LONG_CALLS = {
     "sm90_128x192_*_pingpong_c2": Case(52_000, 200, 272, out=BF16, accum="fast"),
-    "sm90_128x256_e4m3_e4m3_k_loop_c2": Case(35_000, 248, 272, out=BF16, **BLOCKS),
+    "sm90_128x256_e4m3_e4m3_k_loop_c2": Case(35_000, 248, 400, out=BF16, **BLOCKS),
+    "sm90_swap_ab_144x128_e4m3_e4m3_epilogue_k1": Case(20_000, 120, 1040, out=BF16),
     "sm90_128x112_e4m3_e4m3_k_loop_c2": Case(18_000, 200, 592, out=BF16, **BLOCKS),
     "sm90_128x128_e4m3_e4m3_epilogue_k1": Case(9000, 248, 1040, out=BF16),
     "sm90_128x128_e4m3_e4m3_k_loop_c2": Case(290, 5900, 592, out=BF16, **BLOCKS),

@@ -134,12 +134,15 @@ class PersistentScheduler {
     return is_dynamic(params_) ? step_to_draw_at(tile) : tile.k_end;
   }
 
-  __device__ void ask_for_next() const { cuda::ptx::mbarrier_arrive(&state_.tile_wanted); }
+  // No thread of a pair's second block waits for this, and a phase must not pass unawaited.
+  __device__ void ask_for_next() const {
+    if (draws_for_cluster()) cuda::ptx::mbarrier_arrive(&state_.tile_wanted);
+  }
 
   // One thread of the scale warps calls this for each tile, once it has loaded the mainloop's
   // scales. Every work tile is followed by one draw, so their number tells which draw is the last.
   __device__ void draw() const {
-    if (!is_dynamic(params_) || cuda::ptx::get_sreg_cluster_ctarank() != 0) return;
+    if (!is_dynamic(params_) || !draws_for_cluster()) return;
     gpu::Counter& counter = *params_.scheduler.tile_counter;
     if (passed_ == 0) counter.open();
     ptx::mbarrier_wait(&state_.tile_wanted, passed_ % 2);
@@ -170,6 +173,8 @@ class PersistentScheduler {
   static constexpr bool kHasBatches = is_float(Shape::kWType);
 
   __device__ static uint32_t clusters() { return cuda::ptx::get_sreg_nclusterid_x(); }
+
+  __device__ static bool draws_for_cluster() { return cuda::ptx::get_sreg_cluster_ctarank() == 0; }
 
   __device__ static bool is_dynamic(const Params& params) {
     return Shape::kDrawsTiles && params.scheduler.tile_counter != nullptr;
