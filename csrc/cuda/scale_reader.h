@@ -106,12 +106,11 @@ class ScaleReader {
     return *reinterpret_cast<const Vector*>(address(data_, place));
   }
 
-  // Of the scale in a row and column of the grid itself, and from there to the next in each.
+  // Of the scale in a row and column of the grid itself, and from there to the next row.
   __device__ const uint8_t* address_of(uint32_t grid_row, uint32_t grid_col) const {
     return data_ + grid_row * row_bytes_ + grid_col * col_bytes_;
   }
   __device__ int64_t row_bytes() const { return row_bytes_; }
-  __device__ int64_t col_bytes() const { return col_bytes_; }
 
   // Into L2.
   __device__ void prefetch(Place place) const {

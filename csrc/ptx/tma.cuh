@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <cuda/ptx>
 
 namespace mirgemm::ptx {
 
@@ -46,6 +47,12 @@ __device__ inline void load_box(void* destination, const CUtensorMap* map, Corne
     MIRGEMM_LOAD_BOX("", "");
   }
 #undef MIRGEMM_LOAD_BOX
+}
+
+// Waits until TMA has read all but the last kPending batches that this thread gave it.
+template <int kPending = 0>
+__device__ inline void drain_stores() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
 }
 
 // Brings a box into L2. That cannot make a later load stale.

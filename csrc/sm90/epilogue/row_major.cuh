@@ -106,7 +106,7 @@ class RowMajorEpilogue {
     pipeline_.consumer_release();
   }
 
-  __device__ static void drain() { drain_stores(); }
+  __device__ static void drain() { ptx::drain_stores(); }
 
  private:
   static constexpr int kStoreWarps = kLayout.store_rows / kWarpRows;
@@ -282,7 +282,7 @@ class RowMajorEpilogue {
     for (int first = 0; first < Panels::kCount; first += kBatch) {
       const int end = min(first + kBatch, Panels::kCount);
       if (first == 0 || first >= kStagingPanels) {
-        first == 0 ? drain() : drain_stores<kStagingPanels / kBatch - 1>();
+        first == 0 ? drain() : ptx::drain_stores<kStagingPanels / kBatch - 1>();
         sync_store_warps();
       }
 #pragma unroll

@@ -10,12 +10,6 @@
 
 namespace mirgemm::sm90 {
 
-// Waits until TMA has read all but the last kPending batches that this thread gave it.
-template <int kPending = 0>
-__device__ inline void drain_stores() {
-  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
-}
-
 // What one TMA store moves.
 struct StagedBox {
   const void* source;
@@ -61,7 +55,7 @@ class StoreWarp {
           store(params, tile, box_of(warpgroup, i));
         }
       }
-      drain_stores();
+      ptx::drain_stores();
       staging.consumer_release();
     }
   }

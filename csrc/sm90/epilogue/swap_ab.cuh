@@ -96,7 +96,7 @@ class SwapABEpilogue {
 
   // Waits until TMA has read what this thread asked it to store.
   __device__ static void drain() {
-    if constexpr (kHasTmaStore) drain_stores();
+    if constexpr (kHasTmaStore) ptx::drain_stores();
   }
 
  private:

@@ -29,9 +29,7 @@ class Epilogue {
   }
 
   // Waits until TMA has read the panel, if this thread asked it to.
-  __device__ static void drain() {
-    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
-  }
+  __device__ static void drain() { ptx::drain_stores(); }
 
  private:
   template <DType kOut>
