@@ -5,17 +5,10 @@
 // Nothing follows a block's last tile, and the consumers store that one themselves.
 #pragma once
 
-#include "ptx/tma.cuh"
 #include "sm90/epilogue/operands.cuh"
+#include "sm90/epilogue/staged_box.cuh"
 
 namespace mirgemm::sm90 {
-
-// What one TMA store moves.
-struct StagedBox {
-  const void* source;
-  uint32_t row;  // in the tile
-  uint32_t col;
-};
 
 template <typename Shape, bool kExists>
 class StoreWarp {
@@ -52,7 +45,8 @@ class StoreWarp {
 #pragma unroll 1
         for (uint32_t i = 0; i < boxes && state.has_results[warpgroup]; ++i) {
           pace.wait();
-          store(params, tile, box_of(warpgroup, i));
+          store_box<Shape>(params, tile, Shape::result_of(params, tile), box_of(warpgroup, i));
+          cuda::ptx::cp_async_bulk_commit_group();
         }
       }
       ptx::drain_stores();
@@ -113,17 +107,6 @@ class StoreWarp {
     uint32_t interval_;
     uint32_t due_;
   };
-
-  __device__ static void store(const Params& params, const OutputTile& tile, StagedBox box) {
-    namespace cp = cuda::ptx;
-    const uint32_t weight = Shape::weight_of(tile);
-    // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
-    const ptx::Corner corner(min(tile.col + box.col, params.weights[weight].y.n),
-                             min(tile.row + box.row, params.m), tile.batch);
-    cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params.maps.y[weight],
-                             corner.coordinates, box.source);
-    cp::cp_async_bulk_commit_group();
-  }
 
   State& state_;
   PipelineState<1> staging_;

@@ -154,13 +154,8 @@ class SwapABEpilogue {
     cp::fence_proxy_async(cp::space_shared);
     ptx::sync_warpgroup(warpgroup);
     if (warp_ % kWarpgroupWarps == 0 && ptx::elect_one()) {
-      const uint32_t weight = Shape::weight_of(tile);
-      // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
-      const uint32_t col =
-          min(tile.col + warpgroup * ptx::kWgmmaRows, Shape::result_of(params_, tile).n);
-      const ptx::Corner corner(col, min(tile.row + top, params_.m), tile.batch);
-      cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.maps.y[weight],
-                               corner.coordinates, panel);
+      store_box<Shape>(params_, tile, Shape::result_of(params_, tile),
+                       {.source = panel, .row = top, .col = warpgroup * ptx::kWgmmaRows});
       cp::cp_async_bulk_commit_group();
     }
   }
