@@ -21,6 +21,35 @@ struct Place {
   uint32_t col;
 };
 
+#ifdef __CUDACC__
+// A float32 scale in a grid, from which the next one takes only an addition.
+class ScaleWalk {
+ public:
+  ScaleWalk() = default;
+  __device__ ScaleWalk(const uint8_t* first, int64_t row_bytes, int64_t col_bytes)
+      : address_(first), row_bytes_(row_bytes), col_bytes_(col_bytes) {
+    move(0);
+  }
+
+  __device__ const float* floats() const { return reinterpret_cast<const float*>(address_); }
+  __device__ RawScales<1> fetch() const { return {__float_as_uint(*floats())}; }
+
+  __device__ void move_down(int grid_rows) { move(grid_rows * row_bytes_); }
+  __device__ void move_right(int grid_cols) { move(grid_cols * col_bytes_); }
+
+ private:
+  __device__ void move(int64_t bytes) {
+    address_ += bytes;
+    asm("" : "+l"(address_));  // or each use would work it out anew
+    __builtin_assume(__isGlobal(address_));
+  }
+
+  const uint8_t* address_;
+  int64_t row_bytes_;
+  int64_t col_bytes_;
+};
+#endif
+
 class ScaleReader {
  public:
   // `absent` is every scale's value if the grid has no data.
@@ -106,11 +135,10 @@ class ScaleReader {
     return *reinterpret_cast<const Vector*>(address(data_, place));
   }
 
-  // Of the scale in a row and column of the grid itself, and from there to the next row.
-  __device__ const uint8_t* address_of(uint32_t grid_row, uint32_t grid_col) const {
-    return data_ + grid_row * row_bytes_ + grid_col * col_bytes_;
+  // From the scale that covers an element.
+  __device__ ScaleWalk walk(uint32_t expert, Place place) const {
+    return {address(data_ + expert * expert_bytes_, place), row_bytes_, col_bytes_};
   }
-  __device__ int64_t row_bytes() const { return row_bytes_; }
 
   // Into L2.
   __device__ void prefetch(Place place) const {

@@ -94,9 +94,15 @@ struct XScales {
   ScaleOrder order = ScaleOrder::row_major;
 };
 
-// Whether each row has a float32 scale for each `cols` of its values.
+// Whether there is a float32 to multiply by for each `cols` of K.
+bool has_floats_along_k(const ScaleGrid& grid, int cols) {
+  return grid.varies_along_k() && grid.dtype == DType::f32 && grid.block_cols == cols &&
+         !grid.divides;
+}
+
+// The same, and one for each row.
 bool has_a_float_for(const ScaleGrid& grid, int cols) {
-  return grid.dtype == DType::f32 && grid.block_rows == 1 && grid.block_cols == cols;
+  return has_floats_along_k(grid, cols) && grid.block_rows == 1;
 }
 
 // The scales of an operand that has some for each row, as a matrix.
@@ -130,8 +136,7 @@ XScales x_scales_of(const Problem& problem, const Kernel& kernel) {
 }
 
 bool has_vectors(const Operand& x, const Kernel& kernel) {
-  if (!kernel.is_fine() || !x.scale.varies_along_k()) return false;
-  if (!has_a_float_for(x.scale, kernel.chunk_k())) return false;
+  if (!kernel.is_fine() || !has_a_float_for(x.scale, kernel.chunk_k())) return false;
   const Matrix scales = scales_of(x);
   return scales.has_aligned_rows() && scales.cols * bytes_of(scales.dtype) % kVectorBytes == 0;
 }
@@ -239,6 +244,7 @@ void add_weight(Params& params, int index, const Problem& alone, const Plan& pla
   params.maps.w.at(index) = map_w(alone, plan);
   params.producer.w_rows.at(index) = static_cast<uint32_t>(alone.n());
   params.w_scale_lines.at(index) = lines_of_block_scales(alone.w);
+  params.mainloop.w_is_plain &= has_floats_along_k(alone.w.scale, plan.candidate.kernel().tile.k);
   const bool has_result = index < static_cast<int>(params.results);
   if (const auto map = has_result ? map_output(alone, plan.candidate) : std::nullopt) {
     params.maps.y.at(index) = *map;
@@ -278,6 +284,7 @@ void launch_gemm(const Problem& problem, const Plan& plan, Runtime& runtime) {
                    .w_rows = {}},
       .mainloop = {.x_has_map = x_scales.map.has_value(),
                    .x_is_plain = x_scales.is_plain,
+                   .w_is_plain = true,
                    .x_has_vectors = has_vectors(problem.x, kernel),
                    .x_order = x_scales.order,
                    .w_step_word = step_word_of(problem.w, tile)},

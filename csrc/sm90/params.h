@@ -84,6 +84,7 @@ enum class StepWord : uint8_t { none, one_f32, four_e8m0 };
 struct ScaleParams {
   bool x_has_map;
   bool x_is_plain;     // there is a float32 for each row and K step, at any strides
+  bool w_is_plain;     // every weight has a float32 for each K step, by which to multiply
   bool x_has_vectors;  // each aligned vector holds the float32 scales of four chunks
   ScaleOrder x_order;
   StepWord w_step_word;

@@ -44,7 +44,10 @@ class PipelineState {
   __device__ void consumer_release() { arrive_and_advance(empty()); }
 
   __device__ void advance() {
-    if (++stage_ == kStages) {
+    if constexpr (kStages == 2) {
+      phase_ ^= stage_;
+      stage_ ^= 1;
+    } else if (++stage_ == kStages) {
       stage_ = 0;
       phase_ ^= 1;
     }

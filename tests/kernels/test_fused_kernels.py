@@ -1,6 +1,5 @@
 """Several weights in one launch, and each fused epilogue, forced in turn against float64."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
@@ -35,15 +34,16 @@ def in_each_launch(kernel, name, calls):
         check_each(range(len(calls)), check, title=launch.name)
 
 
-def siblings(kernel, m, widths, k):
+def siblings(kernel, m, widths, k, second_scales=BF16):
     """Weights that differ in their bias and in how their scales are stored."""
     case = Case(m, 1, k, out=BF16, **scaling_of(kernel))
     (case,) = [replace(case, x=BF16)] if kernel.quantizes else typed_for(kernel, [case])
-    stored = itertools.cycle([(None, F32), (BF16, BF16), (F32, F32)])
-    cases = [
-        replace(case, n=n, bias=bias, scale_dtype=dtype)
-        for n, (bias, dtype) in zip(widths, stored, strict=False)
+    stored = [
+        {"bias": None, "scale_dtype": F32},
+        {"bias": BF16, "scale_dtype": second_scales, "scale_layout": "transposed"},
+        {"bias": F32, "scale_dtype": F32},
     ]
+    cases = [replace(case, n=n, **how) for n, how in zip(widths, stored, strict=False)]
     mode = "token" if kernel.scaling == "epilogue" else "group"
     return multi_call(cases, "cuda") | {"act_quant": mode if kernel.quantizes else "none"}
 
@@ -52,6 +52,9 @@ def check_siblings(kernel):
     m = 7 if kernel.quantizes and not kernel.resident_k else 150
     # Whole tiles and edges, results with and without aligned rows, and several tiles for a block.
     calls = [siblings(kernel, m, (520, 67, 256), 1168), siblings(kernel, m, (8, 20000), 528)]
+    if kernel.scaling != "epilogue":
+        # Block scales take a shorter path if every weight's are float32.
+        calls.append(siblings(kernel, m, (264, 392, 136), 1168, second_scales=F32))
     if kernel.family == "sm90":
         # Pairs fold a third row of tiles, unless one would then reach into the next weight.
         rows, n = 2 * kernel.tile[0] + 9, kernel.tile[1]

@@ -11,9 +11,10 @@
 // warpgroup's own wgmmas run. A narrow tile's pass is too short to hide all of that, but leaves
 // registers for a second set of partial accumulators. So it takes its steps in bursts.
 //
-// On an H100, a K step of a 128 x 256 tile takes about 1070 cycles with block scales and 1030 with
-// row scales, where the tensor cores need 1024. Moving on to the next scale tile is a third of what
-// block scales cost, even while wgmmas run. There too, 30 more cycles can cost a narrow tile 7%.
+// On an H100, a K step of a 128 x 256 tile takes about 1045 cycles with block scales and 1030 with
+// row scales, where the tensor cores need 1024. Beside a running wgmma, a warp takes about two
+// cycles for an addition and three for a multiply-add. So block scales leave a narrow tile's warps
+// few issue slots, and every other instruction in the loop counts.
 //
 // The two warpgroups alternate only as long as each step starts with its own wgmmas. If a step ends
 // by starting the next one's, they fall into step, and both promote at once. A tile of 64 rows has

@@ -21,7 +21,9 @@ struct BlockScales {
   static constexpr int kOffsets = kLayout.offsets;
   static constexpr int kXScales = kLayout.x_rows * kScaleTileSteps;  // in a scale tile
 
-  using StepOfW = float[round_up(kSegments, 4)];
+  struct alignas(kVectorBytes) StepOfW {
+    float segments[kSegments];
+  };
 
   struct State {
     float x[std::max(kScaleStages * kXScales, 4)];  // in a ScaleOrder; TMA may write it

@@ -1,8 +1,8 @@
 // How the scale warps fill a tile of block scales, from whatever dtype and layout the caller has.
 // Scales are fetched in batches before any is decoded, so that their latencies overlap.
 //
-// The scale warps share issue slots with the consumers. So the general path, for scales of x that
-// no cheaper way can fetch, costs several percent.
+// The scale warps share issue slots with the consumers, which have few to spare: a hundred more
+// instructions for each scale tile cost 2%.
 #pragma once
 
 #include "ptx/load.cuh"
@@ -38,12 +38,13 @@ class BlockScaleLoader {
   __device__ BlockScaleLoader(const Params& params, typename Scales::State& state, uint32_t thread)
       : params_(params), state_(state), pipeline_(state.barriers), thread_(thread) {}
 
+  // The usual scales have a loop of their own. A call's first step waits for this code, and each
+  // jump over the other cases would miss the instruction cache.
   __device__ void load(const WorkTile& tile) {
-#pragma unroll 1
-    for (uint32_t step = 0; step < tile.k_steps(); step += kScaleTileSteps) {
-      pipeline_.producer_acquire();
-      load_scale_tile(tile, tile.k_begin + step);
-      pipeline_.producer_commit();
+    if (params_.mainloop.w_is_plain && (Scales::kXScales == 0 || tma_takes_x(tile))) [[likely]] {
+      load_scale_tiles</*kAreUsual=*/true>(tile);
+    } else {
+      load_scale_tiles</*kAreUsual=*/false>(tile);
     }
   }
 
@@ -52,39 +53,62 @@ class BlockScaleLoader {
   static constexpr int kRowsAtOnce = kThreads / kScaleTileSteps;
   static_assert(Scales::kSegments <= kRowsAtOnce);
 
-  __device__ void load_scale_tile(const OutputTile& tile, uint32_t first_step) const {
-    const uint32_t stage = pipeline_.stage();
+  // A box must start on a vector boundary, which a stream-K part may not.
+  __device__ bool tma_takes_x(const WorkTile& tile) const {
+    const ScaleParams& scales = params_.mainloop;
+    return !Shape::kSwapAB && scales.x_has_map &&
+           (tile.k_begin % 4 == 0 || scales.x_order == ScaleOrder::step_major);
+  }
+
+  template <bool kAreUsual>
+  __device__ void load_scale_tiles(const WorkTile& tile) {
     const uint32_t step = thread_ % kScaleTileSteps;
     const uint32_t segment = thread_ / kScaleTileSteps;
-    const uint32_t k = min(first_step + step, params_.k_steps() - 1) * Shape::kK;
     const auto [weight, w_row] = Shape::source_of(params_, tile, segment * Scales::kSegmentRows);
+    const gpu::ScaleReader& w_scales = weight.scales.loop;
+    gpu::ScaleWalk next_w;
+    if (kAreUsual && segment < Scales::kSegments) {
+      next_w = w_scales.walk(tile.expert, {w_row, (tile.k_begin + step) * Shape::kK});
+    }
 
-    gpu::RawScales<1> w_scale;
-    if (segment < Scales::kSegments) w_scale = weight.scales.loop.fetch(tile.expert, w_row, k);
-    if (Scales::kOffsets > 1 && thread_ == 0) {
-      state_.offsets[stage] =
-          tile.col % Scales::kSegmentRows * Scales::kOffsets / Scales::kSegmentRows;
-    }
-    if constexpr (Scales::kXScales > 0) {
-      float* x_scales = state_.x + stage * Scales::kXScales;
-      // A TMA box must start on a vector boundary, which a stream-K part may not.
-      const bool is_aligned =
-          first_step % 4 == 0 || params_.mainloop.x_order == ScaleOrder::step_major;
-      if (!Shape::kSwapAB && params_.mainloop.x_has_map && is_aligned) {
-        if (thread_ == kThreads - 1) copy_x_scales(tile.row, first_step, x_scales);
-      } else if (Shape::kM >= 64 && params_.mainloop.x_is_plain) {
-        copy_each_x_scale(tile.row, first_step, x_scales);
-      } else {
-        gather_x_scales(tile.row, k, x_scales);
+#pragma unroll 1
+    for (uint32_t first = tile.k_begin; first < tile.k_end; first += kScaleTileSteps) {
+      pipeline_.producer_acquire();
+      const uint32_t stage = pipeline_.stage();
+      const bool has_w = segment < Scales::kSegments && first + step < tile.k_end;
+      gpu::RawScales<1> raw;
+      if (has_w && kAreUsual) {
+        raw = next_w.fetch();
+        next_w.move_right(kScaleTileSteps);
+      } else if (has_w) {
+        raw = w_scales.fetch(tile.expert, w_row, (first + step) * Shape::kK);
       }
-    }
-    if (segment < Scales::kSegments) {
-      state_.w[stage * kScaleTileSteps + step][segment] = weight.scales.loop.decode(w_scale);
+      if (Scales::kOffsets > 1 && thread_ == 0) {
+        state_.offsets[stage] =
+            tile.col % Scales::kSegmentRows * Scales::kOffsets / Scales::kSegmentRows;
+      }
+      if constexpr (Scales::kXScales > 0) {
+        float* const x_scales = state_.x + stage * Scales::kXScales;
+        if (kAreUsual || tma_takes_x(tile)) {
+          if (thread_ == kThreads - 1) copy_x_scales(tile.row, first, x_scales);
+        } else if (Shape::kM >= 64 && params_.mainloop.x_is_plain) {
+          copy_each_x_scale(tile.row, first, x_scales);
+        } else {
+          gather_x_scales(tile.row, first, x_scales);
+        }
+      }
+      if (has_w) {
+        state_.w[stage * kScaleTileSteps + step].segments[segment] =
+            kAreUsual ? __uint_as_float(raw.bits[0]) : w_scales.decode(raw);
+      }
+      pipeline_.producer_commit();
     }
   }
 
-  // Every instruction here takes an issue slot from the consumers. So TMA brings the scales of x,
-  // which are the bulk of a scale tile, wherever their layout allows.
+  // For the rarer paths. ptxas would keep all that they derive from it in registers, and spill.
+  __device__ uint32_t thread_anew() const { return ptx::pinned(thread_); }
+
+  // The scales of x are the bulk of a scale tile, so TMA brings them wherever their layout allows.
   __device__ void copy_x_scales(uint32_t row, uint32_t first_step, float* x_scales) const {
     namespace cp = cuda::ptx;
     const bool by_rows = params_.mainloop.x_order == ScaleOrder::row_major;
@@ -99,31 +123,33 @@ class BlockScaleLoader {
   __device__ void copy_each_x_scale(uint32_t first_row, uint32_t first_step,
                                     float* x_scales) const {
     const gpu::ScaleReader& scales = params_.x_scales.loop;
+    const uint32_t thread = thread_anew();
     const uint32_t rows = min(params_.m - min(first_row, params_.m), Shape::kM);
     const uint32_t steps = params_.k_steps() - first_step;
     if (params_.mainloop.x_order == ScaleOrder::step_major) {
       // A warp takes whole steps, within which its addresses differ only by constants.
-      const uint32_t lane = thread_ % ptx::kWarpSize;
-#pragma unroll 1
-      for (uint32_t step = thread_ / ptx::kWarpSize; step < min(steps, kScaleTileSteps);
-           step += kThreads / ptx::kWarpSize) {
-        const uint8_t* source = scales.address_of(first_row + lane, first_step + step);
-        float* const own = x_scales + step * Shape::kM + lane;
+      constexpr int kWarps = kThreads / ptx::kWarpSize;
+      const uint32_t warp = thread / ptx::kWarpSize;
+      const uint32_t lane = thread % ptx::kWarpSize;
+      gpu::ScaleWalk source = scales.walk(0, {first_row + lane, (first_step + warp) * Shape::kK});
+      const uint32_t own =
+          ptx::settled(__cvta_generic_to_shared(x_scales + warp * Shape::kM + lane));
+#pragma unroll
+      for (int step = 0; step < kScaleTileSteps; step += kWarps, source.move_right(kWarps)) {
+        if (warp + step >= min(steps, kScaleTileSteps)) break;
 #pragma unroll
         for (int down = 0; down < Shape::kM; down += ptx::kWarpSize) {
-          if (lane + down < rows)
-            ptx::cp_async_word(own + down, source + down * sizeof(float), true);
+          if (lane + down < rows) copy(own, step * Shape::kM + down, source.floats() + down);
         }
       }
-    } else if (const uint32_t step = thread_ % kScaleTileSteps; step < steps) {
-      const uint32_t top = thread_ / kScaleTileSteps;
-      const uint8_t* source = scales.address_of(first_row + top, first_step + step);
-      float* const own = x_scales + place(top, step);
+    } else if (const uint32_t step = thread % kScaleTileSteps; step < steps) {
+      const uint32_t top = thread / kScaleTileSteps;
+      gpu::ScaleWalk source = scales.walk(0, {first_row + top, (first_step + step) * Shape::kK});
+      const uint32_t own = ptx::settled(__cvta_generic_to_shared(x_scales + place(top, step)));
       const int rows_left = rows - top;
 #pragma unroll
-      for (int down = 0; down < Shape::kM; down += kRowsAtOnce) {
-        if (down < rows_left) ptx::cp_async_word(own + place(down, 0), source, true);
-        source += kRowsAtOnce * scales.row_bytes();
+      for (int down = 0; down < Shape::kM; down += kRowsAtOnce, source.move_down(kRowsAtOnce)) {
+        if (down < rows_left) copy(own, place(down, 0), source.floats());
       }
     }
     // The scale tile has to wait as long for the scales of w anyway.
@@ -131,18 +157,26 @@ class BlockScaleLoader {
     ptx::cp_async_wait<0>();
   }
 
+  // To so many floats after an address in shared memory.
+  __device__ static void copy(uint32_t address, int floats, const float* source) {
+    ptx::cp_async_word(static_cast<float*>(__cvta_shared_to_generic(address)) + floats, source,
+                       true);
+  }
+
   // In a scale tile, of scales that are not step-major in memory.
   __device__ static uint32_t place(uint32_t row, uint32_t step) {
     return Shape::kSwapAB ? step * Shape::kM + row : row * kScaleTileSteps + step;
   }
 
-  __device__ void gather_x_scales(uint32_t first_row, uint32_t k, float* x_scales) const {
+  __device__ void gather_x_scales(uint32_t first_row, uint32_t first_step, float* x_scales) const {
     constexpr int kPasses = ceil_div(Shape::kM, kRowsAtOnce);
     constexpr int kBatch = kPasses < 6 ? kPasses : 6;  // as many loads in flight as registers allow
     const gpu::ScaleReader& scales = params_.x_scales.loop;
-    const uint32_t step = thread_ % kScaleTileSteps;
+    const uint32_t thread = thread_anew();
+    const uint32_t step = thread % kScaleTileSteps;
+    const uint32_t k = min(first_step + step, params_.k_steps() - 1) * Shape::kK;
 #pragma unroll 1
-    for (uint32_t top = thread_ / kScaleTileSteps; top < Shape::kM; top += kBatch * kRowsAtOnce) {
+    for (uint32_t top = thread / kScaleTileSteps; top < Shape::kM; top += kBatch * kRowsAtOnce) {
       float values[kBatch];
       scales.decode(scales.fetch<kBatch>(/*expert=*/0, first_row + top, k, kRowsAtOnce), values);
 #pragma unroll

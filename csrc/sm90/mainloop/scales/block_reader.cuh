@@ -17,46 +17,30 @@ __device__ inline float product_now(float x_scale, float w_scale) {
 
 // A thread has two rows of x, and columns in every segment of w.
 template <typename Scales>
-class BlockScaleReader {
+class BlockScaleReader : public ScaleTileCursor<Scales> {
   using Shape = typename Scales::Shape;
+  using Cursor = ScaleTileCursor<Scales>;
 
  public:
-  static constexpr bool kCanReach = true;
-
   __device__ BlockScaleReader(const Params& params, typename Scales::State& state, uint32_t warp)
-      : state_(state), tiles_(state.barriers) {
-    const bool by_rows = params.mainloop.x_order == ScaleOrder::row_major;
-    const uint32_t row_stride = by_rows ? kScaleTileSteps : 1;
-    step_stride_ = ptx::uniform(by_rows ? 1 : Shape::kM);
-    second_row_ = ptx::uniform(kAtomRows * row_stride);
-    // This is zero, but ptxas cannot tell. If it knew that all lanes read the same scales of w, it
-    // would move them to uniform registers, and stall on shared memory to do so.
-    first_w_ = ptx::pinned(ptx::lane_index()) / ptx::kWarpSize;
-    first_x_ = ptx::pinned((warp * kWarpRows + ptx::lane_index() / 4) * row_stride);
+      : Cursor(state, ptx::uniform(is_row_major(params) ? 1 : Shape::kM)),
+        state_(state),
+        w_place_(Cursor::place_of(state.w[0].segments)) {
+    const uint32_t row = warp * kWarpRows + ptx::lane_index() / 4;
+    const uint32_t row_stride = is_row_major(params) ? kScaleTileSteps : 1;
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      x_places_[half] = Cursor::place_of(state.x + (row + half * kAtomRows) * row_stride);
   }
-
-  __device__ void open(uint32_t steps) {
-    tiles_.open(steps);
-    rewind();
-  }
-
-  __device__ void close() { tiles_.close(); }
 
   // Which of the kOffsets the output tile starts at.
-  __device__ uint32_t offset() const { return ptx::uniform(state_.offsets[tiles_.stage()]); }
-
-  __device__ void reach(uint32_t left) {
-    if (tiles_.reach(left)) rewind();
-  }
+  __device__ uint32_t offset() const { return ptx::uniform(state_.offsets[this->stage()]); }
 
   __device__ void fetch_step(bool has_more) {
-    x_[0] = next_x_[0];
-    x_[1] = next_x_[second_row_];
 #pragma unroll
-    for (int segment = 0; segment < Scales::kSegments; ++segment) w_[segment] = (*next_w_)[segment];
-    if (!has_more) return;
-    next_x_ += step_stride_;
-    ++next_w_;
+    for (int half = 0; half < 2; ++half) x_[half] = this->template x_at<float>(x_places_[half]);
+    w_ = this->template w_at<typename Scales::StepOfW>(w_place_);
+    if (has_more) this->next_step();
   }
 
   __device__ void end_step() {}
@@ -67,7 +51,7 @@ class BlockScaleReader {
     for (int segment = 0; segment < Scales::kSegments; ++segment) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        products_[segment][half] = product_now(x_[half], w_[segment]);
+        products_[segment][half] = product_now(x_[half], w_.segments[segment]);
     }
   }
 
@@ -77,61 +61,40 @@ class BlockScaleReader {
   }
 
  private:
-  __device__ void rewind() {
-    next_x_ = state_.x + tiles_.stage() * Scales::kXScales + first_x_;
-    next_w_ = state_.w + tiles_.stage() * kScaleTileSteps + first_w_;
+  __device__ static bool is_row_major(const Params& params) {
+    return params.mainloop.x_order == ScaleOrder::row_major;
   }
 
-  typename Scales::State& state_;
-  ScaleTileCursor tiles_;
-
-  // Where this thread's scales lie in a scale tile.
-  uint32_t first_w_;
-  uint32_t first_x_;
-  uint32_t second_row_;
-  uint32_t step_stride_;
-
-  const float* next_x_;
-  const typename Scales::StepOfW* next_w_;
+  const typename Scales::State& state_;
+  uint32_t x_places_[2];
+  uint32_t w_place_;
 
   // The last that were fetched, and the current step's products.
   float x_[2];
-  float w_[Scales::kSegments];
+  typename Scales::StepOfW w_;
   float products_[Scales::kSegments][2];
 };
 
 // With swap-AB, a warp's rows of w have one scale in a K step, and a thread has two neighbours in
-// every eight rows of x. It reads a scale for each, so swap-AB loses from about 64 rows.
+// every eight rows of x. Shared memory takes a cycle to hand a warp each of those scales, and wgmma
+// leaves it too few. So swap-AB loses from about 64 rows.
 template <typename Scales>
-class SwapABBlockScaleReader {
+class SwapABBlockScaleReader : public ScaleTileCursor<Scales> {
   using Shape = typename Scales::Shape;
+  using Cursor = ScaleTileCursor<Scales>;
 
  public:
-  static constexpr bool kCanReach = true;
-
   __device__ SwapABBlockScaleReader(const Params&, typename Scales::State& state, uint32_t warp)
-      : state_(state),
-        tiles_(state.barriers),
-        segment_(warp / (Scales::kSegmentRows / kWarpRows)) {}
-
-  __device__ void open(uint32_t steps) {
-    tiles_.open(steps);
-    rewind();
-  }
-
-  __device__ void close() { tiles_.close(); }
-
-  __device__ void reach(uint32_t left) {
-    if (tiles_.reach(left)) rewind();
-  }
+      : Cursor(state, Shape::kM),
+        x_place_(Cursor::place_of(state.x + ptx::lane_index() % 4 * 2)),
+        w_place_(Cursor::place_of(state.w[0].segments + warp * kWarpRows / Scales::kSegmentRows)) {}
 
   __device__ void fetch_step(bool has_more) {
-    w_ = (*next_w_)[segment_];
+    w_ = this->template w_at<float>(w_place_);
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) x_[i] = next_x_[i * 4];
-    if (!has_more) return;
-    next_x_ += Shape::kM / 2;
-    ++next_w_;
+    for (int i = 0; i < kPairs; ++i)
+      x_[i] = this->template x_at<float2>(x_place_ + i * kAtomRows * sizeof(float));
+    if (has_more) this->next_step();
   }
 
   __device__ void end_step() {}
@@ -151,17 +114,8 @@ class SwapABBlockScaleReader {
  private:
   static constexpr int kPairs = Shape::kAccumulators / 4;
 
-  __device__ void rewind() {
-    next_x_ = reinterpret_cast<const float2*>(state_.x + tiles_.stage() * Scales::kXScales) +
-              ptx::lane_index() % 4;
-    next_w_ = state_.w + tiles_.stage() * kScaleTileSteps;
-  }
-
-  typename Scales::State& state_;
-  ScaleTileCursor tiles_;
-  uint32_t segment_;
-  const float2* next_x_;
-  const typename Scales::StepOfW* next_w_;
+  uint32_t x_place_;
+  uint32_t w_place_;
 
   float w_;
   float2 x_[kPairs];
@@ -220,7 +174,7 @@ class BlockStepReader {
   __device__ void take_scale_tile() {
     pipeline_.consumer_wait();
     const uint32_t step = ptx::lane_index() % kScaleTileSteps;
-    held_ = state_.w[pipeline_.stage() * kScaleTileSteps + step][segment_];
+    held_ = state_.w[pipeline_.stage() * kScaleTileSteps + step].segments[segment_];
     pipeline_.consumer_release();
   }
 
