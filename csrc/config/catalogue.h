@@ -100,7 +100,8 @@ constexpr Kernel gathering(Kernel kernel) {
   return grouped(with_epilogue(EpilogueKind::gated, kernel));
 }
 
-// For a few rows of tiles, whose weights mostly come from memory.
+// For a few rows of tiles, whose weights mostly come from memory. One more stage gains those 3 to
+// 10%. With many rows it loses up to 5%, if the kernel would otherwise have had a store warp.
 constexpr Kernel deep(Kernel kernel) {
   kernel.is_deep = true;
   return kernel;
@@ -212,11 +213,11 @@ inline constexpr std::array kCoarserGrains{Grain{.w_rows = 32, .cols = 32},
                                            Grain{.w_rows = 1, .cols = 128}};
 
 constexpr void list_hopper_fp8(auto add) {
+  for (const int n : {256, 192, 144, 128, 112, 96, 64}) add(plain(epilogue, {.m = 128, .n = n}));
+  for (const int n : {256, 224, 176, 160}) add(deep(plain(epilogue, {.m = 128, .n = n})));
+  for (const int n : {256, 192, 176, 160, 144, 112, 96, 64}) add(plain(k_loop, {.m = 128, .n = n}));
+  for (const int n : {256, 224, 160, 128, 96}) add(deep(plain(k_loop, {.m = 128, .n = n})));
   for (const Scaling scaling : {epilogue, k_loop}) {
-    for (const int n : {256, 224, 192, 176, 160, 144, 128, 112, 96, 64}) {
-      add(plain(scaling, {.m = 128, .n = n}));
-    }
-    add(deep(plain(scaling, {.m = 128, .n = 256})));
     for (const int n : {96, 64, 48, 32}) add(plain(scaling, {.m = 64, .n = n}));
     for (const Shape shape : kNarrowShapes) add(swap_ab(scaling, shape));
   }

@@ -303,7 +303,8 @@ double crowding_cycles(const Plan& plan, const Problem& problem) {
   return kCrowdedMulticastCycles * std::log2(std::max(pairs, 1.0));
 }
 
-double store_cycles(const Candidate& candidate, const Geometry& geometry, const Problem& problem) {
+double store_cycles(const Candidate& candidate, const Layout& layout, const Problem& problem) {
+  const Geometry& geometry = layout.geometry;
   const Kernel& kernel = candidate.kernel();
   const int columns = kernel.is_gated() ? geometry.out_cols : geometry.acc_cols;
   if (!problem.has_fp8_weights()) {
@@ -316,8 +317,10 @@ double store_cycles(const Candidate& candidate, const Geometry& geometry, const 
   if (kernel.is_pingpong()) return kEpilogueCycles + (kPingPongEpilogueColumnCycles * columns);
   const bool is_scaled = problem.scales_vary_along_k();
   const bool is_narrow = columns * bytes_of(problem.y.dtype) < kSwizzleBytes;
+  // One panel that staging has no room for follows the others without a wait.
+  const bool waits = kernel.is_deep && layout.epilogue.unstaged_panels > 1;
   return kEpilogueCycles + (is_narrow ? kThreadStoreCycles : 0.0) +
-         (kernel.is_deep ? kDeepEpilogueColumnCycles * columns : 0.0) +
+         (waits ? kDeepEpilogueColumnCycles * columns : 0.0) +
          ((is_scaled ? kScaledEpilogueColumnCycles : kEpilogueColumnCycles) * columns);
 }
 
@@ -380,16 +383,15 @@ gpu::TileCost tile_cost(const Plan& plan, const Problem& problem, const DeviceIn
   const Candidate& candidate = plan.candidate;
   const Kernel& kernel = candidate.kernel();
   const Layout& layout = layout_of(candidate);
-  gpu::TileCost cost{.launch_cycles = kLaunchCycles,
-                     .step_cycles = step_cycles(candidate, layout, problem) +
-                                    x_waiting_cycles(layout.geometry, problem) +
-                                    crowding_cycles(plan, problem),
-                     .epilogue_cycles = store_cycles(candidate, layout.geometry, problem) +
-                                        fusion_cycles(kernel, problem) +
-                                        reduction_cycles(candidate, layout.geometry, problem),
-                     .fixup_cycles = fixup_cycles(plan),
-                     .prefetched_cycles = kernel.is_grouped() ? 0.0 : kPrefetchedCycles,
-                     .wave_tiles = device.resident_clusters.at(candidate.cluster())};
+  gpu::TileCost cost{
+      .launch_cycles = kLaunchCycles,
+      .step_cycles = step_cycles(candidate, layout, problem) +
+                     x_waiting_cycles(layout.geometry, problem) + crowding_cycles(plan, problem),
+      .epilogue_cycles = store_cycles(candidate, layout, problem) + fusion_cycles(kernel, problem) +
+                         reduction_cycles(candidate, layout.geometry, problem),
+      .fixup_cycles = fixup_cycles(plan),
+      .prefetched_cycles = kernel.is_grouped() ? 0.0 : kPrefetchedCycles,
+      .wave_tiles = device.resident_clusters.at(candidate.cluster())};
   if (candidate.sharing_blocks > 1) {
     cost.launch_cycles += problem.has_fp8_weights() ? kPairLaunchCycles : kFloatPairLaunchCycles;
   } else if (candidate.reduces_apart && !problem.has_fp8_weights()) {

@@ -47,8 +47,10 @@ struct Layout {
 
  private:
   // Few tiles share an expert's weights, so those seldom come from L2, and need one stage more.
-  static constexpr int least_stages(const Kernel& kernel) {
-    return kernel.is_grouped() || kernel.is_deep ? 4 : 3;
+  [[nodiscard]] constexpr int least_stages(const Kernel& kernel) const {
+    const int panel_bytes = kernel.tile.m * kSwizzleBytes;
+    if (kernel.is_deep) return (room(kernel) - panel_bytes) / producer.stage_bytes;
+    return kernel.is_grouped() ? 4 : 3;
   }
 
   [[nodiscard]] constexpr int fixed_bytes() const {

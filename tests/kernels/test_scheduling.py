@@ -31,7 +31,7 @@ CALLS = {
         Case(777, 8200, 5400, out=BF16, **BLOCKS),
     ),
     "folded": ("sm90_128x192_e4m3_e4m3_epilogue_c2", Case(777, 9000, 1100, **ROWS)),
-    "folded bursts": ("sm90_128x128_e4m3_e4m3_k_loop_k2", Case(2330, 2100, 1400, **BLOCKS)),
+    "folded bursts": ("sm90_128x128_e4m3_e4m3_k_loop_deep_k2", Case(2330, 2100, 1400, **BLOCKS)),
     "swap-AB": ("sm90_swap_ab_160x128_e4m3_e4m3_epilogue_k2", Case(777, 6000, 3000, out=BF16)),
     "half a fragment": (
         "sm90_swap_ab_104x128_e4m3_e4m3_epilogue_k1",

@@ -42,10 +42,10 @@ LONG_CALLS = {
     "sm90_swap_ab_144x128_e4m3_e4m3_epilogue_k1": Case(20_000, 120, 1040, out=BF16),
     "sm90_128x112_e4m3_e4m3_k_loop_c2": Case(18_000, 200, 592, out=BF16, **BLOCKS),
     "sm90_128x128_e4m3_e4m3_epilogue_k1": Case(9000, 248, 1040, out=BF16),
-    "sm90_128x128_e4m3_e4m3_k_loop_c2": Case(290, 5900, 592, out=BF16, **BLOCKS),
+    "sm90_128x128_e4m3_e4m3_k_loop_deep_c2": Case(290, 5900, 592, out=BF16, **BLOCKS),
     # These move on to further scale tiles: in a step, in a burst, and in parts of K.
     "sm90_128x192_e4m3_e4m3_k_loop_c1": Case(150, 400, 3344, out=BF16, **BLOCKS),
-    "sm90_128x96_e4m3_e4m3_k_loop_c1": Case(150, 200, 3200, out=BF16, **BLOCKS),
+    "sm90_128x96_e4m3_e4m3_k_loop_deep_c1": Case(150, 200, 3200, out=BF16, **BLOCKS),
     "sm90_128x256_*_k_loop_deep_k1": Case(201, 520, 9104, scale_layout="transposed", **BLOCKS),
     # These scales are fetched as vectors and as words, and end where their allocations do.
     "sm90_128x64_*_by1x32_c2": Case(

@@ -40,8 +40,9 @@ struct EpilogueLayout {
       const int spare_panels = spare_bytes / (geometry.consumer_warps * kPanelAtoms * kAtomBytes);
       store_rows = kWarpRows * (kernel.is_grouped() ? 1 : kWarpgroupWarps);
       const int panels = ceil_div(geometry.out_cols * 2, kSwizzleBytes);
-      staging_atoms = kPanelAtoms * std::min(panels, spare_panels);
-      has_store_warp = panels <= spare_panels && wants_store_warp(kernel, geometry);
+      unstaged_panels = std::max(panels - spare_panels, 0);
+      staging_atoms = kPanelAtoms * (panels - unstaged_panels);
+      has_store_warp = unstaged_panels == 0 && wants_store_warp(kernel, geometry);
     }
     staging_bytes = geometry.consumer_warps * staging_atoms * kAtomBytes;
   }
@@ -52,6 +53,7 @@ struct EpilogueLayout {
   int store_rows = 0;     // of y, that TMA stores at once
   int staging_atoms = 0;  // for each consumer warp
   int staging_bytes = 0;
+  int unstaged_panels = 0;  // of a row-major tile in 16 bits, which follow in the place of others
 
  private:
   // Narrow tiles have too little to store. Row-major ones that promote in one round and without
