@@ -46,7 +46,8 @@ struct Layout {
   int shared_bytes = 0;
 
  private:
-  // Few tiles share an expert's weights, so those seldom come from L2, and need one stage more.
+  // A deep kernel has all the stages that leave it one panel of staging. Few tiles share an
+  // expert's weights, so those seldom come from L2, and need one stage more than others.
   [[nodiscard]] constexpr int least_stages(const Kernel& kernel) const {
     const int panel_bytes = kernel.tile.m * kSwizzleBytes;
     if (kernel.is_deep) return (room(kernel) - panel_bytes) / producer.stage_bytes;

@@ -292,7 +292,8 @@ class RowMajorEpilogue {
       if (warp_ % kStoreWarps == 0 && ptx::elect_one()) {
 #pragma unroll
         for (int panel = first; panel < end; ++panel) {
-          // TMA drops what lies beyond y, but a coordinate must not wrap around at 2^31.
+          // As store_box, without its clamp of rows. That is not needed here, and makes ptxas move
+          // the K loop's descriptors out of uniform registers.
           const uint32_t col = min(tile.col + Panels::col(panel), y.n);
           const ptx::Corner corner(col, tile.row, tile.batch);
           cp::cp_async_bulk_tensor(cp::space_global, cp::space_shared, &params_.maps.y[tile.weight],

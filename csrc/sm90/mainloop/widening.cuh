@@ -57,6 +57,8 @@ class WideningMainloop : public MainloopBase<Scales> {
     ptx::wgmma_wait<0>();
     pack(fragments[0], widened, scales, 0);
 
+    // Scales, releases and promotion are as in mixed_input.cuh. One loop with callbacks for both
+    // compiles to longer K steps, and to bank conflicts with fine-grained scales.
     uint32_t last_stage = 0;
 #pragma unroll 1
     for (uint32_t step = 0; step < steps; ++step) {
