@@ -266,6 +266,9 @@ def run(rank, folder, checks):
     dist.barrier()
     dist.destroy_process_group()
     (folder / f"passed{rank}").write_text("\n".join(checks))
+    # PyTorch keeps a mesh's group alive, and so gloo's threads. One that takes the GIL to free a
+    # tensor while Python shuts down aborts the process, so the process ends without shutting down.
+    os._exit(0)
 
 
 def assert_all_pass(checks, folder, monkeypatch):
