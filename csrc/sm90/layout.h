@@ -49,7 +49,7 @@ struct Layout {
   // A deep kernel has all the stages that leave it one panel of staging. Few tiles share an
   // expert's weights, so those seldom come from L2, and need one stage more than others.
   [[nodiscard]] constexpr int least_stages(const Kernel& kernel) const {
-    const int panel_bytes = kernel.tile.m * kSwizzleBytes;
+    const int panel_bytes = EpilogueLayout::panel_bytes(geometry);
     if (kernel.is_deep) return (room(kernel) - panel_bytes) / producer.stage_bytes;
     return kernel.is_grouped() ? 4 : 3;
   }

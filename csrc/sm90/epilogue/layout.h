@@ -16,6 +16,11 @@ struct EpilogueLayout {
     return geometry.tiles_in_flight * (geometry.tile.m + (2 * geometry.tile.n)) * kFloatBytes;
   }
 
+  // The staging for one panel of a row-major tile.
+  static constexpr int panel_bytes(const Geometry& geometry) {
+    return geometry.consumer_warps * kPanelAtoms * kAtomBytes;
+  }
+
   // `spare_bytes` is what staging may take from the stages, unless it cannot do with less.
   constexpr EpilogueLayout(const Kernel& kernel, const Geometry& geometry, int spare_bytes)
       : is_mostly_bare(kernel.scales_in_loop()) {
@@ -36,8 +41,7 @@ struct EpilogueLayout {
       }
     } else {
       // Room for all of the tile in 16 bits, if it can be had.
-      constexpr int kPanelAtoms = kWarpRows / kAtomRows;
-      const int spare_panels = spare_bytes / (geometry.consumer_warps * kPanelAtoms * kAtomBytes);
+      const int spare_panels = spare_bytes / panel_bytes(geometry);
       store_rows = kWarpRows * (kernel.is_grouped() ? 1 : kWarpgroupWarps);
       const int panels = ceil_div(geometry.out_cols * 2, kSwizzleBytes);
       unstaged_panels = std::max(panels - spare_panels, 0);
@@ -56,6 +60,8 @@ struct EpilogueLayout {
   int unstaged_panels = 0;  // of a row-major tile in 16 bits, which follow in the place of others
 
  private:
+  static constexpr int kPanelAtoms = kWarpRows / kAtomRows;
+
   // Narrow tiles have too little to store. Row-major ones that promote in one round and without
   // scales lose what they gain, as their warpgroups then fall into step.
   static constexpr bool wants_store_warp(const Kernel& kernel, const Geometry& geometry) {
